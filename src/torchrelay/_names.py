@@ -1,0 +1,63 @@
+"""Bare names: what a tensor is called when no wrapper (DataParallel, DDP, `torch.compile`, ...) surrounds it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torchrelay._errors import TorchrelayError
+
+WRAPPER_SEGMENTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+WRAPPER_CLASSES = frozenset({"DataParallel", "DistributedDataParallel"})
+
+
+def bare_names(names: Iterable[str]) -> dict[str, str]:
+    """Map each name of a stored state_dict to its bare name, going by the names alone.
+
+    A `module` segment counts as a wrapper only when it is the sole entry under its parent.
+    """
+    paths = {name: _without_wrapper_segments(name) for name in names}
+    root: dict[str, Any] = {}
+    for path in paths.values():
+        node = root
+        for segment in path:
+            node = node.setdefault(segment, {})
+    bare = {}
+    for name, path in paths.items():
+        node, kept = root, []
+        for segment in path[:-1]:
+            if segment != "module" or len(node) > 1:
+                kept.append(segment)
+            node = node[segment]
+        bare[name] = ".".join([*kept, path[-1]])
+    return refuse_collisions(bare)
+
+
+def bare_module_names(module: Any, names: Iterable[str]) -> dict[str, str]:
+    """Map names within a live `torch.nn.Module` to bare names. Classes settle which `module` is a wrapper."""
+    bare = {}
+    for name in names:
+        *parents, leaf = name.split(".")
+        owner, kept = module, []
+        for segment in parents:
+            wraps = segment == "module" and any(cls.__name__ in WRAPPER_CLASSES for cls in type(owner).__mro__)
+            if not wraps and segment not in WRAPPER_SEGMENTS:
+                kept.append(segment)
+            owner = getattr(owner, segment, None)
+        bare[name] = ".".join([*kept, leaf])
+    return refuse_collisions(bare)
+
+
+def refuse_collisions(renamed: dict[str, str]) -> dict[str, str]:
+    """Return `renamed`, unless it gives two tensors one name."""
+    taken: dict[str, str] = {}
+    for name, new in renamed.items():
+        if taken.setdefault(new, name) != name:
+            raise TorchrelayError(
+                f"{taken[new]!r} and {name!r} would both be called {new!r} without their wrappers. "
+                "Rename one of them, or release with --keep-names."
+            )
+    return renamed
+
+
+def _without_wrapper_segments(name: str) -> list[str]:
+    *parents, leaf = name.split(".")
+    return [*(segment for segment in parents if segment not in WRAPPER_SEGMENTS), leaf]
