@@ -1,0 +1,6 @@
+"""`python -m torchrelay`."""
+
+from torchrelay.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="torchrelay")

@@ -1,0 +1,49 @@
+"""The `torchrelay` command: one module a subcommand, which parses and prints, and decides nothing."""
+
+import importlib
+from typing import Any
+
+import click
+
+from torchrelay import __version__
+from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._text import printable
+
+_COMMANDS = ["release", "inspect", "diff", "convert", "release_model"]
+
+
+class _Commands(click.Group):
+    """Imports a subcommand only when it is needed, and turns our errors into one line and an exit status."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return importlib.import_module(f"torchrelay.cli.{cmd_name}").command if cmd_name in _COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TorchrelayError as error:
+            failure = click.ClickException(" ".join(printable(line.strip(" ")) for line in str(error).split("\n")))
+            failure.exit_code = 2 if isinstance(error, UsageError) else 1
+            raise failure from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(__version__, prog_name="torchrelay")
+def main() -> None:
+    """Release, inspect and compare checkpoints, with no GPU and without running their code.
+
+    \b
+    Examples:
+      torchrelay inspect last.ckpt
+      torchrelay release last.ckpt --dtype bfloat16
+      torchrelay diff last.ckpt last_release.safetensors --rtol 0.01
+
+    \b
+    Shell completion (use zsh_source or fish_source for those shells):
+      eval "$(_TORCHRELAY_COMPLETE=bash_source torchrelay)"
+
+    Exit status: 0 for success, 1 for a refusal or a difference, 2 for wrong usage.
+    """

@@ -1,0 +1,1 @@
+"""Choosing, casting, releasing, inspecting and comparing weights. Nothing here imports torch."""

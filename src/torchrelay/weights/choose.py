@@ -1,0 +1,190 @@
+"""Chooses one set of weights in a source, and gives it bare names."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchrelay._errors import TorchrelayError
+from torchrelay._names import bare_names, refuse_collisions
+from torchrelay.formats import limits
+from torchrelay.formats.tensor import LazyTensor
+from torchrelay.formats.tree import Contents, Unread, children, descendants, dotted, is_container, key_text
+from torchrelay.weights.candidates import Candidate, find_candidates, from_mapping, is_module, is_optimizer
+
+TOP_LEVEL = "."  # the key that selects a whole tree
+_LISTED = 20
+
+
+@dataclass
+class Weights:
+    """The weights of one model."""
+
+    key: str  # where they were found; empty for the top level
+    tensors: dict[str, LazyTensor]  # by final name, every name of a tied tensor included
+    stored_names: dict[str, str]  # by final name, what the source calls it
+    parts: list[Candidate]  # what they were taken from
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ties(self) -> list[list[str]]:
+        """Groups of names for one tensor."""
+        groups: dict[Hashable, list[str]] = {}
+        for name, tensor in self.tensors.items():
+            groups.setdefault(tensor.identity, []).append(name)
+        return [names for names in groups.values() if len(names) > 1]
+
+
+def choose_weights(
+    contents: Contents, *, select: str | None = None, keep_names: bool = False, strip_prefix: str | None = None
+) -> Weights:
+    """The only set of weights, or the one at the dotted key `select`. Anything doubtful is refused."""
+    if select is None:
+        parts, key, inner = [_only(contents)], None, ""
+    else:
+        parts, key, inner = _selected(contents, "" if select == TOP_LEVEL else select)
+    state: dict[str, LazyTensor | Unread] = {}
+    names: dict[str, str] = {}
+    notes: list[str] = []
+    for part in parts:
+        # Several models under one key are named as a ModuleDict would name them.
+        prefix = part.key.removeprefix(key or "").removeprefix(".") if len(parts) > 1 else ""
+        renamed = {name: name for name in part.state} if keep_names else unwrapped(part, notes)
+        for name, new in (_inside(renamed, inner) if inner else renamed).items():
+            stored = dotted(prefix, name)
+            if stored in state:
+                raise TorchrelayError(f"{contents.path} has two tensors called {stored!r}. Select a smaller part.")
+            state[stored], names[stored] = part.state[name], dotted(prefix, new)
+    if not names:
+        raise _not_found(contents, select or TOP_LEVEL)
+    if strip_prefix:
+        names = _stripped(contents, names, strip_prefix)
+    tensors = _readable(contents, {new: state[name] for name, new in refuse_collisions(names).items()})
+    found_at = parts[0].key if len(parts) == 1 else key or ""
+    weights = Weights(dotted(found_at, inner), tensors, {new: name for name, new in names.items()}, parts, notes)
+    distinct = {tensor.identity: tensor.nbytes for tensor in tensors.values()}
+    limits.check_expansion(str(contents.path), sum(file.size for file in contents.files), sum(distinct.values()))
+    return weights
+
+
+def candidates(contents: Contents) -> list[Candidate]:
+    """The sets of weights that compete when nothing is selected."""
+    recorded = [_recorded(contents, key, state) for key, state in _weight_sets(contents).items()]
+    return [candidate for candidate in recorded if candidate.state] or find_candidates(contents.tree)
+
+
+def unwrapped(candidate: Candidate, notes: list[str]) -> dict[str, str]:
+    """Bare names by stored name."""
+    names = candidate.bare or bare_names(candidate.state)
+    rest = {name: new for name, new in names.items() if new != "n_averaged"}
+    if rest and len(rest) < len(names) and all(new.startswith("module.") for new in rest.values()):
+        notes.append("The weights were inside an AveragedModel, whose counter n_averaged is left out.")
+        return {name: new.removeprefix("module.") for name, new in rest.items()} if candidate.bare else bare_names(rest)
+    return names
+
+
+def _weight_sets(contents: Contents) -> Mapping[str, Mapping[str, Any]]:
+    if contents.format.startswith("Torch7"):
+        from torchrelay.weights import torch7
+
+        return torch7.weight_sets(contents)
+    return contents.weight_sets or {}
+
+
+def _recorded(contents: Contents, key: str, state: Mapping[str, Any]) -> Candidate:
+    candidate = from_mapping(key, state)
+    if contents.bare:
+        candidate.bare = {name: name for name in candidate.state}
+    return candidate
+
+
+def _only(contents: Contents) -> Candidate:
+    found = candidates(contents)
+    if len(found) > 1:
+        raise TorchrelayError(
+            f"{contents.path} holds several sets of weights: {_listed(found)}. Choose one with --select KEY "
+            "(select= in Python)."
+        )
+    has_optimizer = not (found and found[0].likeness) and any(map(is_optimizer, descendants(contents.tree)))
+    if has_optimizer and not (found and found[0].key and len(found[0].state) > 1):
+        raise TorchrelayError(
+            f"{contents.path} holds optimizer state only, and no model weights. "
+            "Name the model's file, or the folder that holds both."
+        )
+    if not found:
+        what = "one tensor with no name" if isinstance(contents.tree, LazyTensor) else "no tensors that form a model"
+        raise TorchrelayError(f"{contents.path} holds {what}, so there are no weights. Name a file with a state_dict.")
+    return found[0]
+
+
+def _selected(contents: Contents, select: str) -> tuple[list[Candidate], str, str]:
+    """The candidates at or under `select`, their common key, and the rest of `select` if it names a submodule."""
+    recorded = _weight_sets(contents)
+    if under := [key for key in recorded if not select or f"{key}.".startswith(f"{select}.")]:
+        return [_recorded(contents, key, recorded[key]) for key in ([select] if select in under else under)], select, ""
+    for key in sorted(recorded, key=len, reverse=True):
+        if not key or select.startswith(f"{key}."):
+            return [_recorded(contents, key, recorded[key])], key, select[len(key) :].removeprefix(".")
+    for key, node in reversed(list(_path_to(contents.tree, select))):
+        found = find_candidates(node, key)
+        if key == select and found:
+            return found, key, ""
+        if key != select and (here := [candidate for candidate in found if candidate.key == key]):
+            return here, key, select[len(key) :].removeprefix(".")
+    raise _not_found(contents, select or TOP_LEVEL)
+
+
+def _path_to(root: Any, select: str) -> Iterator[tuple[str, Any]]:
+    """The containers along a dotted key, outermost first. Keys may hold dots themselves."""
+    key, node = "", root
+    for _ in range(select.count(".") + 2):
+        yield key, node
+        inside = [] if is_module(node) else [(key_text(name), child) for name, child in children(node)]
+        steps = [(dotted(key, name), child) for name, child in inside if name and is_container(child)]
+        if not (steps := [step for step in steps if f"{select}.".startswith(f"{step[0]}.")]):
+            return
+        key, node = max(steps, key=lambda step: len(step[0]))
+
+
+def _inside(names: dict[str, str], submodule: str) -> dict[str, str]:
+    """The names within a submodule, which may be given by its bare name or by its stored one."""
+    prefix = f"{submodule}."
+    found = {name: new.removeprefix(prefix) for name, new in names.items() if new.startswith(prefix)}
+    if found:
+        return found
+    stored = {name: name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+    bare = bare_names(stored.values())
+    return {name: bare[rest] for name, rest in stored.items()}
+
+
+def _stripped(contents: Contents, names: dict[str, str], prefix: str) -> dict[str, str]:
+    prefix = prefix.removesuffix(".") + "."
+    if not any(name.startswith(prefix) for name in names.values()):
+        raise TorchrelayError(
+            f"No name in {contents.path} starts with {prefix!r}; the first is {next(iter(names.values()))!r}. "
+            "Correct --strip-prefix, or leave it out."
+        )
+    return {name: new.removeprefix(prefix) for name, new in names.items()}
+
+
+def _readable(contents: Contents, state: Mapping[str, LazyTensor | Unread]) -> dict[str, LazyTensor]:
+    unread = [(name, tensor) for name, tensor in state.items() if isinstance(tensor, Unread)]
+    if unread:
+        name, first = unread[0]
+        more = f" (and {len(unread) - 1} more: see inspect)" if len(unread) > 1 else ""
+        raise TorchrelayError(
+            f"{contents.path}: {name!r} is a {first.kind}, which torchrelay does not read{more}. {first.remedy}."
+        )
+    return {name: tensor for name, tensor in state.items() if isinstance(tensor, LazyTensor)}
+
+
+def _not_found(contents: Contents, select: str) -> TorchrelayError:
+    found = candidates(contents)
+    remedy = f"Select one of: {_listed(found)}" if found else "Run inspect to see what it holds"
+    return TorchrelayError(f"{contents.path} has no weights at {select!r}. {remedy}.")
+
+
+def _listed(found: list[Candidate]) -> str:
+    keys = [repr(candidate.key or TOP_LEVEL) for candidate in found[:_LISTED]]
+    if len(found) > _LISTED:
+        keys.append(f"{len(found) - _LISTED} more")
+    return " and ".join(filter(None, [", ".join(keys[:-1]), keys[-1]]))
