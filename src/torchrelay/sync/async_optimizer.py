@@ -1,0 +1,199 @@
+"""Asynchronous steps on the master copy."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchrelay._errors import UsageError
+from torchrelay.sync.folder import Word
+from torchrelay.sync.layout import copy
+from torchrelay.sync.locks import LockFile, Mutex, Region
+from torchrelay.sync.master import Master
+from torchrelay.sync.optimizer_state import (
+    covers,
+    drop_stateless,
+    from_tree,
+    note_stateless,
+    state_key,
+    step_in_place,
+    to_tree,
+)
+from torchrelay.sync.store import ModelSync
+from torchrelay.sync.wrapper import Wrapper
+
+
+class AsyncOptimizer(Wrapper):
+    """Applies this worker's gradients to the master copy, and leaves the result in `model`.
+
+    All of `optimizer`'s state is shared with the other workers; its settings, such as the learning rate, are not.
+    With `locked`, steps take turns, and each changes the weights and the state as one push. Without it, they run at
+    once in shared memory (Hogwild). A gradient computed more than `max_staleness` versions ago is not applied, and is
+    counted in `dropped`. The constructor initializes an empty store, and brings `model` up to date from any other.
+
+    Example:
+        optimizer = tr.AsyncOptimizer(torch.optim.Adam(model.parameters()), model, store, max_staleness=8)
+        optimizer.zero_grad()
+        criterion(model(x), y).backward()
+        optimizer.step()
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: nn.Module,
+        store: ModelSync,
+        *,
+        locked: bool = True,
+        max_staleness: int | None = None,
+    ) -> None:
+        if max_staleness is not None and not (isinstance(max_staleness, int) and max_staleness >= 0):
+            raise UsageError(f"max_staleness is {max_staleness!r}. Give a whole number from 0, or None for no bound.")
+        if not locked and isinstance(optimizer, torch.optim.LBFGS):
+            raise UsageError("LBFGS evaluates the model within its step, so it needs the lock. Use locked=True.")
+        super().__init__(optimizer, model, store)
+        self.dropped = 0
+        self._locked, self._max_staleness = locked, max_staleness
+        self._state_mark: object = None  # which shared state the optimizer's own is a copy of
+        self._pull_if_behind()
+        self._remember(store._attach())
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step on the master copy. When `locked`, a closure runs under the lock, on the newest weights.
+
+        Example:
+            loss.backward()
+            optimizer.step()
+        """
+        master = self._store._attach()
+        if self._locked:
+            with master.lock():
+                loss = self._step_in_turn(master, closure)
+        else:
+            with torch.enable_grad():
+                loss = closure() if closure else None
+            if not self._step_in_place(master):
+                # Only a real step shows what state a parameter needs, so its first is taken under the lock.
+                with master.lock():
+                    if not self._step_in_place(master):
+                        self._step_in_turn(master, None)
+        self._remember(master)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """The shared state and this worker's settings, in the wrapped optimizer's own form.
+
+        Example:
+            with store.lock():  # so that both are of one version
+                tr.save("checkpoint", model=store, optimizer=optimizer)
+        """
+        master = self._store._attach()
+        with master.lock():
+            self._fetch_state(master, self._parameters(self._named(master)))
+            drop_stateless(self._optimizer)
+            return self._optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Replace the shared state, and this worker's settings.
+
+        Example:
+            tr.load("checkpoint", model=store, optimizer=optimizer)
+            store.pull(model)
+        """
+        master = self._store._attach()
+        parameters = self._parameters(self._named(master))
+        with master.lock():
+            self._state_mark = None
+            self._optimizer.load_state_dict(state_dict)
+            drop_stateless(self._optimizer)
+            master.replace_tree(state_key(self._optimizer, parameters), to_tree(self._optimizer, parameters))
+
+    def _step_in_turn(self, master: Master, closure: Callable[[], Any] | None) -> Any:
+        binding, named = master.binding(self._model), self._named(master)
+        parameters = self._parameters(named)
+        if binding.version != master.version:
+            self._warn_of_edits(master, parameters)
+            if closure is None and self._drop_if_stale(master):
+                return None
+            shared, changed = master.named(master.slot), self._changed_buffers(named)
+            behind = [name for name in master.layout.stored if name not in changed]
+            copy([named[name] for name in behind], [shared[name] for name in behind])
+        key = self._fetch_state(master, parameters)
+        # Should the step fail half way, the next one starts again from the master copy.
+        binding.synced(0)
+        self._state_mark = None
+        loss = self._optimizer.step() if closure is None else self._optimizer.step(closure)
+        note_stateless(self._optimizer, parameters)
+        tree = to_tree(self._optimizer, parameters)
+        binding.synced(master.publish(binding.tensors(self._model), {key: tree}))
+        self._state_mark = _mark(master, key)
+        return loss
+
+    def _step_in_place(self, master: Master) -> bool:
+        """Returns False, having done nothing, if some of the state does not exist yet."""
+        named = self._named(master)
+        parameters = self._parameters(named)
+        with LockFile(master.folder.locks) as locks, torch.no_grad():
+            slot, _ = master.hold_current(locks)
+            tree = master.tree(slot, state_key(self._optimizer, parameters))
+            if not covers(tree, parameters):
+                return False
+            self._warn_of_edits(master, parameters)
+            if self._drop_if_stale(master):
+                return True
+            shared = master.named(slot)
+            counts = step_in_place(self._optimizer, parameters, shared, tree)
+            changed = self._changed_buffers(named)
+            copy([shared[name] for name in changed], [named[name] for name in changed])
+            with Mutex(master.folder.locks, Region.COUNTERS):
+                for counter, more in counts:
+                    counter.add_(more)
+                master.header[Word.STEPS_IN_PLACE] += 1
+        self._store.pull(self._model)
+        return True
+
+    def _drop_if_stale(self, master: Master) -> bool:
+        if self._max_staleness is None or master.version - master.binding(self._model).version <= self._max_staleness:
+            return False
+        self.dropped += 1
+        self._store.pull(self._model)
+        return True
+
+    def _fetch_state(self, master: Master, parameters: dict[str, Tensor]) -> int:
+        """Bring the optimizer's own state up to date, and return the key of the shared one. Needs the write lock."""
+        key = state_key(self._optimizer, parameters)
+        mark = _mark(master, key)
+        if mark != self._state_mark and (tree := master.tree(master.slot, key)):
+            from_tree(self._optimizer, parameters, tree)
+            self._state_mark = mark
+        return key
+
+    def _named(self, master: Master) -> dict[str, Tensor]:
+        return master.binding(self._model).named(self._model)
+
+    def _remember(self, master: Master) -> None:
+        """Note what the model is like now, to tell at the next step what this worker has changed."""
+        named = self._named(master)
+        self._buffers = {name: t.detach().clone() for name, t in named.items() if not isinstance(t, nn.Parameter)}
+        self._writes = {name: t._version for name, t in named.items() if isinstance(t, nn.Parameter)}
+        self._copies = master.binding(self._model).copies
+
+    def _changed_buffers(self, named: dict[str, Tensor]) -> set[str]:
+        return {name for name, old in self._buffers.items() if not torch.equal(named[name], old.to(named[name].device))}
+
+    def _warn_of_edits(self, master: Master, parameters: dict[str, Tensor]) -> None:
+        if self._copies == master.binding(self._model).copies:
+            edited = [name for name, parameter in parameters.items() if parameter._version != self._writes.get(name)]
+            if edited:
+                warnings.warn(
+                    f"{edited[0]!r} was changed outside the optimizer, and the master copy now replaces it. To keep "
+                    "such a change, make it between pull and push, under store.lock().",
+                    stacklevel=4,
+                )
+
+
+def _mark(master: Master, key: int) -> object:
+    return key, master.count(master.slot, key), master.header[Word.STEPS_IN_PLACE]

@@ -1,0 +1,68 @@
+"""What the optimizers that train on a store have in common."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay.sync.store import ModelSync
+
+
+class Wrapper(Optimizer):
+    """Stands in for an optimizer before schedulers, gradient scalers and hooks, which all reach the one inside."""
+
+    def __init__(self, optimizer: Optimizer, model: nn.Module, store: ModelSync) -> None:
+        # Optimizer.__init__ would give this object groups and state of its own.
+        if not isinstance(optimizer, Optimizer) or isinstance(optimizer, Wrapper) or not isinstance(store, ModelSync):
+            given = ", ".join(type(argument).__name__ for argument in (optimizer, model, store))
+            raise UsageError(
+                f"{type(self).__name__} was given ({given}). Give a plain torch optimizer, its model and a ModelSync."
+            )
+        self._optimizer, self._model, self._store = optimizer, model, store
+        if not store.version:
+            store.initialize(model)
+        self._parameters(store._attach().binding(model).named(model))
+
+    def __getattr__(self, name: str) -> Any:
+        # Not every name: a GradScaler that saw a fused optimizer's flag would leave the unscaling to this object.
+        if name in ("param_groups", "state", "defaults") or name.startswith("_optimizer_"):
+            return getattr(self._optimizer, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise UsageError(f"A {type(self).__name__} cannot be pickled. Make one in each worker, or save its state_dict.")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, as the wrapped optimizer does.
+
+        Example:
+            optimizer.zero_grad()
+        """
+        self._optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Train more of the model's parameters.
+
+        Example:
+            optimizer.add_param_group({"params": model.head.parameters(), "lr": 0.1})
+        """
+        self._optimizer.add_param_group(param_group)
+
+    def _pull_if_behind(self) -> None:
+        master = self._store._attach()
+        self._store.pull(self._model, newer_than=master.binding(self._model).version)
+
+    def _parameters(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The optimizer's parameters by bare name, given all the model's tensors."""
+        names = {id(tensor): name for name, tensor in sorted(named.items(), reverse=True)}
+        found = {}
+        for number, group in enumerate(self.param_groups):
+            for parameter in group["params"]:
+                if id(parameter) not in names:
+                    raise TorchrelayError(
+                        f"The optimizer's group {number} has a parameter of shape {tuple(parameter.shape)} that is not "
+                        "in the model, so it cannot be shared. Make the optimizer from the model as it is now."
+                    )
+                found[names[id(parameter)]] = parameter
+        return found
