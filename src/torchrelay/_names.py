@@ -46,6 +46,17 @@ def bare_module_names(module: Any, names: Iterable[str]) -> dict[str, str]:
     return refuse_collisions(bare)
 
 
+def removed_segments(name: str, bare: str) -> list[str]:
+    """The segments of `name`, each with its dot, that its bare name lacks."""
+    kept, removed = bare.split("."), []
+    for segment in reversed(name.split(".")):
+        if kept and kept[-1] == segment:
+            kept.pop()
+        else:
+            removed.append(f"{segment}.")
+    return removed[::-1]
+
+
 def refuse_collisions(renamed: dict[str, str]) -> dict[str, str]:
     """Return `renamed`, unless it gives two tensors one name."""
     taken: dict[str, str] = {}

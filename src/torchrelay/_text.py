@@ -1,6 +1,7 @@
 """Text for people."""
 
 import re
+from collections.abc import Iterable
 
 _SUSPECT = re.compile(r"[^ -~]")
 
@@ -21,3 +22,12 @@ def size_text(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Iterable[str], limit: int = 10) -> str:
+    """The first few names, quoted, as a phrase."""
+    names = list(names)
+    shown = [repr(name) for name in names[:limit]]
+    if len(names) > limit:
+        shown.append(f"{len(names) - limit:,} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

@@ -1,6 +1,7 @@
 """The `torchrelay` command: one module a subcommand, which parses and prints, and decides nothing."""
 
 import importlib
+import warnings
 from typing import Any
 
 import click
@@ -23,11 +24,16 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_: click.echo(f"Warning: {_one_line(message)}", err=True)
+                return super().invoke(ctx)
         except TorchrelayError as error:
-            failure = click.ClickException(" ".join(printable(line.strip(" ")) for line in str(error).split("\n")))
-            failure.exit_code = 2 if isinstance(error, UsageError) else 1
-            raise failure from None
+            click.echo(f"Error: {_one_line(error)}", err=True)
+            ctx.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def _one_line(message: object) -> str:
+    return " ".join(printable(line.strip(" ")) for line in str(message).split("\n"))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})

@@ -17,6 +17,11 @@ PATH = click.Path(path_type=Path, readable=False)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 force_option = click.option("--force", is_flag=True, help="Replace an existing output, once the new one is complete.")
+select_option = click.option("--select", metavar="KEY", help="Dotted key of the weights, where there are several sets.")
+keep_names_option = click.option("--keep-names", is_flag=True, help="Leave wrappers such as 'module.' in the names.")
+strip_prefix_option = click.option(
+    "--strip-prefix", metavar="PREFIX", help="Remove one more prefix from the names, such as Lightning's 'model.'."
+)
 
 
 def show(report: Any, *, as_json: bool) -> None:

@@ -38,6 +38,9 @@ class TiledTensor(LazyTensor):
     def identity(self) -> Hashable:
         return tuple((corner, tile.identity) for corner, tile in self.tiles) or self
 
+    def verify(self) -> bool:
+        return False not in [tile.verify() for _, tile in self.tiles]
+
     def chunks(self) -> Iterator[memoryview]:
         if all(tile.shape[1:] == self.shape[1:] for _, tile in self.tiles):
             return itertools.chain.from_iterable(tile.chunks() for _, tile in self.tiles)
@@ -45,7 +48,8 @@ class TiledTensor(LazyTensor):
 
     def fill(self, corner: Shape, out: "NDArray[Any]") -> None:
         for origin, tile in self.tiles:
-            inside, region = [], []
+            inside: list[int] = []
+            region: list[Any] = []
             for first, size, tile_first, tile_size in zip(corner, out.shape, origin, tile.shape, strict=True):
                 low, high = max(first, tile_first), min(first + size, tile_first + tile_size)
                 if low >= high:
@@ -74,6 +78,9 @@ class JoinedTensor(LazyTensor):
     @property
     def identity(self) -> Hashable:
         return self.shape, self.flat.identity
+
+    def verify(self) -> bool:
+        return self.flat.verify()
 
     def chunks(self) -> Iterator[memoryview]:
         return self.flat.chunks()

@@ -2,7 +2,8 @@
 
 from torchrelay._errors import TorchrelayError
 
-NESTING = 200  # containers inside containers
+NESTING = 1000  # containers inside containers; Python itself pickles half as many at most
+PICKLE_STEPS = 50_000_000  # a tensor takes about 30
 HEADER_BYTES = 100_000_000  # a safetensors header or a JSON index; the safetensors library has the same bound
 DIMENSIONS = 32  # of one tensor
 NAMES = 2_000_000  # entries in one walk of a tree, a shared container counting once for each of its names

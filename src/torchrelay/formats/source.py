@@ -1,41 +1,62 @@
-"""Opens any source, telling formats apart by their content, because suffixes lie."""
+"""Opens any source: a file, an index of shards, or a folder."""
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchrelay._errors import TorchrelayError
-from torchrelay.formats import safetensors, storage
-from torchrelay.formats.storage import Bytes, Files
-from torchrelay.formats.tree import Contents
+from torchrelay._errors import UsageError
+from torchrelay.formats import folders
+from torchrelay.formats.native.folder import step_path, steps
+from torchrelay.formats.storage import DamagedError, Files, unreadable
+from torchrelay.formats.tensor import LazyTensor
+from torchrelay.formats.tree import Contents, descendants
+
+StrPath = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def open_source(source: str | os.PathLike[str]) -> Iterator[Contents]:
-    """Read the description of a file or a folder. Its tensors can be read until the block ends."""
-    path = Path(source)
-    with Files() as files:
-        if path.is_dir():
-            from torchrelay.formats import native
+def open_source(source: StrPath, *, describe_only: bool = False) -> Iterator[Contents]:
+    """Read the description of a file or a folder. Its tensors can be read until the block ends.
 
-            path = native.newest(path) or path
-        contents = read_file(files.open(path), files)
-        contents.path, contents.files = path, list(files.opened.values())
+    Of a `Checkpoints` folder, this opens the newest file whose weights are whole; with `describe_only`, it does not
+    read them to find out.
+    """
+    path = as_path(source)
+    with Files() as files:
+        try:
+            if not path.is_dir():
+                contents = folders.read_member(path, files)
+            elif saved := [step_path(path, step) for step in steps(path)]:
+                contents = _newest_good(saved, files, describe_only)
+            else:
+                contents = folders.read_folder(path, files)
+        except OSError as error:
+            raise unreadable(error.filename or path, error) from None
+        contents.files = list(files.opened.values())
         yield contents
 
 
-def read_file(file: Bytes, files: Files) -> Contents:
-    head = bytes(storage.read(file, 0, min(file.size, 512)))
-    if safetensors.matches(head):
-        contents = safetensors.read(file)
-        if "torchrelay.checkpoint" in contents.metadata:
-            from torchrelay.formats import native
-
-            return native.read(file.name, contents)
+def _newest_good(paths: list[Path], files: Files, describe_only: bool) -> Contents:
+    errors: list[DamagedError] = []
+    for path in paths:
+        try:
+            contents = folders.read_member(path, files)
+            for node in () if describe_only else descendants(contents.weight_sets):
+                if isinstance(node, LazyTensor):
+                    node.verify()
+        except DamagedError as error:
+            errors.append(error)
+            files.close(path)
+            continue
+        for passed in errors:
+            warnings.warn(f"Using the older checkpoint {path.name}. {passed}", stacklevel=5)
         return contents
-    from torchrelay.formats import torch7
+    raise errors[0]
 
-    if torch7.matches(head):
-        return torch7.read(file)
-    raise TorchrelayError(f"{file.name} is not a checkpoint of any kind that torchrelay reads. Check the path.")
+
+def as_path(value: StrPath) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in os.fsdecode(value):
+        raise UsageError(f"{value!r:.80} is not a path. Pass the name of a file or folder, as a str or a Path.")
+    return Path(os.fsdecode(value))

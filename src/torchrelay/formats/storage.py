@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import stat
+import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -27,6 +28,17 @@ def truncated(subject: object, cause: str) -> DamagedError:
     return DamagedError(
         f"{subject} is truncated or incomplete: {cause}. Copy or download it again, or use an earlier checkpoint."
     )
+
+
+@contextlib.contextmanager
+def well_formed(subject: object, what: str) -> Iterator[None]:
+    """Around code that takes a file's structure on trust: any surprise in it means damage."""
+    try:
+        yield
+    except TorchrelayError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
+        raise damaged(subject, f"{what} is malformed ({type(error).__name__}: {str(error)[:100]})") from error
 
 
 class Bytes(Protocol):
@@ -180,6 +192,10 @@ class Files:
             if len(self.opened) > _KEPT_OPEN:
                 file.handle.close()
         return self.opened[path]
+
+    def close(self, path: Path) -> None:
+        if file := self.opened.pop(path, None):
+            file.handle.close()
 
     def spill(self, name: str, chunks: Iterable[bytes]) -> "Storage":
         """Keep unpacked data in a nameless temporary file, where it can be read in any order."""

@@ -55,10 +55,11 @@ class LazyTensor(ABC):
         The elements are consecutive in row-major order, but `out` may have any strides.
         """
 
-    def verify(self) -> None:
-        """Raise `DamagedError` if a checksum does not match. Later reads skip the check."""
+    def verify(self) -> bool:
+        """Raise `DamagedError` if a checksum does not match, and say whether all bytes had one. Later reads skip it."""
         for storage in self.storages:
             storage.verify()
+        return all(storage.verified or not storage.size for storage in self.storages)
 
     def chunks(self) -> Iterator[memoryview]:
         """The bytes, a bounded and whole number of elements at a time. Each step overwrites the last chunk."""
@@ -68,7 +69,7 @@ class LazyTensor(ABC):
         if not self.numel:
             return
         buffer = np.empty(min(self.numel, _BLOCK_BYTES // self.dtype.size), self.dtype.bits)
-        for corner, shape in _blocks(self.shape, len(buffer)):
+        for corner, shape in blocks(self.shape, len(buffer)):
             flat = buffer[: math.prod(shape)]
             self.fill(corner, flat.reshape(shape))
             data = flat.view(np.uint8).data
@@ -231,7 +232,7 @@ def _span(shape: Shape, strides: Shape) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def _blocks(shape: Shape, limit: int) -> Iterator[tuple[Shape, Shape]]:
+def blocks(shape: Shape, limit: int) -> Iterator[tuple[Shape, Shape]]:
     """Corners and shapes of boxes of at most `limit` elements, which follow each other in row-major order."""
     if math.prod(shape) <= limit:
         yield (0,) * len(shape), shape

@@ -38,6 +38,13 @@ class Unread:
 
 
 @dataclass(eq=False)
+class Skipped:
+    """A long string or array inside a pickle. It is no weight, so it is measured and not loaded."""
+
+    size: int
+
+
+@dataclass(eq=False)
 class Contents:
     """One source, as its reader found it. The tensors can be read for as long as the source is open."""
 
@@ -49,7 +56,7 @@ class Contents:
     # Where the format records which parts are models: their state_dicts by dotted key, so that nothing is guessed.
     weight_sets: dict[str, Mapping[str, Any]] | None = None
     bare: bool = False  # the names in `weight_sets` are final: a segment called `module` is no wrapper
-    # The remaining fields are set by `open_source`.
+    # The remaining fields are set on the way out of `open_source`.
     path: Path = field(default_factory=Path)
     files: list[File] = field(default_factory=list)  # those that were opened to read it
     others: list[Path] = field(default_factory=list)  # the rest of its folder, such as optimizer.pt

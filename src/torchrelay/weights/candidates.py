@@ -58,8 +58,11 @@ def find_candidates(root: Any, key: str = "") -> list[Candidate]:
 
 
 def is_optimizer(node: Any) -> bool:
-    keys = node.attributes if isinstance(node, Inert) else node
-    return isinstance(keys, Mapping) and any(key in keys for key in _OPTIMIZER_KEYS)
+    """A flattened optimizer state has keys such as `param_groups.head.weight.lr`."""
+    return isinstance(node, Mapping | Inert) and any(
+        isinstance(key, str) and (key in _OPTIMIZER_KEYS or key.startswith("param_groups."))
+        for key, _ in children(node)
+    )
 
 
 def is_module(node: Any) -> bool:

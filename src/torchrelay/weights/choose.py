@@ -2,17 +2,24 @@
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._names import bare_names, refuse_collisions
+from torchrelay._text import listed
 from torchrelay.formats import limits
-from torchrelay.formats.tensor import LazyTensor
+from torchrelay.formats.tensor import LazyTensor, StridedTensor
 from torchrelay.formats.tree import Contents, Unread, children, descendants, dotted, is_container, key_text
 from torchrelay.weights.candidates import Candidate, find_candidates, from_mapping, is_module, is_optimizer
 
 TOP_LEVEL = "."  # the key that selects a whole tree
-_LISTED = 20
+BARE_KEY = "torchrelay.bare"  # in the metadata of a release whose names only look wrapped
+_T = TypeVar("_T")
+
+
+class NoMatchError(TorchrelayError):
+    """A source has no weights at the key that was asked for."""
 
 
 @dataclass
@@ -56,11 +63,15 @@ def choose_weights(
             state[stored], names[stored] = part.state[name], dotted(prefix, new)
     if not names:
         raise _not_found(contents, select or TOP_LEVEL)
+    stored_names = {new: name for name, new in refuse_collisions(names).items()}
     if strip_prefix:
-        names = _stripped(contents, names, strip_prefix)
-    tensors = _readable(contents, {new: state[name] for name, new in refuse_collisions(names).items()})
+        (stored_names,) = without_prefix(contents.path, strip_prefix, stored_names)
+    tensors = _readable(contents, {new: state[name] for new, name in stored_names.items()})
     found_at = parts[0].key if len(parts) == 1 else key or ""
-    weights = Weights(dotted(found_at, inner), tensors, {new: name for name, new in names.items()}, parts, notes)
+    weights = Weights(dotted(found_at, inner), tensors, stored_names, parts, notes)
+    for name, tensor in tensors.items():
+        if isinstance(tensor, StridedTensor) and not tensor.storage.label:
+            tensor.storage.label = f"tensor {name!r}"
     distinct = {tensor.identity: tensor.nbytes for tensor in tensors.values()}
     limits.check_expansion(str(contents.path), sum(file.size for file in contents.files), sum(distinct.values()))
     return weights
@@ -69,7 +80,9 @@ def choose_weights(
 def candidates(contents: Contents) -> list[Candidate]:
     """The sets of weights that compete when nothing is selected."""
     recorded = [_recorded(contents, key, state) for key, state in _weight_sets(contents).items()]
-    return [candidate for candidate in recorded if candidate.state] or find_candidates(contents.tree)
+    if found := [candidate for candidate in recorded if candidate.state]:
+        return found
+    return _settled(contents, find_candidates(contents.tree))
 
 
 def unwrapped(candidate: Candidate, notes: list[str]) -> dict[str, str]:
@@ -82,6 +95,18 @@ def unwrapped(candidate: Candidate, notes: list[str]) -> dict[str, str]:
     return names
 
 
+def without_prefix(source: Path, prefix: str, *tables: dict[str, _T]) -> list[dict[str, _T]]:
+    """The tables, with whole segments removed from the start of those names that have them. Some name must."""
+    prefix = prefix.removesuffix(".") + "."
+    if not any(name.startswith(prefix) for table in tables for name in table):
+        raise TorchrelayError(
+            f"No name in {source} starts with {prefix!r}; the first is {next(iter(tables[0]))!r}. "
+            "Correct --strip-prefix, or leave it out."
+        )
+    renamings = [refuse_collisions({name: name.removeprefix(prefix) for name in table}) for table in tables]
+    return [{new: table[old] for old, new in each.items()} for table, each in zip(tables, renamings, strict=True)]
+
+
 def _weight_sets(contents: Contents) -> Mapping[str, Mapping[str, Any]]:
     if contents.format.startswith("Torch7"):
         from torchrelay.weights import torch7
@@ -91,10 +116,15 @@ def _weight_sets(contents: Contents) -> Mapping[str, Mapping[str, Any]]:
 
 
 def _recorded(contents: Contents, key: str, state: Mapping[str, Any]) -> Candidate:
-    candidate = from_mapping(key, state)
-    if contents.bare:
-        candidate.bare = {name: name for name in candidate.state}
-    return candidate
+    return _settled(contents, [from_mapping(key, state)])[0]
+
+
+def _settled(contents: Contents, found: list[Candidate]) -> list[Candidate]:
+    """Where the source says that its names are bare already, a segment called `module` is a real child."""
+    if contents.bare or BARE_KEY in contents.metadata:
+        for candidate in found:
+            candidate.bare = {name: name for name in candidate.state}
+    return found
 
 
 def _only(contents: Contents) -> Candidate:
@@ -125,7 +155,7 @@ def _selected(contents: Contents, select: str) -> tuple[list[Candidate], str, st
         if not key or select.startswith(f"{key}."):
             return [_recorded(contents, key, recorded[key])], key, select[len(key) :].removeprefix(".")
     for key, node in reversed(list(_path_to(contents.tree, select))):
-        found = find_candidates(node, key)
+        found = _settled(contents, find_candidates(node, key))
         if key == select and found:
             return found, key, ""
         if key != select and (here := [candidate for candidate in found if candidate.key == key]):
@@ -156,16 +186,6 @@ def _inside(names: dict[str, str], submodule: str) -> dict[str, str]:
     return {name: bare[rest] for name, rest in stored.items()}
 
 
-def _stripped(contents: Contents, names: dict[str, str], prefix: str) -> dict[str, str]:
-    prefix = prefix.removesuffix(".") + "."
-    if not any(name.startswith(prefix) for name in names.values()):
-        raise TorchrelayError(
-            f"No name in {contents.path} starts with {prefix!r}; the first is {next(iter(names.values()))!r}. "
-            "Correct --strip-prefix, or leave it out."
-        )
-    return {name: new.removeprefix(prefix) for name, new in names.items()}
-
-
 def _readable(contents: Contents, state: Mapping[str, LazyTensor | Unread]) -> dict[str, LazyTensor]:
     unread = [(name, tensor) for name, tensor in state.items() if isinstance(tensor, Unread)]
     if unread:
@@ -180,11 +200,8 @@ def _readable(contents: Contents, state: Mapping[str, LazyTensor | Unread]) -> d
 def _not_found(contents: Contents, select: str) -> TorchrelayError:
     found = candidates(contents)
     remedy = f"Select one of: {_listed(found)}" if found else "Run inspect to see what it holds"
-    return TorchrelayError(f"{contents.path} has no weights at {select!r}. {remedy}.")
+    return NoMatchError(f"{contents.path} has no weights at {select!r}. {remedy}.")
 
 
 def _listed(found: list[Candidate]) -> str:
-    keys = [repr(candidate.key or TOP_LEVEL) for candidate in found[:_LISTED]]
-    if len(found) > _LISTED:
-        keys.append(f"{len(found) - _LISTED} more")
-    return " and ".join(filter(None, [", ".join(keys[:-1]), keys[-1]]))
+    return listed((candidate.key or TOP_LEVEL for candidate in found), limit=20)

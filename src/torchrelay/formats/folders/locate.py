@@ -1,0 +1,132 @@
+"""Finds the checkpoint in a folder."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from torchrelay._errors import TorchrelayError
+from torchrelay._text import listed
+from torchrelay.formats import detect
+from torchrelay.formats.folders import dcp, deepspeed, ranks, shards
+from torchrelay.formats.storage import Files
+from torchrelay.formats.tree import Contents
+
+_SUFFIX = re.compile(r"(\.(safetensors|bin|pt|pth|ckpt|th|t7|pkl|tar|gz))+(\.index(\.\w+)?\.json)?$", re.IGNORECASE)
+_TRAINING_STATE = re.compile(
+    r"\.|(optim|optimizer|scheduler|scaler|rng_state|random_states|training_args|sampler|dl_state_dict|extra_state"
+    r"|custom_checkpoint)(?![a-z])",
+    re.IGNORECASE,
+)
+# What Hugging Face's loaders look for, in their order.
+_STANDARD = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model", "pytorch_model_fsdp")
+_ACCELERATE = re.compile(r"(pytorch_)?model(_fsdp)?(_\d+)?")
+
+
+def read_folder(folder: Path, files: Files) -> Contents:
+    entries = sorted(folder.iterdir(), key=lambda path: natural_order(path.name))
+    contents = _read_entries(folder, entries, files)
+    contents.path = folder
+    used = {parent for path in files.opened for parent in (path, *path.parents)}
+    contents.others = [path for path in entries if path not in used and not path.name.startswith(".")]
+    return contents
+
+
+def read_member(path: Path, files: Files) -> Contents:
+    """One file, or all that it is the index of."""
+    file = files.open(path)
+    head = detect.read_head(file)
+    if shards.is_index(file, head):
+        contents = shards.read_index(file, files)
+    elif dcp.is_metadata(head):
+        contents = dcp.read(file, files)
+    else:
+        contents = detect.read_file(file, files)
+        deepspeed.mark_placeholders(contents)
+        if shards.NUMBERED.search(path.name):
+            contents.notes.append("This file is one shard of several. Name its folder to get the whole model.")
+    contents.path = path
+    return contents
+
+
+def stem(name: str) -> str:
+    """A file's name without its checkpoint suffixes."""
+    return _SUFFIX.sub("", name)
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """A sort key under which rank 10 follows rank 9."""
+    return [(int(number or -1), text) for number, text in re.findall(r"([0-9]+)|([^0-9]+)", name)]
+
+
+def _read_entries(folder: Path, entries: list[Path], files: Files) -> Contents:
+    names = {path.name.lower() for path in entries}
+    if dcp.METADATA in names:
+        return dcp.read(files.open(folder / dcp.METADATA), files)
+    if any(name.endswith(".distcp") for name in names):
+        raise TorchrelayError(
+            f"{folder} has torch.distributed.checkpoint shards, but the hidden file {dcp.METADATA} is missing. Copy "
+            "it too; if it was never written, the save did not finish."
+        )
+    if deepspeed.is_step_folder(entries):
+        return deepspeed.read(folder, entries, files)
+    # Accelerate numbers its models as others number their ranks, and always has one with no number.
+    models = _models(entries, has_several=any(stem(name) in _STANDARD or "_fsdp_" in name for name in names))
+    standard = [name for name in _STANDARD if name in models]
+    if len(models) > 1 and all(_ACCELERATE.fullmatch(name) for name in models) and len(standard) < 2:
+        parts = {name: _read_model(paths, files) for name, paths in models.items()}
+        classes = dict.fromkeys(name for part in parts.values() for name in part.classes)
+        return Contents("Accelerate folder", {name: part.tree for name, part in parts.items()}, list(classes))
+    is_pretrained = names & {"config.json", "adapter_config.json"} or len(standard) == len(models)
+    if len(models) == 1 or (standard and is_pretrained):
+        return _read_model(models[standard[0] if standard else next(iter(models))], files)
+    if "latest" in names and (folder / "latest").is_file():
+        step = deepspeed.latest(files.open(folder / "latest"))
+        return deepspeed.read(step, sorted(step.iterdir(), key=lambda path: natural_order(path.name)), files)
+    raise _no_single_model(folder, [paths[0] for paths in models.values()], entries)
+
+
+def _models(entries: Iterable[Path], *, has_several: bool) -> dict[str, list[Path]]:
+    """The files that could hold weights, grouped by the model that they belong to."""
+    forms: dict[str, dict[tuple[bool, int, str], list[Path]]] = {}
+    for path in entries:
+        name = path.name.lower()
+        if _TRAINING_STATE.match(name) or not (_ACCELERATE.fullmatch(name) if path.is_dir() else _SUFFIX.search(name)):
+            continue
+        if path.is_dir() and not (path / dcp.METADATA).exists():
+            continue
+        model = shards.NUMBERED.sub("", stem(name))
+        if not (has_several and _ACCELERATE.fullmatch(model)):
+            model, _ = ranks.split_rank(model)
+        # Of one model's forms, safetensors goes before a pickle, and a whole file before an index and its shards.
+        kind = 1 if name.endswith(".json") else 0 if model == stem(name) else 2
+        suffix = name[len(stem(name)) :]
+        forms.setdefault(model, {}).setdefault((".safetensors" not in name, kind, suffix), []).append(path)
+    models = {}
+    for model, found in forms.items():
+        if model in _STANDARD or _ACCELERATE.fullmatch(model) or any(kind == 1 for _, kind, _ in found):
+            models[model] = found[min(found)]
+        else:
+            models.update({model + suffix: paths for (_, _, suffix), paths in found.items()})
+    return models
+
+
+def _read_model(paths: list[Path], files: Files) -> Contents:
+    first = paths[0]
+    if first.is_dir():
+        return dcp.read(files.open(first / dcp.METADATA), files)
+    if shards.NUMBERED.search(first.name):
+        return shards.read_numbered(paths, files)
+    if len(paths) > 1 or "rank" in first.name.lower():
+        return ranks.read(paths, [ranks.split_rank(stem(path.name))[1] for path in paths], files)
+    return read_member(first, files)
+
+
+def _no_single_model(folder: Path, models: list[Path], entries: list[Path]) -> TorchrelayError:
+    if models:
+        return TorchrelayError(
+            f"{folder} holds several checkpoints: {listed(p.name for p in models)}. Name one of them."
+        )
+    if inner := [path.name for path in entries if path.is_dir() and not path.name.startswith(".")]:
+        return TorchrelayError(f"{folder} holds no checkpoint itself. Name one of its folders: {listed(inner)}.")
+    holds = f"only {listed(path.name for path in entries)}" if entries else "being empty"
+    return TorchrelayError(f"{folder} holds no model weights, {holds}. Name the checkpoint's file or folder.")
