@@ -7,8 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchrelay.formats.tensor import Shape
-from torchrelay.formats.tensor import _blocks as blocks
+from torchrelay.formats.tensor import Shape, blocks
 
 _HUGE_PAGE = 2 << 20
 _CPU_BLOCK_BYTES = 1 << 20  # stays in the processor's cache from one use to the next

@@ -5,6 +5,7 @@ is read twice, the second time usually from the page cache, which costs less tha
 """
 
 import functools
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -20,10 +21,11 @@ from torchrelay.formats import limits
 from torchrelay.formats.dtypes import DType
 from torchrelay.formats.native.values import Keys, LazyArray, Size, spelled
 from torchrelay.formats.tensor import LazyTensor
-from torchrelay.formats.tree import Inert, Unread, children
+from torchrelay.formats.tree import Inert, Unread
 
 _MOST_THREADS = 8
 
+Collection = list | tuple | set | frozenset | deque
 Job = tuple[int, Callable[[], object]]  # bytes to move, and how
 
 
@@ -80,7 +82,7 @@ class Transfer:
             if isinstance(saved, defaultdict):
                 return defaultdict(saved.default_factory, pairs)
             return Counter(pairs) if isinstance(saved, Counter) else type(saved)(pairs)
-        if isinstance(saved, list | tuple | set | frozenset | deque):
+        if isinstance(saved, Collection):
             others = dict(enumerate(like)) if isinstance(like, list | tuple | deque) else {}
             items = [self._value(item, others.get(index)) for index, item in enumerate(saved)]
             return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
@@ -105,15 +107,24 @@ class Transfer:
 
 def is_plain(tree: Any) -> bool:
     """Whether a stored tree can be rebuilt without its author's classes, and comes to an end."""
-    pending, visited = [(tree, 0)], 0
-    while pending:
-        node, depth = pending.pop()
-        if isinstance(node, Inert | Unread) or depth > limits.NESTING or visited > limits.HEADER_BYTES // 2:
-            return False
-        inside = [(child, depth + 1) for _, child in children(node)]
-        pending += inside
-        visited += len(inside)
-    return True
+    endless = (math.inf, math.inf)
+    known: dict[int, tuple[float, float]] = {}
+
+    def measure(node: Any, depth: int) -> tuple[float, float]:
+        """Its entries, a shared container's counting each time that it occurs, and its height."""
+        if isinstance(node, Inert | Unread) or depth > limits.NESTING:
+            return endless
+        if not isinstance(node, dict | Collection) or not node:
+            return 1, 0
+        if id(node) not in known:
+            known[id(node)] = endless  # which is what a container inside itself finds
+            inside = (*node, *node.values()) if isinstance(node, dict) else node
+            counts, heights = zip(*[measure(child, depth + 1) for child in inside], strict=True)
+            known[id(node)] = 1 + sum(counts), 1 + max(heights)
+        return known[id(node)]
+
+    count, height = measure(tree, 0)
+    return count <= limits.HEADER_BYTES and height <= limits.NESTING
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
