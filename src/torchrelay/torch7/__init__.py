@@ -1,0 +1,53 @@
+"""Reads, writes and runs the files of Lua Torch7, with no Lua and no GPU.
+
+`load`, `save` and the value types need no PyTorch. Names load on first use.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from torchrelay._optional import needs_extra as _needs_extra
+
+if _typing.TYPE_CHECKING:
+    from torchrelay.formats.torch7.reader import load
+    from torchrelay.formats.torch7.values import Function, Key, Object, Storage, TdsCounter, TdsHash, TdsVec
+    from torchrelay.formats.torch7.writer import save
+    from torchrelay.torch7._build import load_module
+    from torchrelay.torch7._converters import register
+    from torchrelay.torch7._export import convert
+
+__all__ = [
+    "Function",
+    "Key",
+    "Object",
+    "Storage",
+    "TdsCounter",
+    "TdsHash",
+    "TdsVec",
+    "convert",
+    "load",
+    "load_module",
+    "register",
+    "save",
+]
+
+_HOMES = {
+    "load": "formats.torch7.reader",
+    "save": "formats.torch7.writer",
+    "load_module": "torch7._build",
+    "register": "torch7._converters",
+    "convert": "torch7._export",
+}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'torchrelay.torch7' has no attribute {name!r}")
+    with _needs_extra(f"torchrelay.torch7.{name}"):
+        home = _importlib.import_module(f"torchrelay.{_HOMES.get(name, 'formats.torch7.values')}")
+    value = globals()[name] = getattr(home, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,155 @@
+"""`convert`: a Torch7 network in a form that needs neither Torch7 nor torchrelay."""
+
+import os
+import runpy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import nn
+
+from torchrelay._atomic import atomic_file, atomic_folder, refuse_existing, synced_file
+from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._text import counted, listed, printable, size_text
+from torchrelay.formats.source import StrPath, as_path
+from torchrelay.torch7._build import load_module
+from torchrelay.torch7._examples import Shapes, example_inputs, largest_error, run
+from torchrelay.torch7._source import python_source
+
+_FOLDER_ENTRIES = frozenset({"model.py", "model.safetensors", "__pycache__"})
+_OTHER_FORMATS = (".safetensors", ".pt", ".pth", ".bin", ".t7", ".py")
+
+
+@dataclass(frozen=True)
+class ConvertReport:
+    """What `convert` wrote, and how it was checked."""
+
+    source: Path
+    output: Path
+    format: str  # "onnx" or "folder"
+    output_size: int  # in bytes
+    elements: int  # of the parameters; shared ones count once
+    max_error: float | None  # against the loaded module; None if no input shape was given
+    dynamic_batch: bool
+
+    def __str__(self) -> str:
+        checks = ["layers, settings and weights equal the loaded module's"] * (self.format == "folder")
+        if self.max_error is not None:
+            checks.append(f"outputs differ from the loaded module's by at most {self.max_error:.2g}")
+        rows = [("weights", counted(self.elements, "element")), *(("checked", check) for check in checks)]
+        if self.format == "onnx":
+            rows.append(("batch", "dynamic" if self.dynamic_batch else "fixed: the network takes no other size"))
+        rows.append(("size", size_text(self.output_size)))
+        lines = [f"Converted {self.source} to {self.output}", *(f"  {label:8} {text}" for label, text in rows)]
+        return "\n".join(map(printable, lines))
+
+
+def convert(
+    source: StrPath,
+    output: StrPath,
+    *,
+    input_shape: Sequence[int] | Shapes | None = None,
+    select: str | None = None,
+    force: bool = False,
+) -> ConvertReport:
+    """Write a Torch7 network as ONNX or as PyTorch source. The result is kept only if it agrees with `load_module`.
+
+    Args:
+        source: A Torch7 file.
+        output: An `.onnx` file, or a folder for `model.py` and `model.safetensors`.
+        input_shape: The input's shape with its batch dimension, or a list of shapes for a table. ONNX needs it.
+        select: The dotted key of the network, as `load_module` takes it.
+        force: Replace an existing output, once the new one is complete.
+
+    Example:
+        print(torch7.convert("model.t7", "model.onnx", input_shape=(1, 3, 224, 224)))
+    """
+    path, target, shapes = as_path(source), as_path(output), _shapes(input_shape)
+    suffix = "" if os.fspath(output).endswith(("/", os.sep)) else target.suffix.lower()
+    if suffix in _OTHER_FORMATS:
+        raise UsageError(f"convert writes an .onnx file or a folder, not {target}. For the weights alone, use release.")
+    if suffix == ".onnx" and not shapes:
+        raise UsageError(
+            "ONNX needs the input's shape. Give --input-shape (input_shape= in Python), as in 1,3,224,224."
+        )
+    refuse_existing(target, force=force)
+    if path.exists() and target.exists() and path.samefile(target):
+        raise TorchrelayError(f"{target} is the source itself. Choose another output.")
+    network = load_module(path, select)
+    elements = sum(parameter.numel() for parameter in network.parameters())
+    if suffix != ".onnx":
+        error = _write_folder(network, target, shapes, force)
+        size = sum(file.stat().st_size for file in target.iterdir())
+        return ConvertReport(path, target, "folder", size, elements, error, True)
+    from torchrelay.torch7._onnx import export
+
+    data, error, dynamic_batch = export(str(path), network, shapes)
+    with atomic_file(target, size=len(data), force=force) as out:
+        out.write(data)
+    return ConvertReport(path, target, "onnx", len(data), elements, error, dynamic_batch)
+
+
+def _shapes(given: Any) -> Shapes:
+    def is_shape(value: Any) -> bool:
+        return isinstance(value, tuple | list) and bool(value) and all(type(n) is int and n > 0 for n in value)
+
+    if given is None:
+        return []
+    shapes = [given] if is_shape(given) else given
+    if not isinstance(shapes, tuple | list) or not all(map(is_shape, shapes)):
+        raise UsageError(f"{given!r} is not an input shape. Give positive sizes such as (1, 3, 224, 224).")
+    return shapes
+
+
+def _write_folder(network: nn.Module, target: Path, shapes: Shapes, force: bool) -> float | None:
+    if target.is_dir() and (others := sorted(set(os.listdir(target)) - _FOLDER_ENTRIES)):
+        raise TorchrelayError(f"{target} also holds {listed(others, 3)}, which would be lost. Choose another folder.")
+    inputs = example_inputs(network, shapes) if shapes else None
+    source = python_source(network)
+    # safetensors refuses two names for one memory, and build() ties them again.
+    state, seen = {}, set()
+    for name, tensor in network.state_dict().items():
+        state[name] = tensor.clone() if tensor.data_ptr() in seen else tensor
+        seen.add(tensor.data_ptr())
+    with atomic_folder(target, size=sum(tensor.nbytes for tensor in state.values()), force=force) as folder:
+        with synced_file(folder / "model.py") as out:
+            out.write(source.encode())
+        with synced_file(folder / "model.safetensors") as out:
+            out.write(save(state, {"format": "pt"}))
+        with torch.random.fork_rng(devices=[]):  # building draws initial weights
+            rebuilt = runpy.run_path(str(folder / "model.py"))["load"]()
+        error = None if inputs is None else largest_error(run(network, inputs), run(rebuilt, inputs))
+        if not _same(network, rebuilt) or (inputs is not None and error is None):
+            raise TorchrelayError(
+                f"The source written for {target} does not rebuild the loaded module, so it was not kept. "
+                "Make any registered converter return stock torch.nn layers, or convert to .onnx."
+            )
+    return error
+
+
+def _same(first: nn.Module, second: nn.Module) -> bool:
+    """Whether two modules have the same layers, settings, ties and weights."""
+    weights = zip(first.state_dict().values(), second.state_dict().values(), strict=True)
+    return _blueprint(first) == _blueprint(second) and all(torch.allclose(a, b, 0, 0, True) for a, b in weights)
+
+
+def _blueprint(network: nn.Module) -> list[Any]:
+    first_names: dict[int, str] = {}
+    parts: list[Any] = []
+    for name, module in network.named_modules(remove_duplicate=False):
+        # A size is the same whether it is given once or for each dimension.
+        settings = {key: _plain(value) for key, value in vars(module).items() if not key.startswith("_")}
+        hooks = len(module._forward_pre_hooks), len(module._forward_hooks)
+        parts.append((name, first_names.setdefault(id(module), name), type(module).__name__, settings, hooks))
+    for name, tensor in network.state_dict(keep_vars=True).items():
+        parts.append((name, first_names.setdefault(id(tensor), name), tensor.requires_grad))
+    return parts
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is tuple and value and all(item == value[0] for item in value):
+        return _plain(value[0])
+    return repr(float(value) if type(value) is int else value)

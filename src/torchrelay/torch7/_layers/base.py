@@ -1,0 +1,27 @@
+"""What several families of layers share."""
+
+from dataclasses import dataclass, fields
+
+from torch import Tensor, nn
+
+
+@dataclass(eq=False, repr=False)
+class Layer(nn.Module):
+    """A module whose settings are its dataclass fields."""
+
+    def __post_init__(self) -> None:
+        super().__init__()
+
+    def extra_repr(self) -> str:
+        settings = [(field, getattr(self, field.name)) for field in fields(self)]
+        return ", ".join(f"{field.name}={value!r}" for field, value in settings if value != field.default)
+
+
+def batch_dim(x: Tensor, dim: int, sample_rank: int | None) -> int:
+    """`dim` of one sample as a dimension of `x`, which is a batch if it has one dimension more than a sample."""
+    return dim + 1 if dim >= 0 and x.dim() - 1 == sample_rank else dim
+
+
+def channel_dim(x: Tensor) -> int:
+    """Torch7 takes a vector or an image for one sample, and anything else for a batch."""
+    return 0 if x.dim() in (1, 3) else 1

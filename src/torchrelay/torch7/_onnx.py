@@ -1,0 +1,121 @@
+"""Exports a network to ONNX, and checks the result with onnxruntime."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchrelay._errors import TorchrelayError
+from torchrelay._optional import needs_extra
+from torchrelay.torch7._examples import FlatSignature, Shapes, example_inputs, largest_error, run
+
+with needs_extra("Converting to ONNX"):
+    import onnxruntime
+    import onnxscript  # noqa: F401 (the exporter needs it)
+
+_LARGEST_FILE = 2**31 - 1  # protobuf's limit
+
+
+class Exported(NamedTuple):
+    data: bytes
+    error: float
+    dynamic_batch: bool
+
+
+def export(name: str, network: nn.Module, shapes: Shapes) -> Exported:
+    """The batch is dynamic if the network takes other sizes of its inputs' first dimension, or else of the second."""
+    if sum(tensor.nbytes for tensor in network.parameters()) > _LARGEST_FILE:
+        raise TorchrelayError(f"{name} has more weights than fit in one ONNX file (2 GB). Convert it to a folder.")
+    if any(getattr(layer, "always", False) is True for layer in network.modules()):
+        raise TorchrelayError(
+            f"{name} has dropout that also acts in eval mode, so an ONNX file could not be checked. "
+            "Convert it to a folder."
+        )
+    given = example_inputs(network, shapes)
+    axis, batches = _other_batches(network, shapes)
+    # The exporter takes a size of 1 for a constant.
+    data = _export(name, network, batches[0] if batches else given, axis)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    errors = []
+    try:
+        session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+        for inputs in (given, *batches):
+            feed = dict(zip(_names("input", len(inputs)), (each.numpy() for each in inputs), strict=True))
+            outputs = session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})
+            found, expected = list(map(torch.from_numpy, outputs)), run(network, inputs)
+            if axis is not None and inputs[0].shape[axis] == 1:  # View and Squeeze drop a batch of one; ONNX keeps it
+                found, expected = [y.squeeze() for y in found], tuple(y.squeeze() for y in expected)
+            errors.append(largest_error(expected, found))
+    except Exception as error:  # onnxruntime's errors share no other base
+        raise _failed(name, f"onnxruntime cannot run the result: {_cause(error)}") from error
+    if None in errors:
+        raise _failed(name, "the result does not compute what the loaded module does")
+    return Exported(data, max(error or 0.0 for error in errors), axis is not None)
+
+
+def _other_batches(network: nn.Module, shapes: Shapes) -> tuple[int | None, list[list[Tensor]]]:
+    """The batch dimension, if there is one, and inputs for two sizes of it."""
+    time_first = any(isinstance(layer, nn.RNNBase) and not layer.batch_first for layer in network.modules())
+    # Only a sequence that goes straight into cudnn's recurrent layers is time x batch x features.
+    axis = 1 if time_first and all(len(shape) == 3 for shape in shapes) else 0
+    if len({shape[axis] for shape in shapes}) > 1:
+        return None, []
+    try:
+        return axis, [
+            example_inputs(network, [(*shape[:axis], size, *shape[axis + 1 :]) for shape in shapes]) for size in (2, 5)
+        ]
+    except TorchrelayError:
+        return None, []
+
+
+def _export(name: str, network: nn.Module, inputs: list[Tensor], axis: int | None) -> bytes:
+    dynamic = None if axis is None else {"inputs": tuple({axis: "batch"} for _ in inputs)}
+    try:
+        with _silence():
+            program: Any = torch.onnx.export(
+                FlatSignature(network).eval(),
+                tuple(inputs),
+                input_names=_names("input", len(inputs)),
+                output_names=_names("output", len(run(network, inputs))),
+                dynamic_shapes=dynamic,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise _failed(name, _cause(error)) from error
+    # The exporter notes the stack trace of every operation, with the paths of this machine.
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()
+    return program.model_proto.SerializeToString()
+
+
+def _names(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}_{index}" for index in range(count)]
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    """The exporter warns of its own internals, and of packages that it could have used."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0][:300]
+
+
+def _failed(name: str, cause: str) -> TorchrelayError:
+    return TorchrelayError(f"{name} cannot be converted to ONNX ({cause}). Convert it to a folder.")

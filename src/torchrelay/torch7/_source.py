@@ -1,0 +1,204 @@
+"""Writes a module as Python source that needs only torch and safetensors.
+
+Nothing from a Torch7 file reaches the source except numbers and, through `ascii`, string literals.
+"""
+
+import ast
+import inspect
+import math
+import re
+from collections import Counter
+from importlib import resources
+from typing import Any
+
+from torch import nn
+
+from torchrelay._errors import TorchrelayError
+from torchrelay.torch7 import _layers
+from torchrelay.torch7._layers.containers import Container, copy_input, copy_output
+
+_WIDTH = 120
+_DEEPEST = 20  # brackets in one expression; Python's parser stops at 200
+_HEAD = '''"""A network converted from Torch7.
+
+    import model
+    network = model.load()
+
+The network takes one argument: a tensor, or a list where Torch7 took a table. Indices in the input count from 1.
+"""
+'''
+# Each import, and the word that calls for it.
+_IMPORTS = [
+    [
+        ("import math", r"math\."),
+        ("from collections.abc import Sequence", "Sequence"),
+        ("from dataclasses import dataclass, fields", "@dataclass"),
+        ("from pathlib import Path", ""),
+        ("from typing import Any", r"\bAny\b"),
+        ("from typing import NamedTuple", "NamedTuple"),
+    ],
+    [
+        ("import torch", r"\btorch\."),
+        ("from safetensors.torch import load_file", ""),
+        ("from torch import Tensor", r"\bTensor\b"),
+        ("from torch import nn", ""),
+        ("from torch.nn import functional as F", r"\bF\."),
+    ],
+]
+_LOAD = '''def load(path: str | Path | None = None) -> nn.Module:
+    """The network with its weights, by default those beside this file, in eval mode."""
+    network = build()
+    network.load_state_dict(load_file(path or Path(__file__).with_name("model.safetensors")))
+    return network.eval()
+'''
+_NO_ARGUMENT = frozenset({"self", "device", "dtype"})
+_RECURRENT_ARGUMENTS = {"num_layers": 1, "bias": True, "batch_first": False, "dropout": 0, "bidirectional": False}
+
+
+def python_source(module: nn.Module) -> str:
+    writer = _Writer(module)
+    lines = [*writer.statements, f"network = {writer.root}", *writer.afterwards(), "return network"]
+    body = "\n".join(lines).replace("\n", "\n    ")
+    build = f'def build() -> nn.Module:\n    """The network, without its weights."""\n    {body}'
+    code = "\n\n\n".join([*_definitions(writer.names), build, _LOAD])
+    imports = ["\n".join(line for line, word in group if re.search(word, code)) for group in _IMPORTS]
+    return "\n".join([_HEAD, imports[0], "", imports[1], "\n", code])
+
+
+def arguments(module: nn.Module) -> tuple[list[Any], dict[str, Any]]:
+    """What the module's class must be called with to make it again, less any defaults."""
+    if isinstance(module, nn.RNNBase):
+        defaults = _RECURRENT_ARGUMENTS | ({"nonlinearity": "tanh"} if isinstance(module, nn.RNN) else {})
+        options = {name: getattr(module, name) for name in defaults}
+        return [module.input_size, module.hidden_size], {k: v for k, v in options.items() if v != defaults[k]}
+    positional = list(module) if isinstance(module, nn.Sequential | Container) else []
+    keywords: dict[str, Any] = {}
+    for name, parameter in inspect.signature(type(module).__init__).parameters.items():
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if is_variadic or name in _NO_ARGUMENT or name.startswith("_"):
+            continue
+        value = getattr(module, name, parameter.default)
+        if name == "bias":
+            # A norm without `affine` has no bias whatever this argument says.
+            value = value is not None or not getattr(module, "affine", True)
+        if parameter.default is parameter.empty and parameter.kind is not parameter.KEYWORD_ONLY and not keywords:
+            if name.endswith(("_channels", "_features")) or isinstance(value, nn.Module):
+                positional.append(value)
+                continue
+        elif value == parameter.default or (isinstance(value, tuple) and set(value) == {parameter.default}):
+            continue
+        keywords[name] = value
+    return positional, keywords
+
+
+class _Writer:
+    def __init__(self, root: nn.Module) -> None:
+        self.names: set[str] = set()  # of our own definitions that the source uses
+        self.statements: list[str] = []
+        self._module = root
+        self._uses = Counter(id(child) for parent in root.modules() for child in parent._modules.values())
+        self._variables: dict[int, str] = {}
+        self.root = self._call(root, 0)
+
+    def afterwards(self) -> list[str]:
+        """Statements that tie weights and add hooks."""
+        lines = []
+        first_names: dict[int, str] = {}
+        for path, module in self._module.named_modules():
+            owner = "network" + "".join(_step(name) for name in path.split(".") if name)
+            for name, tensor in (module._parameters | module._buffers).items():
+                here = owner + _step(name)
+                if tensor is not None and first_names.setdefault(id(tensor), here) != here:
+                    lines.append(f"{here} = {first_names[id(tensor)]}")
+            for kind, hooks in (("forward_pre", module._forward_pre_hooks), ("forward", module._forward_hooks)):
+                for hook in hooks.values():
+                    if hook not in (copy_input, copy_output):
+                        raise _foreign(f"the hook {hook!r}")
+                    self.names.add(hook.__name__)
+                    lines.append(f"{owner}.register_{kind}_hook({hook.__name__})")
+        return lines
+
+    def _expression(self, value: Any, depth: int) -> str:
+        if isinstance(value, nn.Module):
+            if id(value) not in self._variables:
+                if self._uses[id(value)] == 1 and depth < _DEEPEST:
+                    return self._call(value, depth)
+                call = self._call(value, 0)
+                self._variables[id(value)] = f"part{len(self._variables) + 1}"
+                self.statements.append(f"{self._variables[id(value)]} = {call}")
+            return self._variables[id(value)]
+        if isinstance(value, tuple) and hasattr(value, "_field_defaults"):
+            record: Any = value
+            given = {k: v for k, v in record._asdict().items() if v != record._field_defaults.get(k, ...)}
+            return self._bracketed(f"{self._name(type(value))}(", [], given, ")", depth)
+        if type(value) is tuple:
+            return self._bracketed("(", value, {}, ",)" if len(value) == 1 else ")", depth)
+        if type(value) is list:
+            return self._bracketed("[", value, {}, "]", depth)
+        if type(value) is dict:
+            return "{" + ", ".join(f"{key!a}: {self._expression(item, depth + 1)}" for key, item in value.items()) + "}"
+        if type(value) is float and not math.isfinite(value):
+            return f'float("{value}")'
+        if value is None or type(value) in (bool, int, float, str):
+            return ascii(value)
+        raise _foreign(f"a setting of type {type(value).__name__}")
+
+    def _call(self, module: nn.Module, depth: int) -> str:
+        return self._bracketed(f"{self._name(type(module))}(", *arguments(module), ")", depth)
+
+    def _bracketed(self, opening: str, values: Any, keywords: dict[str, Any], closing: str, depth: int) -> str:
+        items = [self._expression(value, depth + 1) for value in values]
+        items += [f"{name}={self._expression(value, depth + 1)}" for name, value in keywords.items()]
+        line = opening + ", ".join(items) + closing
+        holds_layers = any(isinstance(value, nn.Module) for value in values)
+        if not holds_layers and "\n" not in line and len(line) + 4 * depth + 5 <= _WIDTH:
+            return line
+        return opening + "".join(f"\n{item}," for item in items).replace("\n", "\n    ") + "\n" + closing.lstrip(",")
+
+    def _name(self, kind: type) -> str:
+        if getattr(nn, kind.__name__, None) is kind:
+            return f"nn.{kind.__name__}"
+        if not kind.__module__.startswith(f"{_layers.__name__}."):
+            raise _foreign(f"the class {kind.__qualname__}")
+        self.names.add(kind.__name__)
+        return kind.__name__
+
+
+def _step(name: str) -> str:
+    if re.fullmatch(r"0|[1-9][0-9]*", name):
+        return f"[{name}]"
+    if re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        return f".{name}"
+    raise _foreign(f"a part called {name!r}")
+
+
+def _foreign(what: str) -> TorchrelayError:
+    return TorchrelayError(
+        f"A registered converter used {what}, which cannot be written as source. "
+        "Make the converter return stock torch.nn layers, or convert to .onnx."
+    )
+
+
+def _definitions(names: set[str]) -> list[str]:
+    """The source of these definitions in `_layers`, each after those that it mentions."""
+    found: dict[str, tuple[str, list[str]]] = {}
+    for file in resources.files(_layers).iterdir():
+        if file.name.endswith(".py"):
+            lines = (text := file.read_text(encoding="utf-8")).splitlines()
+            for node in ast.parse(text).body:
+                if isinstance(node, ast.ClassDef | ast.FunctionDef):
+                    first = min(each.lineno for each in (node, *node.decorator_list))
+                    source = re.sub(r"  # type: ignore.*", "", "\n".join(lines[first - 1 : node.end_lineno]))
+                    found[node.name] = source, [each.id for each in ast.walk(node) if isinstance(each, ast.Name)]
+    ordered = []
+
+    def add(name: str) -> None:
+        if name in found:
+            source, mentioned = found.pop(name)
+            for other in mentioned:
+                add(other)
+            ordered.append(source)
+
+    for name in sorted(names):
+        add(name)
+    return ordered

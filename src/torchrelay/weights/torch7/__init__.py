@@ -1,0 +1,63 @@
+"""What `release`, `inspect`, `diff` and `load` need to know of Torch7 networks."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from torchrelay._atomic import atomic_file
+from torchrelay.formats.tensor import LazyTensor
+from torchrelay.formats.torch7 import values as lua
+from torchrelay.formats.torch7.lazy import Torch7Contents, lazy_tensor
+from torchrelay.formats.torch7.reader import Document
+from torchrelay.formats.torch7.writer import CpuFloatWriter
+from torchrelay.formats.tree import Contents, dotted
+from torchrelay.weights.torch7.listing import describe
+from torchrelay.weights.torch7.network import Network, find_networks
+from torchrelay.weights.torch7.release import strip
+
+
+def weight_sets(contents: Contents) -> dict[str, dict[str, LazyTensor]]:
+    """For each network's key, its weights under the names that `load_module` gives them."""
+    return {key: _weights(network) for key, network in _networks(_document(contents))}
+
+
+def layers(contents: Contents) -> list[str]:
+    """The lines that list every network's layers."""
+    lines = []
+    for key, network in _networks(_document(contents)):
+        first, *rest = describe(network)
+        lines += [f"{key!r}: {first}" if key else first, *rest]
+    return lines
+
+
+def write_release(
+    contents: Contents, output: Path, *, force: bool, advance: Callable[[int], object]
+) -> tuple[dict[str, LazyTensor], list[str]]:
+    """Write the file for a CPU. Returns the weights that it holds, and sentences on what was changed."""
+    document = _document(contents)
+    notes = strip(document)
+    weights = {
+        dotted(key, name): tensor
+        for key, network in _networks(document)
+        if not network.problems
+        for name, tensor in _weights(network).items()
+    }
+    storages = {id(lua.storage_of(value)): lua.storage_of(value) for value in lua.walk(document.value)}
+    size = sum(each.size * min(each.itemsize, 4) for each in storages.values() if each is not None)
+    with atomic_file(output, size=size, force=force) as out:
+        CpuFloatWriter(out, advance).write(document.value)
+        for file in contents.files:
+            file.check_unchanged()
+    return weights, notes
+
+
+def _document(contents: Contents) -> Document:
+    assert isinstance(contents, Torch7Contents)
+    return contents.document
+
+
+def _networks(document: Document) -> Iterator[tuple[str, Network]]:
+    return ((key, Network(document.name, key, root)) for key, root in find_networks(document.value).items())
+
+
+def _weights(network: Network) -> dict[str, LazyTensor]:
+    return {name: lazy_tensor(network.file_name, array) for name, array in network.state_dict().items()}
