@@ -53,7 +53,7 @@ def measure(megabytes, calls):
                 "numpy": timed(lambda: np.copyto(target, source), calls),
                 "torch": timed(lambda: target_tensor.copy_(source_tensor), calls),
             },
-            rounds=15,
+            rounds=31,
         )
     limit = list(map(min, costs["numpy"], costs["torch"]))
     for action in ("push", "pull"):
@@ -62,5 +62,5 @@ def measure(megabytes, calls):
 
 
 def rows():
-    yield from measure(1, calls=100)
-    yield from measure(100, calls=10)
+    yield from measure(1, calls=50)
+    yield from measure(100, calls=6)

@@ -52,6 +52,23 @@ def pulled(store, size=4):
     return value_of(model)
 
 
+class Mixed(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embedding = nn.Embedding(7, 3)
+        self.head = nn.Linear(3, 7, bias=False)
+        self.head.weight = self.embedding.weight
+        self.conv = nn.Conv2d(3, 5, 3).bfloat16()
+        self.norm = nn.BatchNorm2d(5).double()
+        self.norm(torch.randn(2, 5, 2, 2).double())
+        self.register_buffer("mask", torch.rand(3) > 0.5)
+        self.register_buffer("phase", torch.randn(3, dtype=torch.complex128))
+        self.register_buffer("count", torch.tensor(2**60 + seed))
+        self.register_buffer("empty", torch.empty(0, 3))
+        self.register_buffer("cache", torch.full((seed + 1,), seed), persistent=False)
+
+
 def network(seed=0, *, norm=False):
     torch.manual_seed(seed)
     middle = nn.BatchNorm1d(5) if norm else nn.Tanh()

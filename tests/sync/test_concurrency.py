@@ -112,6 +112,21 @@ def test_a_waiter_goes_before_a_holder_that_comes_straight_back(store, threads):
     assert push.result() == 2
 
 
+def test_taking_the_two_locks_in_opposite_orders_is_an_error_not_a_hang(store, threads):
+    store.initialize(uniform())
+
+    def push_within_state():
+        with store.state():
+            return store.push(uniform())
+
+    with store.lock():
+        push = threads.submit(push_within_state)
+        until(lambda: len(store._attach().folder.members(Region.WRITE)) == 2)
+        with pytest.raises(tr.TorchrelayError, match="wait for each other"), store.state():
+            pass
+    assert push.result() == 2
+
+
 def test_a_lock_object_serves_one_block(store):
     lock = store.lock()
     with lock:

@@ -182,6 +182,24 @@ def test_a_handle_that_is_never_closed_leaves_when_it_or_its_process_ends(name, 
     assert not leftovers()
 
 
+def outlive(store, close):
+    sys.store = store
+    yield
+    if close:
+        store.close()
+        yield
+
+
+@pytest.mark.parametrize("close", [False, True])
+def test_a_handle_that_was_passed_to_a_child_cleans_up_too(store, start, leftovers, close):
+    child = start(outlive, store, close)
+    child.result()
+    store.close()
+    child.resume()
+    assert child.result() is None if close else not child.was_killed()
+    assert not leftovers()
+
+
 def test_workers_that_come_and_go_always_find_one_store(name, threads, leftovers):
     def visit(_):
         for _ in range(50):

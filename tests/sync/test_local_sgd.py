@@ -21,6 +21,7 @@ from tests.sync.support import (
     value_of,
 )
 from torchrelay.sync.locks import Region
+from torchrelay.sync.meetings import Meeting
 
 SGD = partial(optim.SGD, lr=0.1)
 
@@ -126,6 +127,13 @@ def test_a_killed_worker_drops_out_and_its_memory_is_freed(store, start, threads
 
 def end_the_round_and_die(store, point):
     step = mover(store, block_momentum=0.5)
+    attend = Meeting.attend
+
+    def come_and_end_the_round(meeting, timeout):
+        with meeting.lock():  # or the worker that is waiting might end it first
+            attend(meeting, timeout)
+
+    Meeting.attend = come_and_end_the_round
     yield
     die_at(point, "Master.publish", "Master._advance")
     step(2)
@@ -145,6 +153,7 @@ def test_a_round_is_applied_once_wherever_its_last_worker_is_killed(store, start
         assert waiting.result() == pytest.approx(value)
         if not child.was_killed():
             break
+    assert point > 20
     assert store.version == 2 + point // 4
 
 

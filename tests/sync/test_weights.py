@@ -8,24 +8,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import torchrelay as tr
-from tests.sync.support import assert_same, fill, network, pulled, uniform, value_of
-
-
-class Mixed(nn.Module):
-    def __init__(self, seed):
-        super().__init__()
-        torch.manual_seed(seed)
-        self.embedding = nn.Embedding(7, 3)
-        self.head = nn.Linear(3, 7, bias=False)
-        self.head.weight = self.embedding.weight
-        self.conv = nn.Conv2d(3, 5, 3).bfloat16()
-        self.norm = nn.BatchNorm2d(5).double()
-        self.norm(torch.randn(2, 5, 2, 2).double())
-        self.register_buffer("mask", torch.rand(3) > 0.5)
-        self.register_buffer("phase", torch.randn(3, dtype=torch.complex128))
-        self.register_buffer("count", torch.tensor(2**60 + seed))
-        self.register_buffer("empty", torch.empty(0, 3))
-        self.register_buffer("cache", torch.full((seed + 1,), seed), persistent=False)
+from tests.sync.support import Mixed, assert_same, fill, network, pulled, uniform, value_of
 
 
 def test_the_first_caller_fills_the_store_and_later_ones_receive(attach):
@@ -58,6 +41,14 @@ def test_any_wrapping_and_device(store, wrap):
     store.pull(wrapped)
     store.push(wrapped)
     assert_same(store, Mixed(3))
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_scripted_model(store):
+    scripted = torch.jit.script(network(1, norm=True))
+    store.initialize(network(0, norm=True))
+    store.pull(scripted)
+    assert_same(scripted, network(0, norm=True))
 
 
 def test_tensors_are_matched_by_name_not_by_order(store):
@@ -133,6 +124,12 @@ def test_a_model_that_does_not_match_is_refused_by_name(store, change, message):
     assert store.version == 2
     assert_same(store, Mixed(0))
     assert torch.equal(model.phase, Mixed(1).phase)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_packed_weights_are_refused_rather_than_skipped(store):
+    with pytest.raises(tr.TorchrelayError, match="packed weights"):
+        store.initialize(torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2))))
 
 
 def test_pull_copies_unless_it_is_told_that_it_may_skip(store):

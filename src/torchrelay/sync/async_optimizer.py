@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchrelay._errors import UsageError
+from torchrelay.sync.arguments import whole
 from torchrelay.sync.folder import Word
 from torchrelay.sync.layout import copy
 from torchrelay.sync.locks import LockFile, Mutex, Region
@@ -50,8 +51,8 @@ class AsyncOptimizer(Wrapper):
         locked: bool = True,
         max_staleness: int | None = None,
     ) -> None:
-        if max_staleness is not None and not (isinstance(max_staleness, int) and max_staleness >= 0):
-            raise UsageError(f"max_staleness is {max_staleness!r}. Give a whole number from 0, or None for no bound.")
+        if max_staleness is not None:
+            whole("max_staleness", max_staleness)
         if not locked and isinstance(optimizer, torch.optim.LBFGS):
             raise UsageError("LBFGS evaluates the model within its step, so it needs the lock. Use locked=True.")
         super().__init__(optimizer, model, store)

@@ -10,7 +10,7 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from multiprocessing.util import Finalize
+from multiprocessing.util import Finalize, register_after_fork
 
 from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay.sync.locks import PREFIX, LockFile, Region
@@ -67,9 +67,10 @@ class Folder:
             if fresh:
                 _empty(self.path)
                 self.write("locks", b"")
-            presence = LockFile(self.locks)
-            # Unlike atexit, this also runs when a multiprocessing child ends, and never in a forked copy.
-            self.leave = Finalize(self, _leave, (presence, self.path), exitpriority=-1)
+            presence = self._presence = LockFile(self.locks)
+            self._leave_in_the_end()
+            # A multiprocessing child unpickles its arguments first, and then forgets all finalizers.
+            register_after_fork(self, Folder._leave_in_the_end)
             self.header = memoryview(self.map("header", _HEADER_BYTES)).cast("Q")
             if fresh:
                 self.header[Word.FORMAT] = _FORMAT
@@ -84,6 +85,13 @@ class Folder:
                 presence.take(Region.WORKERS + self.worker_id)
                 self.header[Word.WORKERS_EVER] += 1
             return True
+
+    def _leave_in_the_end(self) -> None:
+        # Unlike atexit, this also runs when a multiprocessing child ends, and never in a forked copy.
+        Finalize(self, _leave, (self._presence, self.path), exitpriority=-1)
+
+    def leave(self) -> None:
+        _leave(self._presence, self.path)
 
     def members(self, region: Region) -> set[int]:
         with LockFile(self.locks) as locks:
@@ -178,7 +186,8 @@ def _remove_if_abandoned(path: str) -> None:
     # the gate is about to use the store or to remove it.
     with suppress(OSError, TorchrelayError):
         _refuse_foreign(path, os.lstat(path))
-        if not _is_live(path):
+        entered = True
+        while entered and not _is_live(path):  # again, if a newcomer left while this thread had the gate
             with _gate(path, wait=False) as entered:
                 if entered and not _is_live(path):
                     _empty(path)

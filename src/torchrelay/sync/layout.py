@@ -155,6 +155,12 @@ def _visit(module: nn.Module, prefix: str, names: list[str], tensors: list[Tenso
 
 def bare_tensors(model: nn.Module) -> dict[str, Tensor]:
     names, tensors = walk(model)
+    for name, module in model.named_modules():
+        if any(type(value) is torch.ScriptObject for value in vars(module).values()):
+            raise TorchrelayError(
+                f"The layer {name!r} keeps packed weights that are neither parameters nor buffers, so they cannot be "
+                "shared. Share the model as it was before quantization, and quantize a copy after each pull."
+            )
     return dict(zip(bare_module_names(model, names).values(), tensors, strict=True))
 
 

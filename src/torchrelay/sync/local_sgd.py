@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchrelay._errors import UsageError
-from torchrelay.sync.locks import LockFile, Mutex, Region, check_timeout, held_by_this_thread
+from torchrelay.sync.arguments import check_timeout, whole
+from torchrelay.sync.locks import LockFile, Mutex, Region, held_by_this_thread
 from torchrelay.sync.master import Master, ledger_key
 from torchrelay.sync.meetings import Barrier, Meeting
 from torchrelay.sync.store import ModelSync
@@ -48,8 +49,7 @@ class LocalSGD(Wrapper):
         block_momentum: float = 0.0,
         timeout: float | None = None,
     ) -> None:
-        if not isinstance(every, int) or every < 1:
-            raise UsageError(f"every is {every!r}. Give the number of steps between averages, 1 or more.")
+        whole("every", every, least=1)
         if not isinstance(block_momentum, int | float) or not 0 <= block_momentum < 1:
             raise UsageError(f"block_momentum is {block_momentum!r}. Give a number from 0 up to, but less than, 1.")
         check_timeout(timeout)

@@ -30,6 +30,7 @@ class Region(enum.IntEnum):
     """The lock file's ranges, by their first byte."""
 
     ATTACHED = 0  # one byte, shared by every handle
+    CROSSING = 1  # one byte, held by a thread that has the write lock or the state's and waits for the other
     SLOTS = 1 * _SPAN  # a byte for each of the two copies of the weights
     # Mutexes.
     WRITE = 2 * _SPAN
@@ -43,11 +44,6 @@ class Region(enum.IntEnum):
     AT_ODD_BARRIER = 9 * _SPAN
     AT_EVEN_ROUND = 10 * _SPAN
     AT_ODD_ROUND = 11 * _SPAN
-
-
-def check_timeout(timeout: float | None) -> None:
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-        raise UsageError(f"timeout is {timeout!r}. Give a number of seconds, or None to wait without limit.")
 
 
 def attempts(timeout: float | None) -> Iterator[None]:
@@ -146,6 +142,7 @@ class Mutex(LockFile):
         # the byte numbered by its time of arrival, and the mutex is all the bytes up to that one.
         if self.take(self.region, _now()):
             return
+        self._refuse_deadlock()
         ticket = 0
         for _ in attempts(self.timeout):
             if not ticket and self.take(self.region + (now := _now())):
@@ -156,6 +153,14 @@ class Mutex(LockFile):
             f"The {self.region.name.lower()} lock of the store {os.path.dirname(self.path)} was still held by another "
             f"worker after {self.timeout} s. Raise the timeout, or look for a worker that is stuck while it holds it."
         )
+
+    def _refuse_deadlock(self) -> None:
+        other = {Region.WRITE: Region.STATE, Region.STATE: Region.WRITE}.get(self.region)
+        if other is not None and held_by_this_thread(self.path, other) and not self.take(Region.CROSSING):
+            raise TorchrelayError(
+                f"Two workers of the store {os.path.dirname(self.path)} would wait for each other for ever: one has "
+                "lock() and wants state(), the other the reverse. Take lock() first, and never push within state()."
+            )
 
 
 def _now() -> int:

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from torchrelay._errors import TorchrelayError, UsageError, WaitTimeoutError
+from torchrelay.sync.arguments import check_timeout, whole
 from torchrelay.sync.folder import Folder, store_path
 from torchrelay.sync.layout import Layout, bare_tensors
-from torchrelay.sync.locks import Region, attempts, check_timeout, held_by_this_thread
+from torchrelay.sync.locks import Region, attempts, held_by_this_thread
 from torchrelay.sync.master import Master
 from torchrelay.sync.meetings import Barrier
 from torchrelay.sync.state import State
@@ -97,7 +98,7 @@ class ModelSync:
             version = store.pull(model, newer_than=version)  # no copy if nobody has pushed
         """
         master = self._attach()
-        if newer_than is not None and (version := master.version) <= _count("newer_than", newer_than):
+        if newer_than is not None and (version := master.version) <= whole("newer_than", newer_than, least=-1):
             return version
         binding = master.binding(model)
         return binding.synced(master.read(binding.tensors(model)))
@@ -109,7 +110,7 @@ class ModelSync:
             store.wait(version, timeout=60)
             version = store.pull(model)
         """
-        _count("version", version)
+        whole("version", version, least=-1)
         check_timeout(timeout)
         for _ in attempts(timeout):
             master = self._attach()
@@ -159,7 +160,7 @@ class ModelSync:
         check_timeout(timeout)
         if self._observer:
             raise UsageError(f"An observer of the store {self._name!r} takes no part in the barrier. Use a worker.")
-        Barrier(self._attach().folder, _count("workers", workers)).attend(timeout)
+        Barrier(self._attach().folder, whole("workers", workers)).attend(timeout)
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the last complete version, by bare name, which a plain model can load. Empty at version 0.
@@ -234,12 +235,6 @@ class ModelSync:
                     raise UsageError(f"This handle on the store {self._name!r} is closed. Make a new ModelSync.")
                 master = self._master = self._master or Master(self._name, Folder(self._path, observer=self._observer))
         return master
-
-
-def _count(name: str, value: int) -> int:
-    if not isinstance(value, int):
-        raise UsageError(f"{name} is {value!r}. Give a whole number.")
-    return value
 
 
 def _detach_in_child() -> None:
