@@ -1,0 +1,8 @@
+"""Data parallelism that gives one device's numbers. docs/architecture.md follows a call through these files."""
+
+from torchrelay.parallel.api import local, parallelize, unparallelize
+from torchrelay.parallel.combine import Join, Mean
+from torchrelay.parallel.sharding import gather, shard
+from torchrelay.parallel.verification import verify
+
+__all__ = ["Join", "Mean", "gather", "local", "parallelize", "shard", "unparallelize", "verify"]

@@ -1,0 +1,134 @@
+"""Batch norm over the whole batch, of which this replica holds some rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrelay._errors import TorchrelayError
+from torchrelay.parallel.context import current
+
+_native_backward = torch.ops.aten.native_batch_norm_backward.default
+
+
+def whole_batch_norm(
+    place: str,
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """`torch.nn.functional.batch_norm` in training mode. `place` names the layer to the other replicas."""
+    assert current.link is not None
+    place = f"{place} (exchange {current.link.meetings + 1})"
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    with torch.no_grad():
+        mean, variance, count = _statistics(place, x, dtype)
+        if count == 1:
+            raise ValueError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
+        if count and running_mean is not None and running_var is not None:
+            # Through .data, because torch's own kernel leaves the version counters alone too.
+            running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
+            running_var.data.lerp_((variance * (count / (count - 1))).to(running_var.dtype), momentum)
+    scale = torch.ones_like(mean) if weight is None else weight.to(dtype)
+    shift = torch.zeros_like(mean) if bias is None else bias.to(dtype)
+    return _Normalize.apply(x, scale, shift, mean, variance, max(count, 1), eps, place)
+
+
+def _all_gather(place: str, tensor: Tensor, count: int = 0) -> tuple[Tensor, list[int]]:
+    if current.link is None:
+        raise TorchrelayError(
+            f"A gradient reached {place} by a way other than the parallelized module's output, so it would cover one "
+            "replica's rows only. Return the tensor that you need from forward."
+        )
+    return current.link.all_gather(place, tensor, count)
+
+
+def _statistics(place: str, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, int]:
+    """Each channel's mean and biased variance over all replicas, and the number of values behind them."""
+    own = torch.zeros(2, x.shape[1], dtype=dtype, device=x.device)
+    if x.numel():
+        # The scratch running statistics make the kernel answer in float32 for a 16-bit input.
+        own = torch.stack(torch.batch_norm_update_stats(x, own[0], own[1], 0.0))
+    gathered, counts = _all_gather(place, own, x.numel() // x.shape[1])
+    count = sum(counts)
+    shares = torch.tensor([n / max(count, 1) for n in counts], dtype=dtype, device="cpu")
+    shares = shares.to(x.device, non_blocking=True).unsqueeze(1)
+    means, variances = gathered.unbind(1)
+    mean = (means * shares).sum(0)
+    # Spread within replicas plus spread between them. Sums of squares would cancel where the mean is large.
+    return mean, ((means - mean).square_().add_(variances) * shares).sum(0), count
+
+
+class _Normalize(torch.autograd.Function):
+    """Built on torch's evaluation-mode kernels, which take given statistics and make one pass over the data."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, variance: Tensor, *constants: Any
+    ) -> Tensor:
+        ctx.save_for_backward(x, scale, mean, variance)
+        ctx.count, ctx.eps, ctx.place = constants
+        return _affine(x, scale, shift, mean, variance, ctx.eps)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        x, scale, mean, variance = ctx.saved_tensors
+        place = f"the backward pass of {ctx.place}"
+        if torch.is_grad_enabled():
+            return *_differentiable_backward(place, gradient, x, scale, ctx.count, ctx.eps), *[None] * 5
+        inverse = (variance + ctx.eps).rsqrt_()
+        if x.numel():
+            wanted = [False, True, True]
+            sums = _native_backward(gradient, x, scale, mean, variance, mean, inverse, False, ctx.eps, wanted)[1:]
+        else:
+            sums = torch.zeros_like(mean), torch.zeros_like(mean)
+        x_gradient = None
+        if ctx.needs_input_grad[0]:
+            factor = scale * inverse
+            slope, offset = _all_gather(place, torch.stack(sums))[0].sum(0).mul_(factor).div_(-ctx.count)
+            x_gradient = _affine(x, slope, offset, mean, variance, ctx.eps)
+            x_gradient.addcmul_(gradient, _by_channel(factor, x))
+        return x_gradient, *sums, *[None] * 5
+
+
+class _AllSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, place: str) -> Tensor:
+        ctx.place = place
+        return _all_gather(place, tensor)[0].sum(0)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _AllSum.apply(gradient, f"the backward pass of {ctx.place}"), None
+
+
+def _affine(x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
+    if not x.numel():
+        return torch.empty_like(x)
+    return torch.native_batch_norm(x, scale, shift, mean, variance, False, 0.0, eps)[0]
+
+
+def _by_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (x.dim() - 2))
+
+
+def _differentiable_backward(
+    place: str, gradient: Tensor, x: Tensor, scale: Tensor, count: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same gradients from ordinary operations, with the statistics recomputed as functions of `x`."""
+    dims = [0, *range(2, x.dim())]
+
+    def batch_mean(name: str, own_sum: Tensor) -> Tensor:
+        return _by_channel(_AllSum.apply(own_sum, f"the {name} in {place}") / count, x)
+
+    values, gradient = x.to(scale.dtype), gradient.to(scale.dtype)
+    centred = values - batch_mean("mean", values.sum(dims))
+    inverse = (batch_mean("variance", centred.square().sum(dims)) + eps).rsqrt()
+    normal = centred * inverse
+    scale_gradient, shift_gradient = (gradient * normal).sum(dims), gradient.sum(dims)
+    projected = gradient - batch_mean("offset", shift_gradient) - normal * batch_mean("slope", scale_gradient)
+    return (projected * inverse * _by_channel(scale, x)).to(x.dtype), scale_gradient, shift_gradient

@@ -1,0 +1,240 @@
+"""Makes one output of the replicas' outputs, by the `combine` rules."""
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay.parallel import trees
+from torchrelay.parallel.trees import Leaf, Skeleton
+
+
+@dataclass(frozen=True)
+class Join:
+    """A `combine` rule: join along `dim`, whatever length each replica's output has there.
+
+    With `pad`, the other dimensions are first filled at their ends to the largest replica's size.
+
+    Example:
+        tr.parallelize(tagger, combine=tr.Join(0, pad=0.0))  # each replica pads to its own longest sentence
+    """
+
+    dim: int = 0
+    _: KW_ONLY
+    pad: float | None = None
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A `combine` rule: the mean over replicas, weighted by `weight(*args, **kwargs)` of each one's arguments.
+
+    A replica of weight zero counts for nothing, even if its own value is NaN.
+
+    Example:
+        tokens = lambda labels, **_: (labels[:, 1:] != -100).sum()
+        tr.parallelize(language_model, combine={"loss": tr.Mean(weight=tokens), "logits": None})
+    """
+
+    weight: Callable[..., Any]
+
+
+class Piece(NamedTuple):
+    """How one leaf of one replica's output joins the others."""
+
+    path: str
+    rule: Any  # A Mean has become "mean" by now.
+    weight: float
+
+
+class _Void(torch.autograd.Function):
+    """Zeros, whose backward pass still visits the graph (batch norm waits there) but sends it no number.
+
+    A zero gradient would not do: it turns into NaN on its way through the 0/0 of a fully masked mean.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor) -> Tensor:
+        return torch.zeros_like(value)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> None:  # type: ignore[override]
+        return None
+
+
+def check_rules(rule: Any, *, top: bool = True) -> None:
+    if isinstance(rule, Mapping | tuple | list):
+        for inner in rule.values() if isinstance(rule, Mapping) else rule:
+            check_rules(inner, top=False)
+        return
+    named = isinstance(rule, str) and rule in ("sum", "mean", "items")
+    if not (named or rule is None or type(rule) is int or isinstance(rule, Join | Mean) or (top and callable(rule))):
+        raise UsageError(
+            f"{rule!r} is not a combine rule. Use a dimension, 'sum', 'mean', 'items', Join(...), Mean(...) or None."
+        )
+
+
+def without_dropped(output: Any, rules: Any) -> Any:
+    """What a lone replica returns: its output, less the parts that several replicas would leave behind."""
+    skeleton, leaves = _flatten(output, rules)
+    if all(leaf.rule is not None for leaf in leaves):
+        return output
+    return trees.unflatten(skeleton, (None if leaf.rule is None else leaf.value for leaf in leaves))
+
+
+def take_apart(
+    output: Any,
+    rules: Any,
+    rows: int | None,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    loose_lists: bool = False,
+) -> tuple[Skeleton | None, list[Piece], list[Any]]:
+    """One replica's output as pieces and their values. `rows` is its shard's size, if the output must match that.
+
+    With `loose_lists`, a list of plain values is taken to have one entry a sample.
+    """
+    skeleton, leaves = _flatten(output, rules, loose_lists)
+    pieces, values = [], []
+    for path, value, rule in leaves:
+        weight = float(rows or 0)
+        if rule is None:
+            value = None
+        elif isinstance(value, PackedSequence):
+            value, rule = (*pad_packed_sequence(value), value.sorted_indices is None), "packed"
+        elif value is not None:
+            _check_leaf(path, value, rule, rows)
+        if isinstance(rule, Mean):
+            weight, rule = _weight(path, rule, args, kwargs or {}) if value is not None else 0.0, "mean"
+        if rule == "mean" and weight == 0 and value is not None:
+            value = _Void.apply(value) if isinstance(value, Tensor) else 0.0
+        pieces.append(Piece(path, rule, weight))
+        values.append(value)
+    return skeleton, pieces, values
+
+
+def put_together(skeleton: Skeleton | None, pieces: list[list[Piece]], values: list[list[Any]]) -> Any:
+    """The whole batch's output, from what `take_apart` gave on each replica that had rows."""
+    layouts = [[(piece.path, piece.rule) for piece in replica] for replica in pieces]
+    for other in layouts:
+        if other != layouts[0]:
+            first, second = ([path for path, _ in layout] for layout in (layouts[0], other))
+            raise TorchrelayError(
+                f"The replicas' outputs are not built alike: one has {first}, and another {second}. "
+                "For a list with one entry a sample, use the combine rule 'items'."
+            )
+    columns = zip(zip(*pieces, strict=True), zip(*values, strict=True), strict=True)
+    return trees.unflatten(skeleton, [_merge(*column) for column in columns])
+
+
+def _flatten(output: Any, rules: Any, loose_lists: bool = False) -> tuple[Skeleton | None, list[Leaf]]:
+    if callable(rules):
+        rules = rules(output)
+        check_rules(rules, top=False)
+
+    def stop(node: Any, rule: Any) -> bool:
+        return rule is None or (rule == "items" and isinstance(node, list | tuple)) or is_items(node)
+
+    def is_items(node: Any) -> bool:
+        return loose_lists and trees.is_loose_list(node)
+
+    leaves: list[Leaf] = []
+    skeleton = trees.flatten(output, rules, "output", leaves, default=0, stop=stop)
+    return skeleton, [leaf._replace(rule="items") if is_items(leaf.value) else leaf for leaf in leaves]
+
+
+def _weight(path: str, rule: Mean, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float:
+    with torch.no_grad():
+        weight = float(rule.weight(*args, **kwargs))
+    if not 0 <= weight < float("inf"):
+        raise TorchrelayError(f"The weight of {path} is {weight}. Mean's function must return a count of 0 or more.")
+    return weight
+
+
+def _check_leaf(path: str, value: Any, rule: Any, rows: int | None) -> None:
+    tensor = trees.is_plain_tensor(value)
+    number = isinstance(value, numbers.Number) and not isinstance(value, bool)
+    if rule == "items" and isinstance(value, list | tuple):
+        return
+    if not (tensor or number or isinstance(value, bool | str | bytes)):
+        raise TorchrelayError(
+            f"{path} is a {type(value).__name__}, which cannot be combined. Leave it behind with "
+            f"{_line(path, 'None')}. If it is a transformers cache, pass use_cache=False."
+        )
+    if rule in ("sum", "mean") or isinstance(rule, Mean) or not (tensor or number):
+        return
+    if number or value.dim() == 0:
+        raise TorchrelayError(
+            f"{path} is a scalar, and only you know how the replicas' values make the whole batch's. Pass "
+            f"{_line(path, repr('mean'))} for a mean over rows, 'sum' in its place for a sum, or "
+            "Mean(weight=fn) for a mean over anything else, such as tokens."
+        )
+    dim = _dim(rule)
+    if not -value.dim() <= dim < value.dim():
+        raise TorchrelayError(f"{path} has shape {tuple(value.shape)}, so it cannot be joined on dimension {dim}.")
+    if not isinstance(rule, Join) and rows is not None and value.shape[dim] != rows:
+        raise TorchrelayError(
+            f"{path} has shape {tuple(value.shape)} for a shard of {rows} rows, so dimension {dim} is not its batch. "
+            f"Name the right dimension in `combine`, or join it anyway with {_line(path, f'Join({dim})')}."
+        )
+
+
+def _line(path: str, rule: str) -> str:
+    """The argument that gives `rule` to the output at `path`. A dict also addresses a tuple, by position."""
+    keys = path.removeprefix("output")[1:-1].split("][") if path != "output" else []
+    for key in reversed(keys):
+        rule = f"{{{key}: {rule}}}"
+    return f"combine={rule}"
+
+
+def _dim(rule: Any) -> int:
+    return rule.dim if isinstance(rule, Join) else 0 if rule == "items" else rule
+
+
+def _merge(pieces: Sequence[Piece], values: Sequence[Any]) -> Any:
+    path, rule, _ = pieces[0]
+    if rule == "items" and all(isinstance(value, list | tuple) for value in values):
+        items = [item for value in values for item in value]
+        return tuple(items) if isinstance(values[0], tuple) else items
+    if any(isinstance(value, type(None) | bool | str | bytes) for value in values):
+        if any(isinstance(value, Tensor) or value != values[0] for value in values):
+            raise TorchrelayError(
+                f"{path} differs between replicas, and is not a tensor on all of them. Leave it behind with "
+                f"{_line(path, 'None')}, or use the rule 'items' for a list with one entry a sample."
+            )
+        return values[0]
+    if rule == "packed":
+        padded, lengths, ordered = zip(*values, strict=True)
+        return pack_padded_sequence(_join(path, padded, 1, 0), torch.cat(lengths), enforce_sorted=all(ordered))
+    if rule not in ("sum", "mean"):
+        return _join(path, values, _dim(rule), rule.pad if isinstance(rule, Join) else None)
+    if len({getattr(value, "shape", ()) for value in values}) > 1:
+        raise TorchrelayError(f"{path} has another shape on each replica, so it has no {rule}. Use Join instead.")
+    if rule == "mean":
+        total = sum(piece.weight for piece in pieces)
+        values = [v * (p.weight / total if total else float("nan")) for v, p in zip(values, pieces, strict=True)]
+    return sum(values)
+
+
+def _join(path: str, values: Sequence[Tensor], dim: int, pad: float | None) -> Tensor:
+    shapes = [tuple(value.shape) for value in values]
+    dim %= len(shapes[0])
+    if len({shape[:dim] + shape[dim + 1 :] for shape in shapes}) == 1:
+        return torch.cat(list(values), dim)
+    if pad is None or len({len(shape) for shape in shapes}) > 1:
+        raise TorchrelayError(
+            f"{path} has the shapes {shapes} on the replicas, which do not join on dimension {dim}. If each replica "
+            f"pads to its own length, pass {_line(path, f'Join({dim}, pad=0)')} with the value that it pads with."
+        )
+    largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    padded = []
+    for value, shape in zip(values, shapes, strict=True):
+        missing = [0 if axis == dim else largest[axis] - size for axis, size in enumerate(shape)]
+        padded.append(functional.pad(value, [side for count in reversed(missing) for side in (0, count)], value=pad))
+    return torch.cat(padded, dim)

@@ -1,0 +1,214 @@
+"""Pickles a module for the workers, less its tensors, which travel on their own."""
+
+import copyreg
+import io
+import pickle
+import weakref
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from torchrelay._errors import TorchrelayError
+from torchrelay.parallel import ambient, attachment, trees
+
+# The module's own hooks run around the parallel call, in the caller.
+_ROOT_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+# Classes that went by value (a script's or a notebook's) come back by their id in the caller. By value again,
+# cloudpickle would overwrite the caller's methods with copies that see copies of its globals.
+_classes_by_id: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_ids_by_class: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class Snapshot:
+    """A pickled module, and what the pickle was made from."""
+
+    data: bytes
+    tensors: list[Tensor]
+    objects: list[Any]
+    code: list[Any]  # the classes and functions that went by value
+    settings: list[tuple[Any, str, Any]]
+
+
+def is_mirrorable(value: Any) -> bool:
+    """Whether a storage, a shape and strides are all there is to this tensor's numbers."""
+    return trees.is_plain_tensor(value) and not (value.is_sparse or value.is_conj() or value.is_neg())
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
+        self.code: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            with attachment.plain(value):
+                return self.reduce_module(value)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, type | FunctionType):
+            self.code.append(value)
+        return reduced
+
+    def reduce_module(self, module: nn.Module) -> Any:
+        if not parametrize.is_parametrized(module):
+            return module.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        base: Any = type(module).__bases__[0]  # torch's generated subclass refuses to be pickled.
+        return copyreg._reconstructor, (base, object, None), base.__getstate__(module), None, None, _reparametrize  # type: ignore[attr-defined]
+
+    def finish(self) -> bytes:
+        classes = {id(item): item for item in self.code if isinstance(item, type)}
+        _classes_by_id.update(classes)
+        self.dump(classes)
+        return self.file.getvalue()
+
+
+class _ModulePickler(_Pickler):
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__()
+        self.root = root
+        self.tensors: dict[int, Tensor] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, Tensor):
+            return None
+        if is_mirrorable(value):
+            self.tensors[id(value)] = value
+            return id(value)
+        if value.requires_grad:
+            raise TypeError(f"the gradient of a {type(value).__name__} of layout {value.layout} cannot be summed")
+        return None
+
+    def reduce_module(self, module: nn.Module) -> Any:
+        reduced = super().reduce_module(module)
+        if module is self.root and len(reduced) > 2 and isinstance(reduced[2], dict):
+            return *reduced[:2], reduced[2] | {name: OrderedDict() for name in _ROOT_HOOKS}, *reduced[3:]
+        return reduced
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, tensors: Mapping[int, Tensor]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors = tensors
+
+    def persistent_load(self, key: int) -> Tensor:
+        return self._tensors[key]
+
+    def finish(self) -> None:
+        _ids_by_class.update({cls: key for key, cls in self.load().items()})
+
+
+class _ReplyPickler(_Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value in _ids_by_class:
+            return _callers_class, (_ids_by_class[value],)
+        return super().reducer_override(value)
+
+
+def take_snapshot(module: nn.Module, combine: Any) -> Snapshot:
+    settings = ambient.imported_settings({type(layer) for layer in module.modules()})
+    pickler = _ModulePickler(module)
+    try:
+        pickler.dump((module, combine, settings))
+        pickler.dump([(tensor, vars(tensor)) for tensor in pickler.tensors.values() if vars(tensor)])
+        data = pickler.finish()
+    except Exception as error:
+        raise TorchrelayError(
+            f"{_culprit(module, combine)} cannot be sent to the other replicas: {error}. Keep it outside the "
+            "parallelized module, or leave it out in the owner's __getstate__."
+        ) from error
+    objects = [item for _, item in pickler.memo.copy().values()]
+    return Snapshot(data, list(pickler.tensors.values()), objects, pickler.code, settings)
+
+
+def open_snapshot(data: bytes, tensors: Mapping[int, Tensor]) -> tuple[nn.Module, Any, list[Any]]:
+    """The module, its `combine` rules, and all the objects that they consist of."""
+    unpickler = _Unpickler(data, tensors)
+    module, combine, settings = unpickler.load()
+    for tensor, attributes in unpickler.load():
+        vars(tensor).update(attributes)
+    unpickler.finish()
+    for owner, name, value in settings:
+        setattr(owner, name, value)
+    return module, combine, list(unpickler.memo.copy().values())
+
+
+def dump_order(value: Any) -> bytes:
+    """Pickle the arguments of a call, less their tensors, for a worker."""
+    pickler = _Pickler()
+    try:
+        pickler.dump(value)
+    except Exception as error:
+        raise TorchrelayError(
+            f"An argument cannot be sent to the other replicas: {error}. Pass only what can be pickled."
+        ) from error
+    return pickler.finish()
+
+
+def load_order(data: bytes) -> Any:
+    unpickler = _Unpickler(data, {})
+    value = unpickler.load()
+    unpickler.finish()
+    return value
+
+
+def dump_reply(value: Any) -> bytes:
+    """Pickle a worker's value for the caller, who needs only `pickle.loads`."""
+    pickler = _ReplyPickler()
+    pickler.dump(value)
+    return pickler.file.getvalue()
+
+
+def _callers_class(key: int) -> type:
+    return _classes_by_id[key]
+
+
+def _reparametrize(module: Any, state: Any) -> None:
+    module.__setstate__(state)
+    parametrize._inject_new_class(module)
+    for name in module.parametrizations:
+        parametrize._inject_property(module, name)
+
+
+class _ShallowPickler(_ModulePickler):
+    """Stops at the module's layers, so that a failure belongs to the one value that it was given."""
+
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__(root)
+        self._layers = {id(layer) for layer in root.modules()}
+
+    def persistent_id(self, value: Any) -> int | None:
+        return 0 if id(value) in self._layers else super().persistent_id(value)
+
+
+def _culprit(module: nn.Module, combine: Any) -> str:
+    suspects: list[tuple[str, Any]] = [("The `combine` rule", combine)]
+    for path, layer in module.named_modules():
+        with attachment.plain(layer):
+            attributes = {**layer._parameters, **layer._buffers, **vars(layer)}
+        prefix = f"{path}." if path else ""
+        suspects += [
+            (f"The attribute {prefix + k!r}", v) for k, v in attributes.items() if path or k not in _ROOT_HOOKS
+        ]
+        if isinstance(layer, torch.jit.ScriptModule):
+            return f"The TorchScript layer {path!r}"
+        cls = parametrize.type_before_parametrizations(layer)
+        for method in vars(cls).values():
+            if isinstance(method, FunctionType) and cls.__module__ == "__main__":
+                names = ambient.global_names(method.__code__) & method.__globals__.keys()
+                suspects += [(f"The global {n!r} in {method.__qualname__}", method.__globals__[n]) for n in names]
+        suspects.append((f"The class {cls.__qualname__}, or something that its methods use,", cls))
+    for description, value in suspects:
+        try:
+            _ShallowPickler(module).dump(value)
+        except Exception:
+            return description
+    return "The module"

@@ -1,0 +1,229 @@
+"""Compares a parallelized module with one device, on the user's own input."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchrelay._errors import TorchrelayError
+from torchrelay.parallel import randomness, tracing, trees
+from torchrelay.parallel.api import engines_in, local
+from torchrelay.parallel.context import current
+from torchrelay.parallel.leaves import borrowed, take_gradient
+from torchrelay.parallel.tracing import Event
+
+
+class Difference(NamedTuple):
+    what: str
+    error: float  # the distance from one device's value, relative to its size
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    """What `verify` found. Printing it gives the verdict.
+
+    Attributes:
+        ok: Whether the outputs, gradients and buffers all agree with one device's.
+        layer: The first layer that differs: "" for the module's own `forward`, and `None` if all agree.
+        error: The largest relative distance from one device's value.
+    """
+
+    ok: bool
+    layer: str | None
+    error: float
+    _text: str
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return self._text
+
+    __repr__ = __str__
+
+
+class _Run(NamedTuple):
+    outputs: dict[str, Tensor]
+    gradients: dict[str, Tensor | None]
+    buffers: dict[str, Tensor]
+    events: list[Event]
+    traces: list[Any]
+
+
+def verify(module: nn.Module, /, *args: Any, **kwargs: Any) -> VerifyReport:
+    """Compare `module(*args, **kwargs)` on its replicas with one device: outputs, gradients and buffers.
+
+    Random layers are held still for the comparison. The module, its gradients and the generators are left as they were.
+
+    Example:
+        report = tr.verify(model, x)
+        assert report.ok, report  # names the first layer that differs
+    """
+    engines = engines_in(module)
+    if not engines:
+        raise TorchrelayError(
+            "verify needs a module that is parallelized, or has such a child. Call parallelize first."
+        )
+    if any(engine.sharded and engine.job for engine in engines):
+        raise TorchrelayError(
+            "verify needs the whole batch, which no rank has with sharded=True. Run it without torchrun."
+        )
+    spread = _run(module, args, kwargs, None)
+    alone = _run(module, args, kwargs, set(spread.outputs))
+    coarsest = max((torch.finfo(t.dtype).eps for t in alone.outputs.values() if t.is_floating_point()), default=0.0)
+    if any(torch.is_autocast_enabled(device) for device in ("cpu", "cuda")):
+        coarsest = max(coarsest, torch.finfo(torch.bfloat16).eps)
+    outputs = _compare(spread.outputs, alone.outputs, "{}", coarsest)
+    buffers = _compare(spread.buffers, alone.buffers, "buffer {!r}", coarsest)
+    gradients = _compare(spread.gradients, alone.gradients, "the gradient of {!r}", coarsest)
+    differences = [*outputs.values(), *buffers.values(), *gradients.values()]
+    error = max((difference.error for difference in differences), default=0.0)
+    faults = [difference for difference in differences if difference.error > difference.tolerance]
+    if not faults:
+        return VerifyReport(True, None, error, f"Outputs, gradients and buffers agree with one device, to {error:.1e}.")
+
+    layer = None
+    if any(difference in faults for difference in outputs.values()):
+        layer = _first_layer(module, alone.events, spread.traces, math.sqrt(coarsest)) or ""
+    # Buffers go wrong from the front, and gradients from the back.
+    for name, difference in (*buffers.items(), *reversed(gradients.items())):
+        if layer is None and difference in faults:
+            layer = name.rpartition(".")[0]
+    where = f"layer {layer!r} ({type(module.get_submodule(layer)).__name__})" if layer else "the module's own forward"
+    lines = [f"The replicas differ from one device, first in {where}."]
+    lines += [
+        f"  {fault.what} is off by {fault.error:.1e} (rounding allows {fault.tolerance:.0e})" for fault in faults[:5]
+    ]
+    lines += [f"  and {len(faults) - 5} more"] * (len(faults) > 5)
+    lines.append("If it mixes samples, parallelize the layers around it instead. If it is a loss, check `combine`.")
+    return VerifyReport(False, layer, error, "\n".join(lines))
+
+
+def _run(module: nn.Module, args: Any, kwargs: Any, wanted: set[str] | None) -> _Run:
+    """One forward and backward pass: on the replicas, or, for the outputs that those gave, on one device."""
+    hollow, tensors = trees.extract((args, kwargs))
+    inputs = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in tensors]
+    leaves = {f"argument {position}": leaf for position, leaf in enumerate(inputs) if leaf.requires_grad}
+    leaves |= {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+    on_replicas = wanted is None
+    traces: list[Any] = []
+    with (
+        _undone_afterwards(module),
+        borrowed(list(leaves.values())),
+        nullcontext() if on_replicas else local(module),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        current.traces = traces
+        try:
+            with tracing.still_and_traced({} if on_replicas else dict(module.named_modules())) as events:
+                args, kwargs = hollow.fill([tensor.clone() for tensor in inputs])
+                outputs = _named_tensors(module(*args, **kwargs))
+            outputs = {path: tensor for path, tensor in outputs.items() if wanted is None or path in wanted}
+            roots = [tensor for tensor in outputs.values() if tensor.requires_grad]
+            generator = torch.Generator().manual_seed(0)
+            seeds = [torch.randn(root.shape, generator=generator, device="cpu").to(root) for root in roots]
+            with tracing.HeldStill():
+                torch.autograd.backward(roots, seeds) if roots else None
+        finally:
+            current.traces = None
+        gradients = {name: take_gradient(leaf) for name, leaf in leaves.items()}
+        buffers = {name: buffer.detach().clone() for name, buffer in module.named_buffers()}
+        return _Run(
+            {path: tensor.detach().clone() for path, tensor in outputs.items()}, gradients, buffers, events, traces
+        )
+
+
+def _named_tensors(output: Any) -> dict[str, Tensor]:
+    leaves: list[trees.Leaf] = []
+    trees.flatten(output, 0, "output", leaves, default=0, stop=lambda node, rule: False)
+    values = {
+        path: value.data if isinstance(value, tuple) and hasattr(value, "data") else value for path, value, _ in leaves
+    }
+    return {path: value for path, value in values.items() if trees.is_plain_tensor(value)}
+
+
+@contextmanager
+def _undone_afterwards(module: nn.Module) -> Iterator[None]:
+    tables = [table for layer in module.modules() for table in (vars(layer), layer._buffers)]
+    values = [value for table in tables for value in table.values()]
+    containers: list[Any] = [*tables, *(value for value in values if type(value) in (list, dict, set))]
+    contents = [copy.copy(container) for container in containers]
+    tensors = [t for t in (*module.parameters(), *values) if trees.is_plain_tensor(t) and not t.is_sparse]
+    saved = [(tensor.data, tensor.detach().clone()) for tensor in tensors]
+    generators = randomness.get_states()
+    try:
+        yield
+    finally:
+        randomness.set_states(generators)
+        for container, content in zip(containers, contents, strict=True):
+            container.clear()
+            container.extend(content) if isinstance(container, list) else container.update(content)
+        for tensor, (data, value) in zip(tensors, saved, strict=True):
+            if tensor.data_ptr() != data.data_ptr():
+                tensor.data = data
+            if not torch.equal(data, value):
+                data.copy_(value)
+
+
+def _compare(found: dict[str, Any], expected: dict[str, Any], label: str, eps: float) -> dict[str, Difference]:
+    # A gradient that is zero on paper, like a bias's before batch norm, is all rounding. Its fellows set its scale.
+    norms = {name: _norm(tensor) for name, tensor in expected.items()}
+    floor = 0.01 * max(norms.values(), default=0.0) if "gradient" in label else 0.0
+    differences = {}
+    for name in expected | found:
+        ours, theirs = found.get(name), expected.get(name)
+        error, tolerance = math.inf, 0.0
+        if ours is None or theirs is None:
+            error = 0.0 if _norm(ours) == _norm(theirs) == 0 else math.inf
+        elif ours.shape == theirs.shape:
+            ours, theirs = ours.to_dense(), theirs.to_dense()
+            if theirs.is_floating_point() or theirs.is_complex():
+                tolerance = math.sqrt(max(eps, torch.finfo(theirs.dtype).eps))
+            same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+            distance = (_wide(ours) - _wide(theirs)).masked_fill(same, 0).norm().nan_to_num(math.inf, math.inf).item()
+            error = distance and distance / max(norms[name], floor, 1e-300)
+        differences[name] = Difference(label.format(name), error, tolerance)
+    return differences
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.cdouble() if tensor.is_complex() else tensor.double()
+
+
+def _norm(tensor: Tensor | None) -> float:
+    return 0.0 if tensor is None else _wide(tensor.to_dense()).abs().nan_to_num(0, 0, 0).norm().item()
+
+
+def _first_layer(module: nn.Module, reference: list[Event], traces: list[Any], tolerance: float) -> str | None:
+    """The layer that was running when the replicas' values first stopped adding up to one device's."""
+    names = {id(layer): name for name, layer in module.named_modules()}
+    seen: dict[tuple[str, bool, int], list[list[float]]] = {}
+    counts: Counter[Any] = Counter()
+    for root, replicas in traces:
+        for rank, events in enumerate(replicas):
+            for layer, leaving, summary in events:
+                name = f"{names[id(root)]}.{layer}".lstrip(".")
+                counts[rank, name, leaving] += 1
+                seen.setdefault((name, leaving, counts[rank, name, leaving]), []).append(summary)
+
+    running = [""]
+    for name, leaving, expected in reference:
+        counts[None, name, leaving] += 1
+        summaries = seen.get((name, leaving, counts[None, name, leaving]), [])
+        if summaries and all(len(summary) == len(expected) for summary in summaries):
+            for value, *parts in zip(expected, *summaries, strict=True):
+                # A value that does not depend on the batch, such as a position embedding, is whole on every replica.
+                if not any(
+                    math.isclose(value, found, rel_tol=tolerance, abs_tol=1e-30) for found in (sum(parts), parts[0])
+                ):
+                    return running[-1]
+        running.pop() if leaving else running.append(name)
+    roots = {names[id(root)] for root, _ in traces}
+    return roots.pop() if len(roots) == 1 else None

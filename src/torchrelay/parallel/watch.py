@@ -1,0 +1,174 @@
+"""Notices changes to a module between calls. A stale replica would be silently wrong, so this looks everywhere.
+
+It remembers which objects every container in the module holds, and compares them by identity, in a few calls into C.
+"""
+
+import array
+import gc
+import pickle
+import random
+import sys
+from collections.abc import Iterable
+from itertools import chain
+from operator import is_
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from torchrelay.parallel import ambient, trees
+from torchrelay.parallel.pickling import is_mirrorable
+
+_MISSING = object()
+_FIXED = (*trees.SCALARS, tuple, frozenset, type, FunctionType, BuiltinFunctionType, ModuleType, CodeType)
+_OPAQUE = (np.ndarray, bytearray, array.array, Tensor, torch.Generator, random.Random, np.random.RandomState)
+
+
+class Slot(NamedTuple):
+    """Where a layer keeps one parameter, buffer or attribute."""
+
+    layer: str
+    table: str  # "_parameters", "_buffers" or "__dict__"
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.layer}.{self.name}" if self.layer else self.name
+
+
+class Changes(NamedTuple):
+    slots: dict[Slot, Any]  # those that hold another value now
+    deep: bool  # Something changed that setting scalars and tensors in slots would not reproduce.
+    arrivals: list[Any]  # objects that have appeared anywhere but in a slot
+
+
+def is_simple(value: Any) -> bool:
+    return type(value) in trees.SCALARS or is_mirrorable(value)
+
+
+class Watch:
+    """Watches the layers of `module`, the `objects` in it, and the globals that `code` and `settings` refer to."""
+
+    def __init__(
+        self, module: nn.Module, objects: list[Any], code: Iterable[Any] = (), settings: Iterable[Any] = ()
+    ) -> None:
+        self.layers = dict(module.named_modules())
+        self.layer_names = {id(layer): name for name, layer in self.layers.items()}
+        self._tables: dict[tuple[str, str], dict[str, Any]] = {
+            (name, table): found
+            for name, layer in self.layers.items()
+            for table in ("_parameters", "_buffers", "__dict__")
+            if isinstance(found := getattr(layer, table), dict)
+        }
+        self._references = [(vars(owner), name) for owner, name, _ in settings]
+        self._classes = [vars(item) for item in code if isinstance(item, type)]
+        functions = [item for item in code if isinstance(item, FunctionType)]
+        self._references += [(f.__globals__, name) for f in functions for name in ambient.global_names(f.__code__)]
+        self._sort_out(_without_temporaries(objects))
+        self._others += functions
+        self.refresh()
+
+    def get(self, slot: Slot) -> Any:
+        return self._tables.get(slot[:2], {}).get(slot.name)
+
+    def put(self, slot: Slot, value: Any) -> None:
+        self._tables[slot[:2]][slot.name] = value
+
+    def refresh(self) -> None:
+        """Take the module as it is now for unchanged."""
+        self._copies = {place: dict(table) for place, table in self._tables.items()}
+        self._shallow, self._deep, self._contents = self._look_at_slots(), self._look_deeper(), self._look_inside()
+        self.tensors: dict[Slot, Tensor] = {
+            Slot(*place, name): value
+            for place, table in self._copies.items()
+            for name, value in table.items()
+            if isinstance(value, Tensor) and is_mirrorable(value)
+        }
+
+    def changes(self) -> Changes:
+        deeper = self._look_deeper()
+        arrivals = []
+        deep = any(self._empty) or not _identical(deeper, self._deep)
+        if deep:
+            known = set(map(id, self._deep))
+            arrivals = [item for item in chain(deeper, filter(None, self._empty)) if id(item) not in known]
+        deep = deep or self._look_inside() != self._contents
+        slots = {}
+        if not _identical(self._look_at_slots(), self._shallow):
+            for place, table in self._tables.items():
+                before = self._copies[place]
+                deep = deep or before.keys() != table.keys()
+                for name, value in table.items():
+                    if not _same(old := before.get(name, _MISSING), value):
+                        slots[Slot(*place, name)] = value
+                        deep = deep or not is_simple(value) or isinstance(old, nn.Parameter)
+        return Changes(slots, deep, arrivals)
+
+    def _sort_out(self, objects: list[Any]) -> None:
+        found = {id(item): item for item in objects}
+        for item in [*objects, *self.layers.values()]:
+            if isinstance(attributes := getattr(item, "__dict__", None), dict):
+                # A __getstate__ may have given the pickler copies of these.
+                found |= {id(value): value for value in attributes.values() if isinstance(value, dict | list | set)}
+                found[id(attributes)] = attributes
+        for key in chain(map(id, self._tables.values()), self.layer_names):
+            found.pop(key, None)
+        self._empty: list[
+            Any
+        ] = []  # Mostly hook tables. One that fills is a deep change, after which a new Watch is made.
+        self._dicts: list[dict[Any, Any]] = []
+        self._opaque: list[Any] = []
+        self._others: list[Any] = []
+        for item in found.values():
+            if isinstance(item, dict):
+                (self._dicts if item else self._empty).append(item)
+            elif isinstance(item, (*_OPAQUE, np.random.BitGenerator)):
+                self._opaque += [] if is_mirrorable(item) else [item]
+            else:
+                (self._empty if type(item) in (list, set) and not item else self._others).append(item)
+
+    def _look_at_slots(self) -> list[Any]:
+        tables = self._tables.values()
+        return [*chain.from_iterable(tables), *chain.from_iterable(map(dict.values, tables))]
+
+    def _look_deeper(self) -> list[Any]:
+        return [
+            *map(type, self.layers.values()),
+            *chain.from_iterable(self._dicts),
+            *chain.from_iterable(map(dict.values, self._dicts)),
+            *gc.get_referents(*self._others),
+            *chain.from_iterable(attributes.values() for attributes in self._classes),
+            *(namespace.get(name, _MISSING) for namespace, name in self._references),
+        ]
+
+    def _look_inside(self) -> list[int]:
+        lengths = [len(item) for item in chain(self._dicts, self._others) if type(item) in (dict, list)]
+        return lengths + [_fingerprint(item) for item in self._opaque]
+
+
+def _without_temporaries(objects: list[Any]) -> list[Any]:
+    """Take over `objects`, less the immutable ones and the state dictionaries that were made only for the pickle."""
+    objects[:] = [item for item in objects if not isinstance(item, _FIXED)]
+    objects.append([])  # the measure of an object that nothing else refers to
+    counts = [sys.getrefcount(item) for item in objects]
+    return [item for item, count in zip(objects, counts, strict=True) if count > counts[-1]]
+
+
+def _identical(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))
+
+
+def _same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in trees.SCALARS and old == new)
+
+
+def _fingerprint(item: Any) -> int:
+    if isinstance(item, Tensor):
+        return 0 if item.is_inference() else item._version
+    if isinstance(item, np.ndarray) and item.dtype.hasobject:
+        return hash(tuple(map(id, item.flat)))
+    if isinstance(item, torch.Generator):
+        item = item.get_state().numpy()
+    return xxhash.xxh3_64_intdigest(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))
