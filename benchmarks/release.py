@@ -40,7 +40,9 @@ elif source.is_dir():
     state = {name: t for shard in sorted(source.iterdir()) for name, t in load_file(shard).items()}
 else:
     state = torch.load(source, mmap=True, weights_only=True)["model"]
-save_file({name: t.to(*[getattr(torch, d) for d in dtype] or [t.dtype]).contiguous() for name, t in state.items()}, output)
+if dtype:
+    state = {name: t.to(getattr(torch, dtype[0])) for name, t in state.items()}
+save_file({name: t.contiguous() for name, t in state.items()}, output)
 """
 _COPY = """
 import os, sys

@@ -11,6 +11,7 @@ import platform
 import re
 import shutil
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ from torchrelay._errors import TorchrelayError
 
 _HOST = f"{zlib.crc32(platform.node().encode(errors='replace')):08x}"
 _TEMPORARY = re.compile(r"\.torchrelay-([0-9a-f]{8})-[0-9a-f]{12}\.tmp")
+_SYNC_SECONDS = 0.02
+_RESERVE_BYTES = 16 << 20
 _IDLE_SECONDS = 3600  # after which a temporary counts as abandoned, where locks cannot tell
 
 
@@ -33,7 +36,7 @@ def atomic_file(target: Path, *, size: int = 0, force: bool = True) -> Iterator[
             raise TorchrelayError(f"{target} is {kind}. Name a file to write.")
         refuse_existing(target, force=force)
         with _temporary(target, size, lambda path: path.touch(exist_ok=False)) as temporary:
-            with synced_file(temporary) as out:
+            with synced_file(temporary, size=size) as out:
                 yield out
             if not force:
                 # Unlike a rename, a link fails if someone else has made the target meanwhile.
@@ -64,11 +67,35 @@ def atomic_folder(target: Path, *, size: int = 0, force: bool = True) -> Iterato
 
 
 @contextlib.contextmanager
-def synced_file(path: Path) -> Iterator[BinaryIO]:
-    """A new file, whose bytes are on the disk when the block ends."""
-    with open(path, "wb") as out:
-        yield out
-        out.flush()
+def synced_file(path: Path, *, size: int = 0) -> Iterator[BinaryIO]:
+    """A new file of about `size` bytes, which are on the disk when the block ends."""
+    with open(path, "wb", buffering=1 << 18) as out:
+        reserved = size >= _RESERVE_BYTES and _reserve(out.fileno(), size)
+        done = threading.Event()
+        errors: list[OSError] = []
+
+        def sync_meanwhile() -> None:
+            # Left alone, the disk would idle until the last byte was written.
+            try:
+                while not done.wait(_SYNC_SECONDS):
+                    os.fsync(out.fileno())
+            except OSError as error:  # the system reports each failure only once
+                errors.append(error)
+
+        helper = threading.Thread(target=sync_meanwhile, name="torchrelay-sync", daemon=True)
+        with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter shuts down
+            helper.start()
+        try:
+            yield out
+            out.flush()
+        finally:
+            done.set()
+            if helper.is_alive():
+                helper.join()
+        if errors:
+            raise errors[0]
+        if reserved:
+            out.truncate(os.fstat(out.fileno()).st_size)  # gives back what was not needed
         os.fsync(out.fileno())
 
 
@@ -158,15 +185,26 @@ def _remove(path: Path) -> None:
             path.unlink()
 
 
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, where the system can."""
-    if sys.platform != "linux":
-        return False
+def _reserve(descriptor: int, size: int) -> bool:
+    """Allocate a file's blocks at once, which speeds up writing. (`posix_fallocate` may fall back to writing zeros.)"""
     import ctypes
 
-    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    keep_size = 1
+    return _linux_call("fallocate64", descriptor, keep_size, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step."""
     at_cwd, exchange = -100, 2
-    return swap is not None and swap(at_cwd, os.fsencode(first), at_cwd, os.fsencode(second), exchange) == 0
+    return _linux_call("renameat2", at_cwd, os.fsencode(first), at_cwd, os.fsencode(second), exchange)
+
+
+def _linux_call(name: str, *arguments: object) -> bool:
+    """Whether this system has the call, and it worked. Every caller can do without."""
+    import ctypes
+
+    function = getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
+    return function is not None and function(*arguments) == 0
 
 
 def _replace_in_two_steps(new: Path, target: Path) -> None:

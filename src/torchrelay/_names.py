@@ -14,6 +14,9 @@ def bare_names(names: Iterable[str]) -> dict[str, str]:
 
     A `module` segment counts as a wrapper only when it is the sole entry under its parent.
     """
+    names = list(names)
+    if not any("module" in name or "_orig_mod" in name for name in names):
+        return {name: name for name in names}
     paths = {name: _without_wrapper_segments(name) for name in names}
     root: dict[str, Any] = {}
     for path in paths.values():

@@ -48,9 +48,14 @@ class Inflated:
             raise damaged(self.name, "a member does not unpack to the size that the archive states")
 
 
-def gunzip_head(file: Bytes) -> bytes:
+def gunzip_head(file: Bytes, count: int) -> bytes:
     """The start of what a gzip file holds."""
-    return next(_inflate(file, _GZIP), b"")
+    head = b""
+    for chunk in _inflate(file, _GZIP):
+        head += chunk
+        if len(head) >= count:
+            break
+    return head[:count]
 
 
 def gunzip(file: Bytes, files: Files) -> Storage:

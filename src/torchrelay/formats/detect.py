@@ -15,7 +15,7 @@ def read_file(file: Bytes, files: Files) -> Contents:
     head = read_head(file)
     if not head.startswith(b"\x1f\x8b") or safetensors.matches(head):
         return _reader(file.name, head)(file, files)
-    reader = _reader(file.name, compression.gunzip_head(file)[:HEAD_BYTES])
+    reader = _reader(file.name, compression.gunzip_head(file, HEAD_BYTES))
     contents = reader(compression.gunzip(file, files), files)
     contents.format += ", gzipped"
     return contents
@@ -40,7 +40,7 @@ def _read_safetensors(file: Bytes, _: Files) -> Contents:
 def _is_torch7(head: bytes) -> bool:
     from torchrelay.formats import torch7
 
-    return torch7.matches(head)
+    return not head.startswith(bytes(64)) and torch7.matches(head)  # zeros would pass for Lua's nil
 
 
 def _read_torch7(file: Bytes, _: Files) -> Contents:

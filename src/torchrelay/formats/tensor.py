@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -128,7 +129,9 @@ class StridedTensor(LazyTensor):
     def identity(self) -> Hashable:
         if 0 in self.shape:
             return self
-        strides = tuple(stride for size, stride in zip(self.shape, self.strides, strict=True) if size > 1)
+        strides = self.strides
+        if 1 in self.shape:
+            strides = tuple(stride for size, stride in zip(self.shape, strides, strict=True) if size > 1)
         return self.storage, self.dtype, self.offset, self.shape, strides, self.conj, self.neg
 
     @property
@@ -210,7 +213,7 @@ def checked_shape(subject: str, shape: Sequence[int]) -> Shape:
     """`shape` as a tuple, if a real tensor could have it."""
     if not isinstance(shape, tuple | list) or len(shape) > limits.DIMENSIONS or not _are_sizes(shape):
         raise damaged(subject, f"a tensor's shape is not a list of at most {limits.DIMENSIONS} sizes")
-    if math.prod(size for size in shape if size) >= 1 << 59:
+    if math.prod(filter(None, shape)) >= 1 << 59:
         raise damaged(subject, f"a tensor has the impossible shape {list(shape)}")
     return tuple(shape)
 
@@ -224,12 +227,12 @@ def row_major(shape: Shape) -> Shape:
 
 
 def _are_sizes(values: Sequence[int]) -> bool:
-    return all(type(value) is int and 0 <= value < 1 << 63 for value in values)
+    return not [value for value in values if type(value) is not int or not 0 <= value < 1 << 63]
 
 
 def _span(shape: Shape, strides: Shape) -> int:
     """Elements from a view's first to its last, both included."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
 def blocks(shape: Shape, limit: int) -> Iterator[tuple[Shape, Shape]]:

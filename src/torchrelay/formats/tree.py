@@ -67,7 +67,7 @@ def children(node: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(node, Mapping):
         return node.items()
     if isinstance(node, list | tuple):
-        return enumerate(node)
+        return enumerate(node, getattr(node, "first_position", 0))  # Lua counts from 1
     if isinstance(node, Inert):
         found = [*node.entries.items(), *node.attributes.items()]
         if node.state is not None and not node.attributes:

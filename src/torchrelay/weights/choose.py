@@ -156,10 +156,10 @@ def _selected(contents: Contents, select: str) -> tuple[list[Candidate], str, st
             return [_recorded(contents, key, recorded[key])], key, select[len(key) :].removeprefix(".")
     for key, node in reversed(list(_path_to(contents.tree, select))):
         found = _settled(contents, find_candidates(node, key))
+        if here := [candidate for candidate in found if candidate.key == key]:
+            return here, key, select[len(key) :].removeprefix(".")
         if key == select and found:
             return found, key, ""
-        if key != select and (here := [candidate for candidate in found if candidate.key == key]):
-            return here, key, select[len(key) :].removeprefix(".")
     raise _not_found(contents, select or TOP_LEVEL)
 
 

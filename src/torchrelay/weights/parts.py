@@ -44,7 +44,7 @@ class Ledger:
         """Parts for `entries`, and for what is inside them, to `depth` levels. Dotted names are levels too."""
         entries = list(entries)
         # What all the names share, such as a wrapper, is no level.
-        shared = os.path.commonprefix([name for name, _ in entries]).rfind(".") + 1
+        shared = os.path.commonprefix([name for name, _ in entries]).rfind(".") + 1  # noqa: RUF071 (not paths)
         groups: dict[str, list[tuple[str, Any]]] = {}
         for name, node in entries:
             first, _, rest = name[shared:].partition(".")

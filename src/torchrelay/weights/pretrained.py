@@ -125,7 +125,7 @@ class Folder:
             with synced_file(folder / name) as out:
                 out.write(data)
         for name, plan in self._shards.items():
-            with synced_file(folder / name) as out:
+            with synced_file(folder / name, size=plan.size) as out:
                 safetensors.write(out, plan, self._tensors, advance)
 
 

@@ -113,6 +113,8 @@ def release(
                     "weights. Add -o NAME.safetensors to write the weights alone."
                 )
             return _release_torch7(path, contents, destination, force=force, progress=progress)
+        if target is None and _is_torch7(contents):
+            target = target_dtype("float32")  # Torch7 defaults to double, and its releases are float
         outputs.check_output(destination, path, contents, force=force)
         weights = choose_weights(contents, select=select, keep_names=keep_names, strip_prefix=strip_prefix)
         companions = Companions.find(_config_folder(path, config_from) if form == "folder" else None)

@@ -19,7 +19,7 @@ _TRAINING_STATE = re.compile(
 )
 # What Hugging Face's loaders look for, in their order.
 _STANDARD = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model", "pytorch_model_fsdp")
-_ACCELERATE = re.compile(r"(pytorch_)?model(_fsdp)?(_\d+)?")
+_ACCELERATE = re.compile(r"(pytorch_)?model(_fsdp)?(_[0-9]{1,2})?")
 
 
 def read_folder(folder: Path, files: Files) -> Contents:

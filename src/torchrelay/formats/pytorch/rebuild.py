@@ -142,9 +142,10 @@ def _numpy_scalar(dtype: Inert, data: Any = b"") -> Any:
     return struct.unpack(order + code, data.encode() if isinstance(data, str) else data)[0]
 
 
-def _encoded(text: Any, _encoding: str = "") -> Any:
+def _encoded(text: Any, _encoding: str = "") -> bytes | Instance:
     """Protocol 2 has no bytes, and spells them as Latin-1 text."""
-    return text.encode("latin-1") if isinstance(text, str) and len(text) <= 64 else text
+    is_short = isinstance(text, str) and len(text) <= 1 << 16
+    return text.encode("latin-1") if is_short else Instance("bytes", args=(text,))
 
 
 def _object(cls: Any, *args: Any) -> Instance:

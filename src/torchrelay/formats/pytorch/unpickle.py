@@ -122,9 +122,9 @@ class Pickles(pickle._Unpickler):
         if isinstance(callee, Global) and callee.name in rebuild.COLLECTIONS:
             self.append(self._collection(rebuild.COLLECTIONS[callee.name], *args))
         else:
-            if args and isinstance(args[0], str | tuple | list):
-                self._steps -= len(args[0]) // 64  # a call may copy it
-            self.append(rebuild.call(callee, args))
+            self.append(made := rebuild.call(callee, args))
+            if isinstance(made, bytes | tuple):  # a copy, which a pickle can ask for again and again
+                self._steps -= len(made) // 4
 
     def _collection(self, kind: type, items: Any = ()) -> Any:
         self._steps -= len(items)

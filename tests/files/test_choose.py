@@ -1,0 +1,165 @@
+"""Which tensors are the weights, and what they are called."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+import torchrelay as tr
+from tests.files.support import adam_state, assert_refused, assert_same, metadata_of, network, released, saved
+
+
+def prefixed(prefix, state):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+class OwnParallel(nn.DataParallel):
+    pass
+
+
+class Loose(nn.Module):
+    """Its parameters have no telling names."""
+
+    def __init__(self):
+        super().__init__()
+        self.w = nn.Parameter(torch.randn(3))
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"optimizer": adam_state(network()), "epoch": 3},
+        {"optimizer": torch.optim.SGD(network().parameters(), 0.1)},
+        {"moments": {"0.weight": {"exp_avg": torch.ones(7, 5), "exp_avg_sq": torch.ones(7, 5)}}},
+        {"optimizer": {"state.0.weight.exp_avg": torch.ones(7, 5), "param_groups.0.weight.lr": 0.1}},
+        {"loss": torch.tensor(0.1), "rng": {"cpu": torch.get_rng_state(), "cuda": [torch.get_rng_state()]}},
+        {"class_means": torch.randn(10, 4), "epoch": 1},
+        {"history": {"loss": torch.randn(100)}},
+        {"callbacks": {"best_k_models": {"epoch=1.ckpt": torch.tensor(0.3)}}},
+        {"pytorch-lightning_version": "2.0", "hyper_parameters": {"backbone": network(1)}},
+    ],
+)
+def test_training_state_is_no_candidate(tmp_path, beside):
+    state = network().state_dict()
+    source = saved({**beside, "net": state}, tmp_path / "m.pt")
+    assert_same(released(source), state)
+    assert set(tr.release(source).dropped) == set(beside)
+
+
+def test_one_model_saved_twice_is_one_candidate(tmp_path):
+    model = network()
+    source = saved({"model": model, "state_dict": model.state_dict()}, tmp_path / "m.pt")
+    assert_same(released(source), model.state_dict())
+    assert_same(released(source, select="state_dict"), model.state_dict())
+
+
+def test_an_average_with_plain_names_still_competes(tmp_path):
+    source = saved({"model": Loose().state_dict(), "ema": {"w": torch.randn(3)}}, tmp_path / "m.pt")
+    assert_refused(source, "several sets of weights: 'model' and 'ema'")
+
+
+def test_select(tmp_path):
+    a, b, c = (network(seed).state_dict() for seed in range(3))
+    source = saved({"nets": {"g": a, "g.2": b}, "runs": [{"decay": 0.9, "shadow": c}]}, tmp_path / "m.pt")
+    assert_refused(source, "'nets.g', 'nets.g.2' and 'runs.0.shadow'.*--select")
+    assert_refused(source, "no weights at 'net'.*'nets.g'", select="net")
+    assert_refused(source, "no weights at 'nets.g.9'", select="nets.g.9")
+    assert_same(released(source, select="nets.g"), a)
+    assert_same(released(source, select="nets.g.2"), b)
+    assert_same(released(source, select="runs.0"), c)
+    assert metadata_of(tmp_path / "released.safetensors")["torchrelay.select"] == "runs.0.shadow"
+    assert_same(released(source, select="nets.g.1"), network()[1].state_dict())
+    assert_same(released(source, select="nets"), {**prefixed("g.", a), **prefixed("g.2.", b)})
+
+
+def test_select_the_top_level(tmp_path):
+    a, b = network(0).state_dict(), network(1).state_dict()
+    assert_same(released(saved({"x": a, "y": b}, tmp_path / "m.pt"), select="."), prefixed("x.", a) | prefixed("y.", b))
+    source = saved({**a, "ema": b}, tmp_path / "m.pt")
+    assert_refused(source, r"'\.' and 'ema'")
+    assert_same(released(source, select="."), a)
+
+
+@pytest.mark.parametrize("prefix", ["module.", "module.module.", "_orig_mod.module.", "module._fsdp_wrapped_module."])
+def test_wrappers(tmp_path, prefix):
+    state = network().state_dict()
+    source = saved(prefixed(prefix, state), tmp_path / "m.pt")
+    assert_same(released(source), state)
+    assert_same(released(source, keep_names=True), prefixed(prefix, state))
+    assert tr.inspect(source).wrappers == list(dict.fromkeys(f"{part}." for part in prefix.split(".")[:-1]))
+
+
+def test_strip_prefix(tmp_path):
+    state = network().state_dict()
+    source = saved({**prefixed("model.", state), "models.w": torch.ones(1)}, tmp_path / "m.pt")
+    for prefix in ("model", "model."):
+        assert_same(released(source, strip_prefix=prefix), {**state, "models.w": torch.ones(1)})
+    assert_refused(source, "No name .* starts with 'mod.'", strip_prefix="mod")
+    assert_refused(saved({"a.w": torch.ones(1), "w": torch.ones(1)}, source), "both be called 'w'", strip_prefix="a")
+
+
+def test_colliding_names(tmp_path):
+    source = saved({"a.weight": torch.ones(2), "_orig_mod.a.weight": torch.zeros(2)}, tmp_path / "m.pt")
+    assert_refused(source, "both be called 'a.weight'.*--keep-names")
+    assert tr.inspect(source).candidates == {".": 2}
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_averaged_model(tmp_path, whole):
+    average = AveragedModel(nn.DataParallel(network()))
+    source = saved({"swa": average if whole else average.state_dict()}, tmp_path / "m.pt")
+    assert_same(released(source), network().state_dict())
+    assert_same(released(source, keep_names=True), average.state_dict())
+    assert list(tr.release(source).dropped) == ["swa.n_averaged"]
+
+
+def test_classes_settle_which_module_is_a_wrapper(tmp_path):
+    shared = network()
+    inner = nn.ModuleDict({"module": nn.ModuleDict({"a": shared, "b": shared, "none": None})})
+    inner.module.register_buffer("scratch", torch.ones(2), persistent=False)
+    source = saved(OwnParallel(inner), tmp_path / "m.pt")
+    for output in ("first.safetensors", "second.pt"):  # a release of a release keeps the real child too
+        source = tr.release(source, tmp_path / output).output
+        assert_same(released(source), inner.state_dict())
+
+
+def test_extra_state_is_reported(tmp_path):
+    state = network().state_dict()
+    source = saved({**state, "0._extra_state": {"scale.weight": torch.ones(2, 2)}, "epoch": 1}, tmp_path / "m.pt")
+    assert_same(released(source), state)
+    assert list(tr.release(source).dropped) == ["0._extra_state", "epoch"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [
+        (lambda: torch.eye(3).to_sparse(), "sparse"),
+        (lambda: torch.eye(3).to_sparse_csr(), "sparse"),
+        (lambda: torch.quantize_per_tensor(torch.eye(3), 0.1, 0, torch.qint32), "quantised"),
+        (lambda: (torch.quantize_per_tensor(torch.eye(3), 0.1, 0, torch.qint8), torch.ones(3)), "quantised"),
+        (lambda: torch.empty(3, device="meta"), "meta"),
+        (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "nested"),
+        (lambda: nn.LazyLinear(3).weight, "lazy"),
+        (lambda: np.ones(3), "numpy.ndarray"),
+    ],
+)
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_unread_tensors_are_named(tmp_path, make, kind, is_zip):
+    state, path = network().state_dict(), tmp_path / "m.pt"
+    source = saved({"odd.weight": make(), **state}, path, _use_new_zipfile_serialization=is_zip)
+    assert_refused(source, f"'odd.weight' is a {kind}")
+    assert kind in tr.inspect(source).unread["odd.weight"]
+    assert_same(
+        released(saved({"cache": [make()], "model": state}, path, _use_new_zipfile_serialization=is_zip)), state
+    )
+
+
+def test_no_weights(tmp_path):
+    path = tmp_path / "m.pt"
+    assert_refused(saved(adam_state(network()), path), "optimizer state only")
+    assert_refused(saved({"optimizer": adam_state(network()), "loss": torch.tensor(1.0)}, path), "optimizer state only")
+    assert_refused(saved({"epoch": 3}, path), "no tensors")
+    assert_refused(saved(torch.ones(3), path), "one tensor with no name")
+    assert tr.inspect(path).parts[0].size == 12

@@ -1,0 +1,151 @@
+"""`inspect`, `diff`, and the command line."""
+
+import json
+import math
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+import torch
+from click.testing import CliRunner
+from safetensors.torch import save_file
+
+import torchrelay as tr
+from tests.files.support import adam_state, command, network, saved, tied_network
+from torchrelay.cli import main
+
+
+@pytest.fixture
+def source(tmp_path):
+    model = torch.nn.DataParallel(tied_network())
+    tree = {"model": model.state_dict(), "optimizer": adam_state(model), "epoch": 12, "loss": torch.tensor(0.5)}
+    return saved({**tree, "cache": torch.zeros(1000, dtype=torch.int8)[:10]}, tmp_path / "last.pt")
+
+
+def test_inspect(source):
+    report = tr.inspect(source)
+    assert (report.format, report.size, report.check, report.ok) == ("PyTorch zip", source.stat().st_size, None, True)
+    sizes = {part.name: part.size for part in report.parts}
+    unused = "(storage that no tensor uses)"
+    assert sizes == {unused: 990, "optimizer": 292, "model": 144, "cache": 10, "loss": 4, "epoch": 0}
+    assert list(sizes.values()) == sorted(sizes.values(), reverse=True)
+    assert (report.candidates, report.wrappers) == ({"model": 2}, ["module."])
+    assert report.tied == [["model.module.embed.weight", "model.module.head.weight"]]
+    assert (report.devices, report.dtypes) == ({"cpu": 6}, {"float32": 5, "int8": 1})
+    assert report.scalars == {"epoch": 12, "loss": 0.5}
+    assert "torch.FloatStorage" in report.classes
+    assert any(line.split()[:4] == ["model", "144", "B", "10.0%"] for line in str(report).splitlines())
+
+
+def test_check(tmp_path):
+    marked = torch.tensor([1.5, 2.5])
+    tree = {"mask": torch.tensor([-math.inf, 0]), "marked": marked}
+    assert command("inspect", saved(tree, tmp_path / "m.pt"), "--check").exit_code == 0
+    source = saved({**tree, "optimizer": [torch.tensor([math.nan] * 3).bfloat16()]}, tmp_path / "m.pt")
+    source.write_bytes(source.read_bytes().replace(marked.numpy().tobytes(), bytes(8)))
+    check = tr.inspect(source, check=True).check
+    assert (check.tensors, check.verified, list(check.damaged)) == (3, 2, ["marked"])
+    assert (check.nan, check.infinite) == ({"optimizer.0": 3}, {"mask": 1})
+    assert command("inspect", source, "--check").exit_code == 1
+
+
+def test_diff_puts_the_worst_first(tmp_path):
+    base = torch.zeros(600, 500)
+    a = {"same": base, "small": base, "large": base, "shape": torch.ones(2), "mine": torch.ones(1)}
+    b = {"same": base, "small": base + 1e-3, "large": base.clone(), "shape": torch.ones(2, 1), "yours": torch.ones(1)}
+    b["large"][599, 499] = 4
+    a = saved({f"module.{name}": value for name, value in a.items()}, tmp_path / "a.pt")
+    b = saved({name: value.t().contiguous().t() for name, value in b.items()}, tmp_path / "b.pt")
+    report = tr.diff(a, b)
+    found = [(each.name, each.differing, each.max_absolute) for each in report.differences]
+    assert found == [("shape", 2, math.inf), ("large", 1, 4), ("small", 300_000, pytest.approx(1e-3))]
+    assert (report.ok, report.compared, report.only_in_a, report.only_in_b) == (False, 4, ["mine"], ["yours"])
+    assert [each.name for each in tr.diff(a, b, atol=0.01).differences] == ["shape", "large"]
+    assert "float32[2] against float32[2, 1]" in str(report)
+    result = command("diff", a, b, "--json")
+    assert (result.exit_code, json.loads(result.stdout)["ok"]) == (1, False)
+
+
+@pytest.mark.parametrize("tolerances", [{"rtol": 0, "atol": 0}, {"rtol": 0.1, "atol": 0}, {"rtol": 0.01, "atol": 0.5}])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.complex64])
+def test_diff_agrees_with_isclose(tmp_path, dtype, tolerances):
+    values = torch.tensor([0, -0.0, 0.25, 1, 1.0625, -1, 100, 105, math.inf, -math.inf, math.nan]).to(dtype)
+    x, y = (each.contiguous() for each in torch.meshgrid(values, values, indexing="ij"))
+    report = tr.diff(saved({"w": x}, tmp_path / "a.pt"), saved({"w": y}, tmp_path / "b.pt"), **tolerances)
+    assert report.differences[0].differing == (~torch.isclose(x, y, equal_nan=True, **tolerances)).sum()
+
+
+def test_diff_of_types_and_large_integers(tmp_path):
+    def ok(x, y, **options):
+        return tr.diff(saved({"w": x}, tmp_path / "a.pt"), saved({"w": y}, tmp_path / "b.pt"), **options).ok
+
+    assert not ok(torch.tensor([2**60]), torch.tensor([2**60 + 1]))
+    assert not ok(torch.ones(3), torch.ones(3).half())
+    assert ok(torch.ones(3), torch.ones(3).half(), rtol=1e-3)
+
+
+def test_diff_selects_where_it_can(tmp_path):
+    live, ema = network(0).state_dict(), network(1).state_dict()
+    source = saved({"live": live, "ema": {f"model.{name}": t for name, t in ema.items()}}, tmp_path / "m.pt")
+    save_file(ema, bare := tmp_path / "bare.safetensors")
+    assert tr.diff(source, bare, select="ema", strip_prefix="model").ok
+    assert not tr.diff(bare, source, select="live").ok
+    assert tr.diff(source, source, select="live", select_b="ema.model").differences
+    with pytest.raises(tr.TorchrelayError, match="no weights at 'typo'"):
+        tr.diff(bare, bare, select="typo")
+
+
+def test_diff_checks_both_checksums(tmp_path):
+    good = saved({"w": torch.tensor([1.5, 2.5])}, tmp_path / "good.pt")
+    (bad := tmp_path / "bad.pt").write_bytes(good.read_bytes().replace(b"\0\0\x20\x40", b"\1\0\x20\x40"))
+    for pair in ((good, bad), (bad, good)):
+        with pytest.raises(tr.TorchrelayError, match="checksum mismatch"):
+            tr.diff(*pair, atol=1)
+
+
+def test_exit_statuses_and_streams(source):
+    done = command("release", source)
+    assert (done.exit_code, done.stderr) == (0, "")
+    assert all(word in done.stdout for word in ("kept", "renamed  2 names lost 'module.'", "dropped  optimizer", "->"))
+    refused = command("release", source)
+    assert (refused.exit_code, refused.stdout, len(refused.stderr.splitlines())) == (1, "", 1)
+    assert command("inspect", source.with_name("absent")).exit_code == 1
+    wrong = [["--dtype", "int8"], ["--max-shard-size", "big"], ["-o", "m.gguf"], ["--unknown"]]
+    assert [command("release", source, *arguments).exit_code for arguments in wrong] == [2] * len(wrong)
+    assert command("diff", source, source, "--rtol", "-1").exit_code == 2
+    assert json.loads(command("inspect", source, "--json").stdout)["scalars"]["epoch"] == 12
+
+
+def test_help_version_and_completion():
+    assert tr.__version__ in command("--version").stdout
+    for name in ([], ["release"], ["inspect"], ["diff"]):
+        assert "Examples:" in command(*name, "--help").stdout
+    words = {"_TORCHRELAY_COMPLETE": "bash_complete", "COMP_WORDS": "torchrelay release --se", "COMP_CWORD": "2"}
+    assert CliRunner().invoke(main, prog_name="torchrelay", env=words).stdout == "plain,--select\n"
+
+
+def test_names_stay_text(tmp_path):
+    name = "[red]\x1b]0;title\x07\x9b2J\r\nforged\u202e"
+    state = {f"{name}.weight": (tied := torch.tensor([[math.nan]])), f"module.{name}": tied}
+    source = saved({name: state, f"{name}2": name, "other": network().state_dict()}, tmp_path / "m.pt")
+    runs = [["inspect", source, "--check"], ["release", source], ["release", source, "--select", name]]
+    for arguments in [*runs, ["diff", source, source, "--select", name, "--select-b", "other"]]:
+        output = command(*arguments).output
+        assert "[red]\\x1b]0;title" in output
+        assert all(line.isprintable() and not line.startswith("forged") for line in output.split("\n"))
+
+
+def test_progress_bar_on_a_terminal_without_torch(source):
+    code = "import sys; sys.modules['torch'] = None; import runpy; runpy.run_module('torchrelay', run_name='__main__')"
+    screen, terminal = pty.openpty()
+    for arguments in (["release"], ["inspect", "--check"], ["diff", source]):
+        line = [sys.executable, "-c", code, *arguments, source]
+        subprocess.run(
+            line, check=True, stdout=subprocess.DEVNULL, stderr=terminal, env={**os.environ, "TERM": "xterm"}
+        )
+    shown = os.read(screen, 1 << 16)
+    os.close(screen)
+    os.close(terminal)
+    assert all(verb in shown for verb in (b"Releasing", b"Checking", b"Comparing"))
