@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -13,6 +14,7 @@ class Background:
 
     def __init__(self, write: Callable[[], None]) -> None:
         self._failure: BaseException | None = None
+        self._process = os.getpid()
         # Not Thread.join: once that has been interrupted, some Pythons take the thread for finished.
         self._finished = threading.Event()
         threading.Thread(target=self._run, args=(write,), name="torchrelay-save", daemon=False).start()
@@ -35,6 +37,8 @@ class Background:
             self._finished.set()
 
     def _report_at_exit(self) -> None:
+        if os.getpid() != self._process:  # a forked child has this handler, but not the thread
+            return
         self._finished.wait()
         if self._failure:
             print(f"torchrelay: the last checkpoint was not saved. {self._failure}", file=sys.stderr)

@@ -14,7 +14,8 @@ from torchrelay.checkpoint import objects, optimizers
 from torchrelay.checkpoint.modules import ModuleTarget, plan_tensor
 from torchrelay.checkpoint.plan import Plan
 from torchrelay.checkpoint.random_state import RandomState
-from torchrelay.checkpoint.transfer import Transfer, is_plain
+from torchrelay.checkpoint.rebuilding import is_plain
+from torchrelay.checkpoint.transfer import Transfer
 from torchrelay.formats import limits
 from torchrelay.formats.native import Checkpoint
 from torchrelay.formats.native.schema import Item

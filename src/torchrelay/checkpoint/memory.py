@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from torchrelay.formats.dtypes import DType
 from torchrelay.formats.tensor import Shape, blocks
 
 _HUGE_PAGE = 2 << 20
@@ -16,6 +17,10 @@ _DEVICE_BLOCK_BYTES = 16 << 20  # a transfer costs a round trip, so there are fe
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)
 
 
 def identity(tensor: Tensor) -> Hashable:

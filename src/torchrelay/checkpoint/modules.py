@@ -176,7 +176,7 @@ def _misfit(saved: Any, live: Tensor) -> str | None:
         return "not a tensor in the file"
     if not nn.parameter.is_lazy(live) and saved.shape != tuple(live.shape):
         return f"{list(saved.shape)} in the file, {list(live.shape)} in the target"
-    dtype = getattr(torch, saved.dtype.name)
+    dtype = memory.torch_dtype(saved.dtype)
     fractional = dtype.is_floating_point or dtype.is_complex
     if dtype != live.dtype and (saved.dtype.kind == "packed" or (fractional and not torch.can_cast(dtype, live.dtype))):
         return f"{saved.dtype} in the file, {memory.dtype_name(live.dtype)} in the target"

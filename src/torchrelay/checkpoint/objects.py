@@ -60,8 +60,8 @@ def plan_scheduler(plan: Plan, item: str, target: Any, saved: Item, sources: Seq
 
 
 def plan_object(plan: Plan, item: str, target: Any, saved: Item) -> None:
-    if isinstance(target, DataLoader):
-        # Asking a loader for its state would start its workers.
+    if isinstance(target, DataLoader) and hasattr(target, "next_iter_state"):
+        # Asking torchdata's loader for its state would start its workers.
         state = plan.transfer.value(saved.state, (item,))
         plan.changes.append(Change(item, lambda: _resume_loader(target, state), restorer(target)))
         return

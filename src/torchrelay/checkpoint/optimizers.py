@@ -11,7 +11,6 @@ from torchrelay._errors import TorchrelayError
 from torchrelay._names import bare_module_names
 from torchrelay.checkpoint import memory, objects
 from torchrelay.checkpoint.plan import Change, Plan
-from torchrelay.checkpoint.transfer import torch_dtype
 from torchrelay.formats.native.schema import Item
 from torchrelay.formats.native.values import unstorable
 from torchrelay.formats.tensor import LazyTensor
@@ -224,7 +223,7 @@ def _claim(live: Tensor, saved: LazyTensor, parameter: Tensor, claimed: set[obje
     fits = (
         not memory.why_opaque(live)
         and live.shape == parameter.shape == saved.shape
-        and live.dtype == parameter.dtype == torch_dtype(saved.dtype)
+        and live.dtype == parameter.dtype == memory.torch_dtype(saved.dtype)
         and (live.device, live.stride()) == (parameter.device, parameter.stride())
         and live.data_ptr() != parameter.data_ptr()
         and claimed.isdisjoint(ends := (memory.identity(live), saved.identity))

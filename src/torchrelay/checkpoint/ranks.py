@@ -15,6 +15,7 @@ import uuid
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -32,12 +33,12 @@ _calls: Counter[str] = Counter()
 class Errand:
     """One `action` on `path`. Where `is_ours`, do the work and `report` it; elsewhere, wait for its `result`."""
 
-    def __init__(self, action: str, path: str | os.PathLike[str]) -> None:
-        self._rank, size = rank_and_size()
+    def __init__(self, action: str, path: Path, remedy: str) -> None:
+        self._rank, self._size = rank_and_size()
         self.is_ours = self._rank == 0
-        self._what = f"{action} {os.path.normpath(path)!r}"
-        self._channel = _channel() if size > 1 else None
-        if self._channel:
+        self._what, self._remedy = f"{action} {str(path)!r}", remedy
+        if self._size > 1:
+            self._channel = _channel()
             _calls[self._what] += 1
             self._key = f"{self._what}/{_calls[self._what]}"
             if self.is_ours:
@@ -51,50 +52,69 @@ class Errand:
             self._post({"failure": str(error) if isinstance(error, TorchrelayError) else repr(error)})
             raise
 
-    def report(self, result: Any) -> None:
+    def report(self, result: Any = None) -> None:
         self._post({"result": result})
 
     def result(self) -> Any:
         """What rank 0 reported. Its failure is raised here too."""
-        channel = self._channel
-        assert channel
-        try:
-            self._wait(channel.find_leader)
-            with channel.listening(self._key):
-                self._wait(lambda: channel.has(f"{self._key}/begun"))
+        with self._in_touch():
+            self._wait(0, self._channel.find_leader)
+            with self._channel.listening(self._key):
+                self._wait(0, lambda: self._channel.has(f"{self._key}/begun"))
                 # Writing takes as long as it takes. If rank 0 dies, the launcher ends this process too.
-                while not channel.has(f"{self._key}/done"):
+                while not self._channel.has(f"{self._key}/0"):
                     time.sleep(_POLL_SECONDS)
-                outcome = json.loads(channel.get(f"{self._key}/done"))
-        except dist.DistError as error:
-            raise TorchrelayError(
-                f"Rank {self._rank} lost touch with the job while waiting for rank 0 to {self._what}: {error}. "
-                "See rank 0's output. If it merely finished first, end the script with a barrier."
-            ) from None
-        if "failure" in outcome:
-            raise TorchrelayError(f"Rank 0 could not {self._what}: {outcome['failure']}")
-        return outcome["result"]
+                return self._read(0)
+
+    def hear_from_all(self) -> None:
+        """On rank 0, wait until every other rank has reported too, and raise any failure."""
+        with self._in_touch():
+            for rank in range(1, self._size):
+                self._wait(rank, functools.partial(self._channel.has, f"{self._key}/{rank}"))
+                self._read(rank)
 
     def _post(self, outcome: dict[str, Any]) -> None:
-        if self._channel and self.is_ours:
-            self._channel.set(f"{self._key}/done", json.dumps(outcome))
-            self._channel.let_listeners_read(self._key)
+        if self._size > 1:
+            with self._in_touch():
+                self._channel.set(f"{self._key}/{self._rank}", json.dumps(outcome))
+                if self.is_ours:
+                    self._channel.let_listeners_read(self._key)
 
-    def _wait(self, is_ready: Callable[[], bool]) -> None:
-        assert self._channel
+    def _read(self, rank: int) -> Any:
+        outcome = json.loads(self._channel.get(f"{self._key}/{rank}"))
+        if "failure" in outcome:
+            raise TorchrelayError(f"Rank {rank} could not {self._what}: {outcome['failure']}")
+        return outcome["result"]
+
+    def _wait(self, rank: int, is_ready: Callable[[], bool]) -> None:
         start, warned = time.monotonic(), False
         while not is_ready():
             waited = time.monotonic() - start
-            message = (
-                f"Rank {self._rank} has waited {waited:.0f} s for rank 0 to {self._what}. "
-                "Make this call with the same path on every rank, or on rank 0 alone."
-            )
+            message = f"Rank {self._rank} has waited {waited:.0f} s for rank {rank} to {self._what}. {self._remedy}."
             if waited > self._channel.timeout:
                 raise WaitTimeoutError(message)
             if waited > _WARN_SECONDS and not warned:
                 warnings.warn(message, stacklevel=1)
                 warned = True
             time.sleep(_POLL_SECONDS)
+
+    @contextlib.contextmanager
+    def _in_touch(self) -> Iterator[None]:
+        try:
+            yield
+        except dist.DistError as error:
+            raise TorchrelayError(
+                f"Rank {self._rank} lost touch with the job during the call to {self._what}: {error}. "
+                "See rank 0's output. If it merely finished first, end the script with a barrier."
+            ) from None
+
+
+def saving(path: Path) -> Errand:
+    return Errand("save", path, "Save to the same path on every rank, or on rank 0 alone")
+
+
+def resuming(folder: Path) -> Errand:
+    return Errand("resume from", folder, "Resume from the same folder on every rank; for one rank alone, use load")
 
 
 class _Channel:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._job import rank_and_size
+from torchrelay.checkpoint import ranks
 from torchrelay.checkpoint.background import Background
 from torchrelay.checkpoint.capture import Snapshot
 from torchrelay.checkpoint.loading import Loaded, check_targets, restore
-from torchrelay.checkpoint.ranks import Errand
 from torchrelay.formats.native.folder import is_own, step_path, steps
 from torchrelay.formats.native.reader import open_checkpoint
 from torchrelay.formats.source import as_path
@@ -53,7 +54,7 @@ class Checkpoints:
         if "step" in items and _whole_number("the item 'step'", items["step"], least=0) != step:
             raise UsageError(f"The item 'step' would hide the step, {step}, that resume returns. Rename the item.")
         self.wait()
-        errand = Errand("save", step_path(self._given, step))
+        errand = ranks.saving(step_path(self._given, step))
         with errand.reporting_failure():
             snapshot = Snapshot({**items, "step": step})
             if errand.is_ours:
@@ -65,7 +66,7 @@ class Checkpoints:
             with errand.reporting_failure():
                 snapshot.write(step_path(self._folder, step))
                 self._rotate(step)
-            errand.report(None)
+            errand.report()
 
         if self._background:
             self._pending = Background(write).wait if errand.is_ours else errand.result
@@ -92,19 +93,24 @@ class Checkpoints:
         """Load the newest good checkpoint as `torchrelay.load` does. Returns its other items and `step`, or None.
 
         A damaged checkpoint is passed over with a warning. If all are damaged, that is an error, not a fresh start.
+        In a `torch.distributed` job every rank must make this call, and all load what rank 0 has chosen.
 
         Example:
             state = run.resume(model=model, optimizer=optimizer)
         """
         check_targets(targets)
         self.wait()
-        errand = Errand("resume from", self._given)
-        if not errand.is_ours:
+        errand = ranks.resuming(self._given)
+        if errand.is_ours:
+            with errand.reporting_failure():
+                state, checksum = self._newest_good(targets, strict)
+            errand.report(state and {"step": state["step"], "checksum": checksum})
+            errand.hear_from_all()
+        else:
             chosen = errand.result()
-            return self._follow(chosen["step"], chosen["checksum"], targets, strict) if chosen else None
-        with errand.reporting_failure():
-            state, checksum = self._newest_good(targets, strict)
-        errand.report(state and {"step": state["step"], "checksum": checksum})
+            with errand.reporting_failure():
+                state = self._follow(chosen["step"], chosen["checksum"], targets, strict) if chosen else None
+            errand.report()
         return state
 
     def _newest_good(self, targets: Mapping[str, Any], strict: bool) -> tuple[Loaded | None, str]:
@@ -127,7 +133,7 @@ class Checkpoints:
             return self._load(step, targets, strict, checksum)[0]
         except TorchrelayError as error:
             raise TorchrelayError(
-                f"Rank 0 resumed from step {step}, but this rank cannot: {error}\n"
+                f"Rank 0 resumed from step {step}, but rank {rank_and_size()[0]} cannot: {error}\n"
                 f"Every node must see the same {self._folder}: use a shared file system, or copy the checkpoint."
             ) from None
 

@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
+from torchrelay.checkpoint import ranks
 from torchrelay.checkpoint.capture import Snapshot
-from torchrelay.checkpoint.ranks import Errand
 from torchrelay.formats.source import as_path
 
 
@@ -18,13 +18,13 @@ def save(path: str | os.PathLike[str], /, **items: Any) -> None:
         tr.save("state.safetensors", model=model, optimizer=optimizer, epoch=3)
     """
     target = as_path(path)
-    errand = Errand("save", target)
+    errand = ranks.saving(target)
     with errand.reporting_failure():
         # Every rank takes part, because a state_dict may be a collective call.
         snapshot = Snapshot(items)
         if errand.is_ours:
             snapshot.write(target)
     if errand.is_ours:
-        errand.report(None)
+        errand.report()
     else:
         errand.result()

@@ -5,9 +5,8 @@ is read twice, the second time usually from the page cache, which costs less tha
 """
 
 import functools
-import math
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,15 +16,12 @@ from torch import Tensor
 
 from torchrelay._errors import TorchrelayError
 from torchrelay.checkpoint import memory
-from torchrelay.formats import limits
-from torchrelay.formats.dtypes import DType
-from torchrelay.formats.native.values import Keys, LazyArray, Size, spelled
+from torchrelay.checkpoint.rebuilding import is_plain, rebuild
+from torchrelay.formats.native.values import Keys, spelled
 from torchrelay.formats.tensor import LazyTensor
-from torchrelay.formats.tree import Inert, Unread
 
 _MOST_THREADS = 8
 
-Collection = list | tuple | set | frozenset | deque
 Job = tuple[int, Callable[[], object]]  # bytes to move, and how
 
 
@@ -43,7 +39,7 @@ class Transfer:
         device = device or torch.device("cpu")
         key = saved.identity, device
         if key not in self._new:
-            dtype = torch_dtype(saved.dtype)
+            dtype = memory.torch_dtype(saved.dtype)
             if layout is not None and layout.shape == saved.shape and not layout.is_contiguous():
                 tensor = torch.empty_like(layout, dtype=dtype, device=device)
             elif device.type == "cpu":
@@ -65,28 +61,7 @@ class Transfer:
                 f"{self._subject}: {spelled(keys)} holds objects that only unpickling could rebuild. "
                 "Leave that target out, or use torch.load if you trust the file."
             )
-        return self._value(saved, like)
-
-    def _value(self, saved: Any, like: Any = None) -> Any:
-        if isinstance(saved, LazyArray):
-            return saved.array()
-        if isinstance(saved, LazyTensor):
-            return self.new(saved, like.device if isinstance(like, Tensor) else None)
-        if isinstance(saved, Size):
-            return torch.Size(saved)
-        if isinstance(saved, DType):
-            return torch_dtype(saved)
-        if isinstance(saved, dict):
-            others = like if isinstance(like, Mapping) else {}
-            pairs = {self._value(key): self._value(value, others.get(key)) for key, value in saved.items()}
-            if isinstance(saved, defaultdict):
-                return defaultdict(saved.default_factory, pairs)
-            return Counter(pairs) if isinstance(saved, Counter) else type(saved)(pairs)
-        if isinstance(saved, Collection):
-            others = dict(enumerate(like)) if isinstance(like, list | tuple | deque) else {}
-            items = [self._value(item, others.get(index)) for index, item in enumerate(saved)]
-            return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
-        return saved
+        return rebuild(saved, like, self.new)
 
     def read(self) -> None:
         """Fill the new tensors, and verify the data that `overwrite` will use."""
@@ -100,35 +75,9 @@ class Transfer:
         for saved, live in self._live.values():
             if isinstance(live, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
                 live.materialize(saved.shape)
-        _run(_copies(self._live.values()), interruptible=False)
         # Autograd must notice, or a backward pass begun earlier would use the new values.
         torch.autograd.graph.increment_version([live for _, live in self._live.values()])
-
-
-def is_plain(tree: Any) -> bool:
-    """Whether a stored tree can be rebuilt without its author's classes, and comes to an end."""
-    endless = (math.inf, math.inf)
-    known: dict[int, tuple[float, float]] = {}
-
-    def measure(node: Any, depth: int) -> tuple[float, float]:
-        """Its entries, a shared container's counting each time that it occurs, and its height."""
-        if isinstance(node, Inert | Unread) or depth > limits.NESTING:
-            return endless
-        if not isinstance(node, dict | Collection) or not node:
-            return 1, 0
-        if id(node) not in known:
-            known[id(node)] = endless  # which is what a container inside itself finds
-            inside = (*node, *node.values()) if isinstance(node, dict) else node
-            counts, heights = zip(*[measure(child, depth + 1) for child in inside], strict=True)
-            known[id(node)] = 1 + sum(counts), 1 + max(heights)
-        return known[id(node)]
-
-    count, height = measure(tree, 0)
-    return count <= limits.HEADER_BYTES and height <= limits.NESTING
-
-
-def torch_dtype(dtype: DType) -> torch.dtype:
-    return getattr(torch, dtype.name)
+        _run(_copies(self._live.values()), interruptible=False)
 
 
 def _copies(pairs: Iterable[tuple[LazyTensor, Tensor]]) -> list[Job]:
@@ -140,7 +89,7 @@ def _copies(pairs: Iterable[tuple[LazyTensor, Tensor]]) -> list[Job]:
 
 
 def _copy(saved: LazyTensor, tensor: Tensor) -> None:
-    dtype = torch_dtype(saved.dtype)
+    dtype = memory.torch_dtype(saved.dtype)
     if tensor.dtype == dtype and memory.is_flat(tensor):
         return saved.read_into(memory.bytes_of(tensor))
     saved.verify()

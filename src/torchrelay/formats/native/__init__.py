@@ -1,6 +1,5 @@
 """Our own checkpoints: safetensors files whose metadata describes the saved items. See docs/checkpoints.md."""
 
-from torchrelay.formats.native.folder import newest
 from torchrelay.formats.native.reader import Checkpoint, matches, read
 
-__all__ = ["Checkpoint", "matches", "newest", "read"]
+__all__ = ["Checkpoint", "matches", "read"]

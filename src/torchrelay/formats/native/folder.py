@@ -26,11 +26,6 @@ def steps(folder: Path) -> list[int]:
     return sorted((int(found[1]) for name in names if (found := _NAME.fullmatch(name))), reverse=True)
 
 
-def newest(folder: Path) -> Path | None:
-    found = steps(folder)
-    return step_path(folder, found[0]) if found else None
-
-
 def is_own(path: Path) -> bool:
     """Whether our writer made this file. Nothing else is ever deleted, whatever its name."""
     if path.is_symlink() or not path.is_file():

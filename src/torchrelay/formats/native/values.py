@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Tensor = TypeVar("Tensor")
 Keys = tuple[Any, ...]  # an item's name, and the keys that lead from it to a value
 
-_DEPTH = 100
+DEPTH = 100
 _EXACT_INTEGERS = 2**53  # beyond this, many JSON parsers round
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
@@ -80,8 +80,8 @@ class Encoder(Generic[Tensor]):
             return value if abs(value) < _EXACT_INTEGERS else {"int": hex(value)}
         if kind is float:
             return value if math.isfinite(value) else {"float": repr(value)}
-        if len(keys) > _DEPTH:
-            raise unstorable(keys[:4], f"nested more than {_DEPTH} deep, or inside itself", "Flatten it")
+        if len(keys) > DEPTH:
+            raise unstorable(keys[:4], f"nested more than {DEPTH} deep, or inside itself", "Flatten it")
         if kind is complex:
             return {"complex": self._all((value.real, value.imag), keys)}
         if kind is list:
@@ -128,8 +128,8 @@ def decode(node: Any, tensors: Mapping[str, StridedTensor], depth: int = 0) -> A
     """The value of a node, with lazy tensors. A malformed one raises `ValueError`, `TypeError` or `KeyError`."""
     if not isinstance(node, list | dict):
         return node
-    if depth > _DEPTH + 1:
-        raise ValueError(f"values are nested more than {_DEPTH} deep")
+    if depth > DEPTH + 1:
+        raise ValueError(f"values are nested more than {DEPTH} deep")
 
     def inner(child: Any) -> Any:
         return decode(child, tensors, depth + 1)

@@ -1,0 +1,90 @@
+"""Saving and resuming in real two-rank jobs on loopback."""
+
+import datetime
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+import torchrelay as tr
+from torchrelay.checkpoint import ranks
+
+SCRIPT = Path(__file__).with_name("job_script.py")
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def finish(*processes):
+    try:
+        return [process.wait(120) for process in processes]
+    finally:
+        for process in processes:
+            process.terminate()
+
+
+def torchrun(folder, scenario, restarts):
+    options = ["--nproc-per-node=2", f"--max-restarts={restarts}", "--master-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, f"--master-port={free_port()}"]
+    assert finish(subprocess.Popen([*command, SCRIPT, folder, scenario], env=os.environ | ENVIRONMENT)) == [0]
+
+
+def check(folder, resumed):
+    first, second = (json.loads((folder / f"seen-{rank}.json").read_text()) for rank in (0, 1))
+    for seen in (first, second):
+        assert seen["resumed"] == resumed
+        assert (seen["turn 0"], seen["turn 1"], seen["written by"]) == (True, True, 0)
+        assert "value cannot be saved" in seen["refused"]
+        assert "is a folder" in seen["unwritable"]
+        assert seen["background"] == ["step-00000005.safetensors"]
+        assert "does not exist" in seen["unseen"]
+        assert "Every node must see the same" in seen["unseen"]
+        assert "another state than rank 0's" in seen["differs"]
+    assert tr.load(folder / "best") == {"alone": True}
+    assert second["refused"].startswith("Rank 0 could not save")
+    assert first["unseen"].startswith("Rank 1 could not resume")
+    assert second["weight"] == 0
+
+
+def test_under_torchrun_after_a_restart(tmp_path):
+    torchrun(tmp_path, "main", restarts=1)
+    check(tmp_path, {"rank": 0, "step": 1})
+
+
+def test_in_a_process_group_without_torchrun(tmp_path):
+    job = os.environ | ENVIRONMENT | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    command = [sys.executable, SCRIPT, tmp_path, "main"]
+    assert finish(*(subprocess.Popen(command, env=job | {"RANK": rank}) for rank in "01")) == [0, 0]
+    check(tmp_path, None)
+
+
+def test_a_rank_may_save_after_rank_0_has_finished(tmp_path):
+    torchrun(tmp_path, "late", restarts=0)
+    assert tr.load(tmp_path / "only") == {"rank": 0}
+
+
+@pytest.mark.parametrize(
+    ("rank", "call", "remedy"),
+    [
+        (1, lambda path: tr.save(path, epoch=1), "same path"),
+        (0, lambda path: tr.Checkpoints(path).resume(), "use load"),
+    ],
+    ids=["save", "resume"],
+)
+def test_a_call_that_the_other_rank_never_makes_is_an_error(path, monkeypatch, rank, call, remedy):
+    store = dist.HashStore()
+    store.set_timeout(datetime.timedelta(seconds=0.1))
+    monkeypatch.setattr(ranks, "rank_and_size", lambda: (rank, 2))
+    monkeypatch.setattr(ranks, "_channel", lambda: ranks._Channel(store))
+    monkeypatch.setattr(ranks, "_WARN_SECONDS", 0)
+    with pytest.warns(UserWarning, match=f"Rank {rank} has waited"), pytest.raises(tr.TorchrelayError, match=remedy):
+        call(path)
+    assert not path.exists()
