@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+from tests.ops.models import switched_on
 from torchrelay.ops import softmax
+from torchrelay.ops.tuning import runner
 
 
 @pytest.fixture(autouse=True)
@@ -18,3 +20,19 @@ def kernels_always(monkeypatch):
     """Send even small inputs to our kernels."""
     monkeypatch.setattr(softmax, "_LEAST_SIZE", 1)
     monkeypatch.setattr(softmax, "_LEAST_SIZE_FOR_CONTIGUOUS_BACKWARD", 1)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Run the steps, but take their time from `cost(the choices that are on)`. By default every choice helps."""
+
+    def set_cost(cost):
+        def seconds(self, steps):
+            real(self, 1)
+            return cost(switched_on(self._module))
+
+        monkeypatch.setattr(runner.Runner, "seconds", seconds)
+
+    real = runner.Runner.seconds
+    set_cost(lambda on: 0.5 ** len(on))
+    return set_cost

@@ -12,25 +12,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchrelay as tr
-from torchrelay.ops.tuning import runner
+from tests.ops.models import CUDNN, LAYOUT, SOFTMAX, images, network, switched_on
 
-LAYOUT, SOFTMAX, CUDNN = "channels-last weights", "torchrelay's softmax", "cuDNN autotuning"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-
-
-def network(*extra):
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), *extra, nn.Conv2d(8, 10, 3), nn.Softmax(1))
-
-
-def images(device="cpu"):
-    return torch.randn(4, 3, 12, 12, generator=torch.Generator().manual_seed(1)).to(device)
-
-
-def switched_on(model):
-    layout = any(p.dim() > 3 and not p.is_contiguous() for p in model.parameters())
-    softmax = any(isinstance(layer, tr.SpatialSoftmax) for layer in model.modules())
-    return {name for name, on in [(LAYOUT, layout), (SOFTMAX, softmax), (CUDNN, torch.backends.cudnn.benchmark)] if on}
 
 
 def outcomes(report):
@@ -49,22 +33,6 @@ class Apply(nn.Module):
 @pytest.fixture(autouse=True)
 def cudnn_defaults(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """Run the steps, but take their time from `cost(the choices that are on)`. By default every choice helps."""
-
-    def set_cost(cost):
-        def seconds(self, steps):
-            real(self, 1)
-            return cost(switched_on(self._module))
-
-        monkeypatch.setattr(runner.Runner, "seconds", seconds)
-
-    real = runner.Runner.seconds
-    set_cost(lambda on: 0.5 ** len(on))
-    return set_cost
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -89,6 +57,7 @@ def test_faster_choices_are_kept_and_can_be_undone(clock, training):
     model.train(not training)
     report.undo()
     report.undo()
+    assert not model._forward_hooks
     assert model[-1] is stock and stock.training != training
     assert [p.stride() for p in model.parameters()] == [p.stride() for p in untuned.parameters()]
     assert torch.equal(model[0].weight, untuned[0].weight + 1)
@@ -101,8 +70,19 @@ def test_a_choice_that_is_not_clearly_faster_leaves_no_trace(clock, factor):
     addresses = [p.data_ptr() for p in model.parameters()]
     report = tr.tune(model, images())
     assert outcomes(report) == [(LAYOUT, False), (SOFTMAX, False)]
-    assert report.speedup == 1 and not switched_on(model)
+    assert report.speedup == 1 and not switched_on(model) and not model._forward_hooks
     assert [p.data_ptr() for p in model.parameters()] == addresses
+
+
+def test_a_loss_that_needs_contiguous_outputs_still_works(clock):
+    model = network()
+    tr.tune(model, images())
+    nn.functional.nll_loss(model(images()), torch.zeros(4, 8, 8, dtype=torch.int64)).backward()
+    assert model[0].weight.grad.stride() == model[0].weight.stride()
+
+    classifier = network().extend([nn.Flatten(), nn.Linear(640, 2)])
+    tr.tune(classifier, images())
+    assert switched_on(classifier) == {LAYOUT, SOFTMAX} and not classifier._forward_hooks
 
 
 def test_noise_is_not_taken_for_a_gain(clock):
@@ -202,7 +182,7 @@ def test_nothing_else_changes(clock, device, interrupted):
         clock(interrupt)
         with pytest.raises(KeyboardInterrupt):
             tr.tune(model, x)
-        assert not switched_on(model)
+        assert not switched_on(model) and not model._forward_hooks
     else:
         tr.tune(model, x)
         assert switched_on(model) >= {LAYOUT, SOFTMAX}
@@ -287,7 +267,9 @@ def test_volumes_several_inputs_and_a_dataclass(clock):
             return Output(super().forward(batch["x"]) * scale, torch.tensor(3))
 
     model = Model(2, 4, 2)
-    tr.tune(model, {"x": torch.randn(1, 2, 3, 3, 3)}, 2.0)
+    inputs = {"x": torch.randn(1, 2, 3, 3, 3)}, 2.0
+    tr.tune(model, *inputs)
+    assert model(*inputs).volume.is_contiguous()
     assert model.weight.is_contiguous(memory_format=torch.channels_last_3d)
 
 

@@ -128,13 +128,15 @@ def _apply_in_memory_order(
     *arguments: Any,
 ) -> torch.Tensor:
     """Call one of PyTorch's softmax functions. They copy what is not contiguous, so show them the data as it lies."""
+    if not (channels_last or onwards):
+        return function(*tensors, dim, *arguments)
     if channels_last:
         tensors = [tensor.movedim(dim, -1) for tensor in tensors]
     if onwards:
         rows = [tensor.flatten(dim) for tensor in tensors]
         result = function(*rows, -1, *arguments).view(tensors[0].shape)
     else:
-        result = function(*tensors, -1 if channels_last else dim, *arguments)
+        result = function(*tensors, -1, *arguments)
     return result.movedim(-1, dim) if channels_last else result
 
 

@@ -84,13 +84,15 @@ def _plan(size: int, channels: int, stride: int, is_backward: bool, thread_count
     if channels in narrow.WIDTHS:
         kernel = narrow.kernel(channels, stride == 1, is_backward)
         tile, scratch_size, alignment = 0, 0, LANES
+    elif stride > 1 and is_backward:
+        # A tile must stay in the second-level cache from one pass to the next, yet short runs of memory are slow.
+        kernel, tile = planes.backward, min(1024, max(256, _round_up(16384 // channels, LANES)))
+        scratch_size, alignment = tile, LANES
     elif stride > 1:
-        kernel = planes.backward if is_backward else planes.forward
-        # The forward pass's copy of a tile must stay in the second-level cache.
-        tile = 512 if is_backward else min(512, _round_up(32768 // channels + 1, LANES))
-        scratch_size, alignment = tile if is_backward else planes.scratch_size(channels, tile), LANES
+        kernel, tile = planes.forward, min(512, _round_up(32768 // channels + 1, LANES))
+        scratch_size, alignment = planes.scratch_size(channels, tile), LANES
     else:
-        kernel = rows.backward if is_backward else rows.forward
+        kernel = rows.kernel(channels <= LANES, is_backward)
         tile = max(1, 2048 // channels)
         scratch_size, alignment = rows.scratch_size(channels, tile), 1
     positions = size // channels

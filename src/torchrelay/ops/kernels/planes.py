@@ -81,14 +81,14 @@ def _backward_tile(work: Work, y: Pointer, grad: Pointer, out: Pointer, count: i
         for i in range(0, count, LANES):
             prefetch(out, at + i)
             term = read(grad, at + i, at + count)
-            if work.log:
-                prefetch(y, at + i)
-            else:
+            if not work.log:
                 term = term * read(y, at + i, at + count)
             store(sums, i, load(sums, i) + term)
     # Backwards, because the last planes are the likeliest to be still in the cache.
     for at in range((work.channels - 1) * work.stride, -1, -work.stride):
         for i in range(0, count, LANES):
+            prefetch(y, at + count + i)
+            prefetch(grad, at + count + i)
             y_part, grad_part = read(y, at + i, at + count), read(grad, at + i, at + count)
             write(out, at + i, at + count, vector.input_gradient(y_part, grad_part, load(sums, i), work.log))
 

@@ -1,6 +1,8 @@
 """The back-end choices. Each can be switched on and off any number of times."""
 
 import collections
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -9,6 +11,8 @@ import torch
 import torch.fx
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_map
+from torch.utils.hooks import RemovableHandle
 
 from torchrelay.ops.softmax import SpatialSoftmax, softmax_along
 
@@ -86,6 +90,34 @@ class CudnnAutotuning:
 
     def switch(self, on: bool) -> None:
         torch.backends.cudnn.benchmark = on
+
+
+class WithContiguousOutputs:
+    """A choice, and a hook that hides it from the module's caller: `view` and `nll_loss` refuse channels-last data."""
+
+    def __init__(self, choice: Choice, module: nn.Module) -> None:
+        self.name = choice.name
+        self._choice = choice
+        self._module = module
+        self._hook: RemovableHandle | None = None
+
+    def switch(self, on: bool) -> None:
+        self._choice.switch(on)
+        if self._hook is not None:
+            self._hook.remove()
+        self._hook = self._module.register_forward_hook(_make_outputs_contiguous, prepend=True) if on else None
+
+
+def _make_outputs_contiguous(_module: nn.Module, _inputs: Any, outputs: Any) -> Any:
+    def contiguous(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.contiguous() if value.layout == torch.strided else value
+        if dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type):
+            value = copy.copy(value)
+            vars(value).update(tree_map(contiguous, vars(value)))
+        return value
+
+    return tree_map(contiguous, outputs)
 
 
 class _SoftmaxAlong(SpatialSoftmax):

@@ -7,6 +7,8 @@ from torchrelay._errors import UsageError
 from torchrelay.ops.tuning.runner import Runner
 from torchrelay.ops.tuning.snapshot import Snapshot
 
+LAYOUT_CHANGED = "outputs are no longer contiguous"
+
 
 class Reference:
     def __init__(self, module: nn.Module, runner: Runner, snapshot: Snapshot) -> None:
@@ -40,6 +42,10 @@ class Reference:
             comparable = evaluating or self._own_mode_is_comparable
             if comparable and not (len(outputs) == len(expected) and all(map(self._agree, outputs, expected))):
                 return "outputs differ"
+            if any(
+                old.is_contiguous() and not new.is_contiguous() for new, old in zip(outputs, expected, strict=False)
+            ):
+                return LAYOUT_CHANGED
         return None
 
     def _run(self, evaluating: bool) -> list[torch.Tensor]:

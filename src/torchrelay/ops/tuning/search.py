@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from typing import Any, TypeVar
 
 import torch
@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 from torchrelay._errors import UsageError
-from torchrelay.ops.tuning.choices import Choice, find_choices
-from torchrelay.ops.tuning.reference import Reference
+from torchrelay.ops.tuning.choices import Choice, WithContiguousOutputs, find_choices
+from torchrelay.ops.tuning.reference import LAYOUT_CHANGED, Reference
 from torchrelay.ops.tuning.report import Trial, TuneReport
 from torchrelay.ops.tuning.runner import Runner
 from torchrelay.ops.tuning.snapshot import Snapshot, gradients_set_aside
@@ -32,8 +32,8 @@ def tune(module: nn.Module, *example_inputs: Any, exclude: Callable[[nn.Module],
 
     The choices are channels-last convolution weights, our softmax in place of stock softmax layers, and cuDNN
     autotuning. One is kept only if the outputs still agree. A module in training mode is timed forward and backward.
-    Parameter identity, `state_dict` keys, gradients, buffers and the random generators stay as they were. In a
-    `torch.distributed` job every rank must make the call, and all keep the same choices.
+    Contiguous outputs, parameter identity, `state_dict` keys, gradients, buffers and the random generators stay as they
+    were. In a `torch.distributed` job every rank must make the call, and all keep the same choices.
 
     Args:
         module: The model, on its device and in the mode in which it will run.
@@ -49,64 +49,82 @@ def tune(module: nn.Module, *example_inputs: Any, exclude: Callable[[nn.Module],
     """
     _check_arguments(module, exclude)
     choices = find_choices(module, exclude)
-    trials: list[Trial] = []
-    kept: list[Choice] = []
-    if choices:
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(gradients_set_aside(module))
-            snapshot = Snapshot(module)
-            stack.callback(snapshot.restore)
-            runner = stack.enter_context(closing(Runner(module, example_inputs)))
-            try:
-                trials, kept = _search(choices, runner, Reference(module, runner, snapshot))
-            except BaseException:
-                for choice in choices:
-                    choice.switch(False)
-                raise
-    return TuneReport(trials, kept, "forward and backward" if module.training else "forward")
+    timed = "forward and backward" if module.training else "forward"
+    if not choices:
+        return TuneReport([], [], timed)
+    with torch.inference_mode(False), gradients_set_aside(module), closing(Runner(module, example_inputs)) as runner:
+        snapshot = Snapshot(module)
+        try:
+            search = _Search(module, runner, Reference(module, runner, snapshot))
+            search.run(choices)
+        finally:
+            snapshot.restore()
+    return TuneReport(search.trials, search.kept, timed)
 
 
-def _search(choices: list[Choice], runner: Runner, reference: Reference) -> tuple[list[Trial], list[Choice]]:
-    seconds = max(_from_every_rank(runner.seconds(1)))
-    steps = min(math.ceil(_SECONDS_FOR_A_MEASUREMENT / seconds), _MOST_STEPS_IN_A_MEASUREMENT)
-    trials: list[Trial] = []
-    kept: list[Choice] = []
-    too_slow: list[Choice] = []
-    queue = list(choices)
-    while queue:
-        choice = queue.pop(0)
-        trial = _try(choice, runner, reference, steps)
-        choice.switch(trial.kept)
-        trials.append(trial)
+class _Search:
+    def __init__(self, module: nn.Module, runner: Runner, reference: Reference) -> None:
+        self.trials: list[Trial] = []
+        self.kept: list[Choice] = []
+        self._module = module
+        self._runner = runner
+        self._reference = reference
+        self._steps = min(math.ceil(_SECONDS_FOR_A_MEASUREMENT / self._seconds(1)), _MOST_STEPS_IN_A_MEASUREMENT)
+
+    def run(self, choices: list[Choice]) -> None:
+        """Try each choice on top of those kept so far. After an error or an interrupt, none is left on."""
+        queue = list(choices)
+        too_slow: list[Choice] = []
+        try:
+            while queue:
+                choice = queue.pop(0)
+                trial = self._try(choice)
+                self.trials.append(trial)
+                if trial.kept:
+                    # One choice can make another worthwhile: the stock softmax is slowest on channels-last input.
+                    queue, too_slow = queue + too_slow, []
+                elif trial.after is not None:
+                    too_slow.append(choice)
+        except BaseException:
+            for choice in reversed(self.kept):
+                choice.switch(False)
+            raise
+
+    def _try(self, choice: Choice) -> Trial:
+        try:
+            objection = self._objection(choice)
+            if objection == LAYOUT_CHANGED:
+                choice = WithContiguousOutputs(choice, self._module)
+                objection = self._objection(choice)
+            trial = Trial(choice.name, False, objection) if objection else self._race(choice)
+        finally:
+            choice.switch(False)
         if trial.kept:
-            kept.append(choice)
-            # One choice can make another worthwhile: the stock softmax is at its slowest on channels-last input.
-            queue, too_slow = queue + too_slow, []
-        elif trial.after is not None:
-            too_slow.append(choice)
-    return trials, kept
+            self.kept.append(choice)
+            choice.switch(True)
+        return trial
 
+    def _objection(self, choice: Choice) -> str | None:
+        choice.switch(True)
+        return next(filter(None, _from_every_rank(self._reference.objection())), None)
 
-def _try(choice: Choice, runner: Runner, reference: Reference, steps: int) -> Trial:
-    choice.switch(True)
-    if objections := [objection for objection in _from_every_rank(reference.objection()) if objection]:
-        return Trial(choice.name, False, objections[0])
-    seconds: dict[bool, list[float]] = {False: [], True: []}
-    wins = losses = 0
-    while wins < _WINS and losses < _LOSSES:
-        # The two settings take turns to go first, so that a drifting machine favours neither.
-        for on in (False, True) if (wins + losses) % 2 else (True, False):
-            choice.switch(on)
-            seconds[on].append(max(_from_every_rank(runner.seconds(steps))))
-        if seconds[False][-1] > _MARGIN * seconds[True][-1]:
-            wins += 1
-        else:
-            losses += 1
-    reason = f"faster in {wins} of {wins + losses} rounds"
-    return Trial(
-        choice.name, wins == _WINS, reason, statistics.median(seconds[False]), statistics.median(seconds[True])
-    )
+    def _race(self, choice: Choice) -> Trial:
+        seconds: dict[bool, list[float]] = {False: [], True: []}
+        wins = losses = 0
+        while wins < _WINS and losses < _LOSSES:
+            # The two settings take turns to go first, so that a drifting machine favours neither.
+            for on in (False, True) if (wins + losses) % 2 else (True, False):
+                choice.switch(on)
+                seconds[on].append(self._seconds(self._steps))
+            if seconds[False][-1] > _MARGIN * seconds[True][-1]:
+                wins += 1
+            else:
+                losses += 1
+        before, after = statistics.median(seconds[False]), statistics.median(seconds[True])
+        return Trial(choice.name, wins == _WINS, f"faster in {wins} of {wins + losses} rounds", before, after)
+
+    def _seconds(self, steps: int) -> float:
+        return max(_from_every_rank(self._runner.seconds(steps)))
 
 
 def _from_every_rank(value: T) -> list[T]:
