@@ -28,6 +28,7 @@ VERSION_1_DATA = {
     (5, "key"): [deque([6], 2), range(1, 7, 2), Path("a/b")],
     "numpy": [np.float32(0.5), np.arange(4, dtype="<i2").reshape(2, 2), np.array(["ab", "c"])],
     "torch": [torch.Size([2]), torch.float16, torch.tensor([1.5]).bfloat16(), torch.tensor([1 + 2j]).cdouble()],
+    "device": torch.device("cuda:1"),
 }
 
 

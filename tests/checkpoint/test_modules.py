@@ -1,5 +1,8 @@
 """Any wrapping loads into any other, and a load that fails changes nothing."""
 
+import signal
+import threading
+import time
 import warnings
 
 import pytest
@@ -11,6 +14,7 @@ from torch.nn.utils import parametrizations
 
 import torchrelay as tr
 from tests.checkpoint.helpers import Net, Tied, assert_same, flip_bit, states, train, trained
+from torchrelay.checkpoint import transfer
 
 
 @pytest.fixture(scope="module")
@@ -271,3 +275,23 @@ def test_a_lone_module_may_have_been_saved_under_any_name_or_as_a_dict(path):
         tr.save(path, **items, epoch=3)
         assert tr.load(path, model=other) == {"epoch": 3}
         assert_same(states(other), states(model))
+
+
+def test_ctrl_c_does_not_leave_a_module_half_filled(path, monkeypatch):
+    model, other, copy, first = Net(), Net(seed=1), transfer._copy, threading.Lock()
+
+    def interrupted(*arguments):
+        time.sleep(0.05)
+        if first.acquire(blocking=False):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        copy(*arguments)
+
+    tr.save(path, model=model)
+    monkeypatch.setattr(transfer, "_copy", interrupted)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            tr.load(path, model=other)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert_same(states(other), states(model))

@@ -51,7 +51,7 @@ def test_every_kind_of_value_round_trips(path):
             np.broadcast_to(1.5, (2, 2)),
             np.ones(2, ">f4"),
         ],
-        "torch": [torch.Size([2, 3]), torch.bfloat16, {torch.float16: torch.Size([])}],
+        "torch": [torch.Size([2, 3]), torch.bfloat16, torch.device("cuda:3"), {torch.float16: torch.Size([])}],
         "path": Path("runs/a b"),
         "self": None,
     }

@@ -94,6 +94,8 @@ def _encode_other(encoder: Encoder[_Live], value: Any, keys: Keys) -> Any:
         return {"tensor": encoder.add(_Live(value.detach()), memory.identity(value), keys)}
     if type(value) is torch.Size:
         return {"torch.Size": list(value)}
+    if isinstance(value, torch.device):
+        return {"torch.device": str(value)}
     if isinstance(value, torch.dtype) and memory.dtype_name(value) in DTYPES:
         return {"torch.dtype": memory.dtype_name(value)}
     if type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic):
@@ -116,6 +118,8 @@ def _encode_numpy(encoder: Encoder[_Live], value: Any, keys: Keys) -> Any:
 
 
 def _remedy(value: Any) -> str:
+    if isinstance(value, type):
+        return "Pass an instance of it, or its name"
     if isinstance(value, Generator):
         return "Save it as rng=RandomState(generator)"
     if objects.is_stateful(value):

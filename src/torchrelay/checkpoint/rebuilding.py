@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrelay.checkpoint import memory
 from torchrelay.formats import limits
 from torchrelay.formats.dtypes import DType
-from torchrelay.formats.native.values import DEPTH, LazyArray, Size
+from torchrelay.formats.native.values import DEPTH, Device, LazyArray, Size
 from torchrelay.formats.tensor import LazyTensor
 from torchrelay.formats.tree import Inert
 
@@ -52,6 +52,8 @@ def rebuild(saved: Any, like: Any, new_tensor: Callable[[LazyTensor, torch.devic
         return new_tensor(saved, like.device if isinstance(like, Tensor) else None)
     if isinstance(saved, Size):
         return torch.Size(saved)
+    if isinstance(saved, Device):
+        return torch.device(saved)
     if isinstance(saved, DType):
         return memory.torch_dtype(saved)
     if counts := _counts(saved):

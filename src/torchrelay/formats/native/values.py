@@ -35,6 +35,10 @@ class Size(tuple[int, ...]):
     """A `torch.Size`, where there may be no torch."""
 
 
+class Device(str):
+    """A `torch.device`, where there may be no torch."""
+
+
 class LazyArray(StridedTensor):
     """A tensor that was saved as a NumPy array."""
 
@@ -162,6 +166,8 @@ def decode(node: Any, tensors: Mapping[str, StridedTensor], depth: int = 0) -> A
             return Path(text)
         case "torch.Size", list(sizes) if all(type(size) is int for size in sizes):
             return Size(sizes)
+        case "torch.device", str(name) if re.fullmatch(r"[a-z_]+(:(0|[1-9][0-9]{0,2}))?", name):
+            return Device(name)
         case "torch.dtype", str(name):
             return DTYPES[name]
         case "numpy.ndarray", [str(name), str(array_type), list(shape)] if all(type(size) is int for size in shape):
