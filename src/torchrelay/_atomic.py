@@ -6,6 +6,7 @@ folder can tell an abandoned temporary from a live one, and removes it.
 
 import contextlib
 import errno
+import itertools
 import os
 import platform
 import re
@@ -35,7 +36,7 @@ def atomic_file(target: Path, *, size: int = 0, force: bool = True) -> Iterator[
             kind = "a folder" if target.is_dir() else "not a regular file"
             raise TorchrelayError(f"{target} is {kind}. Name a file to write.")
         refuse_existing(target, force=force)
-        with _temporary(target, size, lambda path: path.touch(exist_ok=False)) as temporary:
+        with _parents(target), _temporary(target, size, lambda path: path.touch(exist_ok=False)) as temporary:
             with synced_file(temporary, size=size) as out:
                 yield out
             if not force:
@@ -56,7 +57,7 @@ def atomic_folder(target: Path, *, size: int = 0, force: bool = True) -> Iterato
         if real.exists() and not real.is_dir():
             raise TorchrelayError(f"{target} is a file. Name a folder to write.")
         refuse_existing(target, force=force)
-        with _temporary(real, size, Path.mkdir) as temporary:
+        with _parents(real), _temporary(real, size, Path.mkdir) as temporary:
             yield temporary
             sync_folder(temporary)
             refuse_existing(target, force=force)
@@ -129,9 +130,24 @@ def remove_abandoned(folder: Path) -> None:
 
 
 @contextlib.contextmanager
+def _parents(target: Path) -> Iterator[None]:
+    """Make the folders above `target`. They are durable after a success, and gone after a failure."""
+    made = list(itertools.takewhile(lambda folder: not folder.exists(), target.parents))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError):
+            for folder in made:
+                folder.rmdir()
+        raise
+    for folder in made:
+        sync_folder(folder.parent)
+
+
+@contextlib.contextmanager
 def _temporary(target: Path, size: int, create: Callable[[Path], None]) -> Iterator[Path]:
     folder = target.parent
-    folder.mkdir(parents=True, exist_ok=True)
     remove_abandoned(folder)
     usage = shutil.disk_usage(folder)
     if usage.total and usage.free < size:  # some network file systems report zeros

@@ -73,7 +73,7 @@ def assert_refused(source, cause, **options):
     """A one-line error that matches `cause`, and nothing left behind."""
     before = sorted(source.parent.iterdir())
     with pytest.raises(tr.TorchrelayError, match=cause) as caught:
-        tr.release(source, source.parent / "refused.safetensors", **options)
+        tr.release(source, source.parent / "new" / "refused.safetensors", **options)
     assert "\n" not in str(caught.value)
     assert sorted(source.parent.iterdir()) == before
 

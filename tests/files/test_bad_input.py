@@ -74,6 +74,7 @@ FILES = [
     (written(lambda buffer: np.savez(buffer, w=np.ones(3))), "NumPy archive"),
     (written(tar_of_a_file), "tar archive of other files"),
     ((10**9).to_bytes(8, "little") + b"{}", "header .* past the limit"),
+    (b"\xff" * 8 + b"{}", "past the limit of 100,000,000"),
     (safetensors_bytes(b'{"a":' + b"[" * 100_000), "nested past the limit"),
     (safetensors_bytes({"w": entry(0, 8, [8])}, bytes(4)), "truncated"),
     (safetensors_bytes({"w": entry(0, 4, [8])}, bytes(4)), "does not fit"),

@@ -35,6 +35,8 @@ class Loose(nn.Module):
         {"optimizer": {"state.0.weight.exp_avg": torch.ones(7, 5), "param_groups.0.weight.lr": 0.1}},
         {"loss": torch.tensor(0.1), "rng": {"cpu": torch.get_rng_state(), "cuda": [torch.get_rng_state()]}},
         {"class_means": torch.randn(10, 4), "epoch": 1},
+        adam_state(network()),
+        {"merges": {(str(index), "b"): index for index in range(5000)}},
         {"history": {"loss": torch.randn(100)}},
         {"callbacks": {"best_k_models": {"epoch=1.ckpt": torch.tensor(0.3)}}},
         {"pytorch-lightning_version": "2.0", "hyper_parameters": {"backbone": network(1)}},
@@ -45,6 +47,12 @@ def test_training_state_is_no_candidate(tmp_path, beside):
     source = saved({**beside, "net": state}, tmp_path / "m.pt")
     assert_same(released(source), state)
     assert set(tr.release(source).dropped) == set(beside)
+
+
+def test_a_model_may_use_an_optimizers_words(tmp_path):
+    model = network()
+    model.register_buffer("exp_avg", torch.ones(3))
+    assert_same(released(saved(model.state_dict(), tmp_path / "m.pt")), model.state_dict())
 
 
 def test_one_model_saved_twice_is_one_candidate(tmp_path):

@@ -36,6 +36,7 @@ def test_meshes(distributed, mesh, form, monkeypatch):
 
 def test_facts_survive_joining(distributed):
     assert tr.inspect(distributed / "grid_3x2" / "ranks").tied == [["a.weight", "tied.weight"]]
+    assert tr.inspect(distributed / "rows_3" / "ranks" / "model_rank_0.pt").parts[0].size == 8 * 6 * 4
     assert tr.inspect(distributed / "grid_3x2" / "dcp" / ".metadata").scalars["app.epoch"] == 4
 
 
@@ -149,6 +150,16 @@ def test_index_as_windows_saves_it(sharded, encoding):
     (sharded / INDEX.upper()).write_text(text, encoding, newline="\r\n")
     assert_same(released(sharded), network().state_dict())
     assert_same(released(sharded / INDEX.upper()), network().state_dict())
+
+
+def test_index_order_and_odd_metadata_change_nothing(sharded):
+    before = tr.release(sharded).output.read_bytes()
+    places = json.loads((sharded / INDEX).read_text())["weight_map"]
+    index = {"metadata": {"loss": float("nan")}, "weight_map": dict(reversed(places.items()))}
+    (sharded / INDEX).write_text(json.dumps(index))
+    assert tr.release(sharded, force=True).output.read_bytes() == before
+    (sharded / INDEX).write_text("// a comment\n" + json.dumps(index))
+    assert_refused(sharded, "JSON is not valid .*line 1")
 
 
 def test_hub_cache_of_links(sharded, tmp_path):

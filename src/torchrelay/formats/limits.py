@@ -7,6 +7,7 @@ PICKLE_STEPS = 50_000_000  # a tensor takes about 30
 HEADER_BYTES = 100_000_000  # a safetensors header or a JSON index; the safetensors library has the same bound
 DIMENSIONS = 32  # of one tensor
 NAMES = 2_000_000  # entries in one walk of a tree, a shared container counting once for each of its names
+KEY_LENGTH = 4096  # characters in a dotted key
 EXPANSION_RATIO = 100  # unpacked bytes for each stored byte ...
 EXPANSION_FLOOR = 1 << 30  # ... once there are more of them than this
 

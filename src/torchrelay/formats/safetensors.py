@@ -38,7 +38,8 @@ class Layout(NamedTuple):
 
 
 def matches(head: bytes) -> bool:
-    return head[8:9] == b"{" and head[5:8] == b"\0\0\0"
+    """A length, which no text would be, and then a JSON object."""
+    return head[8:9] == b"{" and (b"\0" in head[:8] or head[7] >= 0x7F)
 
 
 def read(file: Bytes) -> Contents:
@@ -74,7 +75,7 @@ def parse_json(subject: str, data: bytes | bytearray) -> dict[str, Any]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         table: dict[str, Any] = {}
         for key, value in pairs:
-            if table.setdefault(key, value) != value:
+            if table.setdefault(key, value) is not value and table[key] != value:
                 raise damaged(subject, f"it gives {key!r} two different values")
         return table
 

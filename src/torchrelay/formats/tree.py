@@ -35,6 +35,7 @@ class Unread:
 
     kind: str  # such as "sparse tensor"
     remedy: str
+    size: int = field(default=0, kw_only=True)  # of its data in the file, where that is known
 
 
 @dataclass(eq=False)
@@ -60,6 +61,11 @@ class Contents:
     path: Path = field(default_factory=Path)
     files: list[File] = field(default_factory=list)  # those that were opened to read it
     others: list[Path] = field(default_factory=list)  # the rest of its folder, such as optimizer.pt
+
+    @property
+    def is_torch7(self) -> bool:
+        """Torch7 has rules of its own for what is a weight, and for its release."""
+        return self.format.startswith("Torch7")
 
 
 def children(node: Any) -> Iterable[tuple[Any, Any]]:

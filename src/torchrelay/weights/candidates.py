@@ -14,6 +14,7 @@ from torchrelay.formats.tree import Inert, Unread, children, descendants, dotted
 
 # Optimizer state has the weights' shapes, and may be keyed by their names, so it is recognised by its own keys.
 _OPTIMIZER_KEYS = frozenset({"param_groups", "exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "zero_stage"})
+_SAVE_STATE = "Load it with its own code, and save a state_dict of ordinary tensors"
 _LIGHTNING_BOOKKEEPING = frozenset({"hyper_parameters", "datamodule_hyper_parameters", "loops"})
 
 
@@ -44,8 +45,11 @@ def find_candidates(root: Any, key: str = "") -> list[Candidate]:
     while pending:
         key, node = pending.popleft()
         if is_optimizer(node):
-            continue
-        candidate = from_module(key, node) if is_module(node) else from_mapping(key, node)
+            # Some scripts merge the optimizer's entries into the dict that holds the model.
+            models = {key_text(name): child for name, child in children(node) if _is_plainly_a_model(name, child)}
+            candidate = Candidate(key, {}, extras=models)
+        else:
+            candidate = from_module(key, node) if is_module(node) else from_mapping(key, node)
         if candidate.state:
             found.append(candidate)
         is_lightning = "pytorch-lightning_version" in candidate.extras
@@ -53,13 +57,15 @@ def find_candidates(root: Any, key: str = "") -> list[Candidate]:
             skipped = name.endswith("_extra_state") or (is_lightning and name in _LIGHTNING_BOOKKEEPING)
             if is_container(child) and not skipped and id(child) not in seen:
                 seen.add(id(child))
-                pending.append((dotted(key, name), child))
+                pending.append((dotted(key, name)[: limits.KEY_LENGTH], child))
     return _likeliest(found)
 
 
 def is_optimizer(node: Any) -> bool:
     """A flattened optimizer state has keys such as `param_groups.head.weight.lr`."""
-    return isinstance(node, Mapping | Inert) and any(
+    if hasattr(node, "_metadata") or not isinstance(node, Mapping | Inert):
+        return False
+    return any(
         isinstance(key, str) and (key in _OPTIMIZER_KEYS or key.startswith("param_groups."))
         for key, _ in children(node)
     )
@@ -72,10 +78,10 @@ def is_module(node: Any) -> bool:
 def from_mapping(key: str, node: Any) -> Candidate:
     """The tensors directly inside any container."""
     candidate = Candidate(key, {})
-    for raw, value in children(node):
+    for position, (raw, value) in enumerate(children(node)):
         name = key_text(raw)
         while name in candidate.state or name in candidate.extras:  # 1 and "1" are different keys
-            name += "'"
+            name += f"#{position}"
         tensor = value if isinstance(value, LazyTensor | Unread) else _disguised_tensor(name, value)
         if tensor is None:
             candidate.extras[name] = value
@@ -101,10 +107,10 @@ def from_module(key: str, module: Inert) -> Candidate:
         attributes = node.attributes
         own = [*children(attributes.get("_parameters")), *children(attributes.get("_buffers"))]
         visited += 1 + len(own) + len(attributes["_modules"])
-        if depth > limits.NESTING or visited > limits.NAMES:
+        if len(prefix) > limits.KEY_LENGTH or depth > limits.NESTING or visited > limits.NAMES:
             raise TorchrelayError(
-                f"The model at {key or '.'!r} is past the limit of {limits.NESTING} levels of nesting or "
-                f"{limits.NAMES:,} names. {_SAVE_STATE}."
+                f"The model at {key or '.'!r} is past the limit of {limits.NESTING} levels of nesting, "
+                f"{limits.NAMES:,} names or {limits.KEY_LENGTH:,} characters in a name. {_SAVE_STATE}."
             )
         transient = attributes.get("_non_persistent_buffers_set")
         for raw, value in own:
@@ -122,7 +128,8 @@ def from_module(key: str, module: Inert) -> Candidate:
     return Candidate(key, state, bare=bare)
 
 
-_SAVE_STATE = "Load it with its own code, and save a state_dict of ordinary tensors"
+def _is_plainly_a_model(name: Any, node: Any) -> bool:
+    return is_module(node) or hasattr(node, "_metadata") or name in ("model", "state_dict")
 
 
 def _foreign(value: Any) -> Unread:

@@ -80,7 +80,8 @@ def choose_weights(
 def candidates(contents: Contents) -> list[Candidate]:
     """The sets of weights that compete when nothing is selected."""
     recorded = [_recorded(contents, key, state) for key, state in _weight_sets(contents).items()]
-    if found := [candidate for candidate in recorded if candidate.state]:
+    found = [candidate for candidate in recorded if candidate.state]
+    if found or (recorded and contents.is_torch7):  # the other tensors of a Torch7 network are scratch
         return found
     return _settled(contents, find_candidates(contents.tree))
 
@@ -108,7 +109,7 @@ def without_prefix(source: Path, prefix: str, *tables: dict[str, _T]) -> list[di
 
 
 def _weight_sets(contents: Contents) -> Mapping[str, Mapping[str, Any]]:
-    if contents.format.startswith("Torch7"):
+    if contents.is_torch7:
         from torchrelay.weights import torch7
 
         return torch7.weight_sets(contents)

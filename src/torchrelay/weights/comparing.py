@@ -48,7 +48,7 @@ class DiffReport:
 
     def __str__(self) -> str:
         if self.ok:
-            return printable(f"{self.a} and {self.b} match in all {counted(self.compared, 'tensor')}.")
+            return printable(f"{self.a} and {self.b} match ({counted(self.compared, 'tensor')}).")
         counts = f"{len(self.differences):,} of {counted(self.compared, 'shared tensor')}"
         lines = [f"{self.a} and {self.b} differ in {counts if self.differences else 'their names'}."]
         for path, names in ((self.a, self.only_in_a), (self.b, self.only_in_b)):

@@ -26,7 +26,6 @@ Scalar = bool | int | float | str
 _SHOWN = 12  # of any list, when printed
 _DEPTH = 32
 _SCALARS = 100
-_KEY_LENGTH = 1000
 _STRUCT_CODES = {"float64": "<d", "float32": "<f", "float16": "<e", "int64": "<q", "int32": "<i", "bool": "?"}
 
 
@@ -50,11 +49,7 @@ class InspectReport:
     layers: list[str]  # of a Torch7 network
     notes: list[str]
     check: Check | None
-
-    @property
-    def ok(self) -> bool:
-        """False if a check found damage or NaN. Infinity is reported and allowed, because masks hold it."""
-        return self.check is None or not (self.check.damaged or self.check.nan)
+    ok: bool  # false if the check found damage or NaN; infinity is reported and allowed, because masks hold it
 
     def __str__(self) -> str:
         total = max(sum(part.size for part in self.parts), 1)
@@ -105,12 +100,12 @@ def inspect(source: StrPath, *, check: bool = False, depth: int = 2, progress: b
             for candidate in found:
                 renamed = [pair for pair in unwrapped(candidate, notes).items() if pair[0] != pair[1]]
                 wrappers.update(dict.fromkeys(segment for pair in renamed for segment in removed_segments(*pair)))
-        if contents.format.startswith("Torch7"):
+        if contents.is_torch7:
             from torchrelay.weights import torch7
 
             with _noting(notes):
                 layers = torch7.layers(contents)
-        if len(found) != 1:
+        if len(found) != 1 and not contents.is_torch7:
             notes.append("To release it, choose with --select." if found else "It holds no weights to release.")
         leaves = _leaves(contents.tree, found)
         tensors = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, LazyTensor)}
@@ -138,6 +133,7 @@ def inspect(source: StrPath, *, check: bool = False, depth: int = 2, progress: b
             layers,
             list(dict.fromkeys(notes)),
             outcome,
+            outcome is None or not (outcome.damaged or outcome.nan),
         )
 
 
@@ -149,11 +145,15 @@ def _noting(notes: list[str]) -> Iterator[None]:
         notes.append(str(error))
 
 
+def _joined(key: str, name: Any) -> str:
+    return dotted(key, key_text(name))[: limits.KEY_LENGTH]
+
+
 def _leaves(root: Any, found: list[Candidate]) -> dict[str, LazyTensor | Unread]:
     """Every distinct tensor, under its name as a weight if it is one, and else under its shortest key."""
     leaves: dict[str, LazyTensor | Unread] = {}
     seen: set[Hashable] = set()
-    pending = deque((dotted(each.key, name), leaf) for each in found for name, leaf in each.state.items())
+    pending = deque((_joined(each.key, name), leaf) for each in found for name, leaf in each.state.items())
     pending.append(("", root))
     while pending:
         key, node = pending.popleft()
@@ -163,7 +163,7 @@ def _leaves(root: Any, found: list[Candidate]) -> dict[str, LazyTensor | Unread]
                 leaves[f"{key} ({len(leaves)})" if key in leaves else key or TOP_LEVEL] = node
         elif is_container(node) and id(node) not in seen:
             seen.add(id(node))
-            pending.extend((dotted(key[-_KEY_LENGTH:], key_text(name)), child) for name, child in children(node))
+            pending.extend((_joined(key, name), child) for name, child in children(node))
     return leaves
 
 
@@ -202,7 +202,7 @@ def _scalars(root: Any, found: list[Candidate]) -> dict[str, Scalar]:
             for key, node in opened
             if not (isinstance(node, list | tuple) or is_module(node) or is_optimizer(node))
         ]
-        level = [(dotted(key, key_text(name)), child) for key, node in opened_here for name, child in children(node)]
+        level = [(_joined(key, name), child) for key, node in opened_here for name, child in children(node)]
         for key, node in level:
             if len(scalars) < _SCALARS and id(node) not in weights and (value := _scalar(node)) is not None:
                 scalars[key] = value

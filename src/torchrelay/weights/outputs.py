@@ -11,7 +11,11 @@ from torchrelay.formats.source import StrPath, as_path
 from torchrelay.formats.tree import Contents
 
 Form = Literal["safetensors", "pt", "t7", "folder"]
-_SUFFIXES: dict[str, Form] = {".safetensors": "safetensors", ".pt": "pt", ".pth": "pt", ".bin": "pt", ".t7": "t7"}
+_SUFFIXES: dict[str, Form] = {
+    ".safetensors": "safetensors",
+    **dict.fromkeys((".pt", ".pth", ".bin"), "pt"),
+    **dict.fromkeys((".t7", ".th7", ".net"), "t7"),
+}
 
 
 def default_output(source: Path, form: Form) -> Path:

@@ -7,7 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from torchrelay.formats.tensor import LazyTensor
-from torchrelay.formats.tree import Contents, Inert, Skipped, children, descendants, dotted, is_container, key_text
+from torchrelay.formats.tree import (
+    Contents,
+    Inert,
+    Skipped,
+    Unread,
+    children,
+    descendants,
+    dotted,
+    is_container,
+    key_text,
+)
 from torchrelay.weights.choose import Weights
 
 
@@ -34,8 +44,9 @@ class Ledger:
             if isinstance(leaf, LazyTensor) and (identity := leaf.identity) not in self._tensors:
                 self._tensors.add(identity)
                 size, count = size + stored_size(leaf), count + 1
-            elif isinstance(leaf, Skipped):
-                size += leaf.size
+            elif isinstance(leaf, Skipped | Unread) and leaf not in self._tensors:
+                self._tensors.add(leaf)
+                size, count = size + leaf.size, count + isinstance(leaf, Unread)
             elif isinstance(leaf, str | bytes):
                 size += len(leaf)
         return Part(name, size, count)

@@ -21,7 +21,8 @@ from torchrelay.weights.progress import Advance
 
 CONFIGS = ("config.json", "adapter_config.json")
 WEIGHTS = re.compile(
-    r"((diffusion_)?pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?", re.IGNORECASE
+    r"((diffusion_)?pytorch_|adapter_)?model(\.(fp|bf)\d+)?(-\d+-of-\d+)?\.(safetensors|bin)(\.index(\.\w+)?\.json)?",
+    re.IGNORECASE,
 )
 _COMPANIONS = re.compile(
     r"((generation|adapter|quantize|(video_)?(pre)?processor)_)?config\.json|.*tokenizer.*\.(json|model.*|txt)"

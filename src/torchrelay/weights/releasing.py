@@ -102,9 +102,11 @@ def release(
     if needs_folder and form not in (None, "folder"):
         raise UsageError(f"--config-from and --max-shard-size need a folder, and {output} is a file. Name a folder.")
     with open_source(path) as contents:
-        is_pretrained = path.is_dir() and pretrained.has_config(path)
+        is_pretrained = pretrained.has_config(path) and any(
+            pretrained.WEIGHTS.fullmatch(file.path.name) for file in contents.files
+        )
         if form is None:
-            form = "folder" if needs_folder or is_pretrained else "t7" if _is_torch7(contents) else "safetensors"
+            form = "folder" if needs_folder or is_pretrained else "t7" if contents.is_torch7 else "safetensors"
         destination = outputs.default_output(path, form) if output is None else as_path(output)
         if form == "t7":
             if select is not None or target or keep_names or strip_prefix or untie:
@@ -113,7 +115,7 @@ def release(
                     "weights. Add -o NAME.safetensors to write the weights alone."
                 )
             return _release_torch7(path, contents, destination, force=force, progress=progress)
-        if target is None and _is_torch7(contents):
+        if target is None and contents.is_torch7:
             target = target_dtype("float32")  # Torch7 defaults to double, and its releases are float
         outputs.check_output(destination, path, contents, force=force)
         weights = choose_weights(contents, select=select, keep_names=keep_names, strip_prefix=strip_prefix)
@@ -158,7 +160,7 @@ def release_torch7(source: StrPath, output: StrPath, *, force: bool = False, pro
 def _release_torch7(source: Path, contents: Contents, output: Path, *, force: bool, progress: bool) -> ReleaseReport:
     from torchrelay.weights import torch7
 
-    if not _is_torch7(contents):
+    if not contents.is_torch7:
         raise TorchrelayError(
             f"{source} is in the {contents.format} format, and only a Torch7 file can be released as one. "
             "Run torchrelay release with an output that ends in .safetensors or .pt."
@@ -214,10 +216,6 @@ class _Job:
     def _check_source(self) -> None:
         for file in self.contents.files:
             file.check_unchanged()
-
-
-def _is_torch7(contents: Contents) -> bool:
-    return contents.format.startswith("Torch7")
 
 
 def _config_folder(source: Path, config_from: StrPath | None) -> Path | None:

@@ -16,9 +16,10 @@ _JSON_OBJECT = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{[\s\0]*\"
 
 
 def is_index(file: File, head: bytes) -> bool:
-    if safetensors.matches(head) or not _JSON_OBJECT.match(head):
+    if safetensors.matches(head) or b'"' not in head or re.match(rb"\s*<", head):
         return False
-    return ".index." in file.path.name.lower() or b'"weight_map"' in head.replace(b"\0", b"")
+    is_named_so = ".index." in file.path.name.lower() and file.path.suffix.lower() == ".json"
+    return is_named_so or bool(_JSON_OBJECT.match(head) and b'"weight_map"' in head.replace(b"\0", b""))
 
 
 def read_index(file: File, files: Files) -> Contents:
@@ -28,12 +29,12 @@ def read_index(file: File, files: Files) -> Contents:
     places = index.get("weight_map")
     if not isinstance(places, dict) or not places or not all(isinstance(shard, str) for shard in places.values()):
         raise damaged(file.name, "it has no weight_map from tensor names to file names")
-    shards = {name: _shard(open_inside(file, name, files), files) for name in dict.fromkeys(places.values())}
-    tree = {}
+    shards = {name: _shard(open_inside(file, name, files), files) for name in sorted(set(places.values()))}
     for name, shard in places.items():
         if name not in shards[shard].tree:
             raise damaged(file.name, f"it places {name!r} in {shard!r}, which has no such tensor")
-        tree[name] = shards[shard].tree[name]
+    # The shards' own order is the model's, and does not depend on how the index was sorted.
+    tree = {name: t for shard in shards for name, t in shards[shard].tree.items() if places.get(name) == shard}
     contents = _merged(file.name, shards, tree)
     if unlisted := [name for name in tree if name not in places]:
         contents.notes.append(f"The shards hold tensors that the index omits, and they count too: {listed(unlisted)}.")

@@ -24,6 +24,9 @@ class Share(Unread):
     cuts: list[tuple[int, int | None]] | None = None
     split_factors: dict[int, int] | None = None
 
+    def __post_init__(self) -> None:
+        self.size = sum(tile.nbytes for _, tile in self.tiles)
+
 
 def wrapped_tensor(class_name: str, dtype: DType, shape: Shape, state: Any) -> LazyTensor | Unread:
     """A tensor subclass that keeps its data in attributes."""

@@ -153,7 +153,11 @@ def _object(cls: Any, *args: Any) -> Instance:
 
 
 def _unread(kind: str, remedy: str) -> Callable[..., Unread]:
-    return lambda *_: Unread(kind, remedy)
+    def make(*args: Any) -> Unread:
+        parts = [part for arg in args[:2] for part in (arg[:8] if isinstance(arg, tuple) else [arg])]
+        return Unread(kind, remedy, size=sum(part.nbytes for part in parts if isinstance(part, StridedTensor)))
+
+    return make
 
 
 _KNOWN: dict[str, Callable[..., Any]] = {
