@@ -18,7 +18,7 @@ from torch import nn
 import torchrelay as tr
 from benchmarks.harness import Row, in_turn, timed
 
-ROUNDS = 5
+ROUNDS = 7
 
 
 def build():

@@ -26,6 +26,13 @@ class Tied(nn.Module):
             self.out.weight = self.embed.weight
 
 
+def data_parallel(module):
+    """The wrapper alone: its constructor would move `module` to a machine's only GPU."""
+    wrapper = nn.DataParallel(nn.Identity())
+    wrapper.module = module
+    return wrapper
+
+
 def train(model, optimizer, steps, scheduler=None):
     """Batches depend on the step alone, so that any run can take any step."""
     like = next(model.parameters())

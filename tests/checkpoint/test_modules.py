@@ -13,20 +13,17 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.utils import parametrizations
 
 import torchrelay as tr
-from tests.checkpoint.helpers import Net, Tied, assert_same, flip_bit, states, train, trained
+from tests.checkpoint.helpers import Net, Tied, assert_same, data_parallel, flip_bit, states, train, trained
 from torchrelay.checkpoint import transfer
 
 
 @pytest.fixture(scope="module")
 def wrappers():
     def ddp(module):
-        return nn.parallel.DistributedDataParallel(module.cpu())
+        return nn.parallel.DistributedDataParallel(module)
 
     def compiled(module):
         return torch.compile(module, backend="eager")
-
-    def data_parallel(module):
-        return nn.DataParallel(module).cpu()
 
     def on_head(wrap):
         def apply(model):
@@ -58,7 +55,7 @@ def test_every_wrapping_writes_the_same_bytes_and_loads_them(path, wrappers):
 
 def test_a_child_really_called_module_keeps_its_name(path):
     model, other = (nn.ModuleDict({"module": Net(seed=seed)}) for seed in (0, 1))
-    tr.save(path, model=nn.DataParallel(model))
+    tr.save(path, model=data_parallel(model))
     with safe_open(path, "pt") as file:
         assert "model.module.head.bias" in file.keys()  # noqa: SIM118 (not a dict)
     tr.load(path, model=other)
@@ -141,7 +138,7 @@ def expanded():
 def test_unusual_modules(path, make):
     model, other = (nn.Sequential(nn.Linear(2, 2), make()) for _ in range(2))
     tr.save(path, model=model)
-    tr.load(path, model=nn.DataParallel(other))
+    tr.load(path, model=data_parallel(other))
     assert_same(states(other), states(model))
 
 
@@ -176,9 +173,9 @@ def test_a_modules_own_loading_code_may_rename_and_resize(path):
             super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     first, second = nn.Sequential(First()), nn.Sequential(Second())
-    tr.save(path, model=nn.DataParallel(first))
+    tr.save(path, model=data_parallel(first))
     tr.load(path, model=second)
-    assert torch.equal(second[0].new, first[0].old.cpu())
+    assert torch.equal(second[0].new, first[0].old)
 
 
 def layers(**sizes):
@@ -270,7 +267,7 @@ def test_select_names_another_item_or_a_part_of_one(path):
 
 def test_a_lone_module_may_have_been_saved_under_any_name_or_as_a_dict(path):
     model = Net()
-    for items in ({"net": model}, {"model": nn.DataParallel(model).cpu().state_dict()}):
+    for items in ({"net": model}, {"model": data_parallel(model).state_dict()}):
         other = Net(seed=1)
         tr.save(path, **items, epoch=3)
         assert tr.load(path, model=other) == {"epoch": 3}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import torchrelay as tr
-from tests.checkpoint.helpers import Net, Tied, assert_same, flip_bit, raw, states, trained
+from tests.checkpoint.helpers import Net, Tied, assert_same, data_parallel, flip_bit, raw, states, trained
 from tests.checkpoint.test_modules import Vocabulary
 from tests.corpus import corpus_files
 
@@ -44,7 +44,7 @@ def test_the_corpus(description):
 def test_a_run_saved_by_torch_save_resumes(path, zipped):
     model, optimizer = trained()
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 5])
-    saved = {"state_dict": nn.DataParallel(model).cpu(), "optimizer": optimizer, "scheduler": scheduler}
+    saved = {"state_dict": data_parallel(model), "optimizer": optimizer, "scheduler": scheduler}
     rest = {"epoch": 4, "history": [(1, torch.tensor(0.5))]}
     tree = {name: each.state_dict() for name, each in saved.items()} | rest | {"args": argparse.Namespace(a=1)}
     torch.save(tree, path, _use_new_zipfile_serialization=zipped)
@@ -70,7 +70,7 @@ def test_several_modules_go_by_their_keys(path):
 
 
 @pytest.mark.parametrize("wrap", [lambda model: nn.ModuleDict({"module": model}), torch.optim.swa_utils.AveragedModel])
-@pytest.mark.parametrize("outer", [lambda model: model, nn.DataParallel])
+@pytest.mark.parametrize("outer", [lambda model: model, data_parallel])
 def test_the_target_settles_what_is_a_wrapper(path, wrap, outer):
     model, other = wrap(Net()), wrap(Net(seed=1))
     torch.save(outer(model).state_dict(), path)

@@ -69,7 +69,7 @@ class _Live:
             yield chunk
 
     def copy(self) -> "_Live":
-        return _Live(memory.allocate(self.shape, self._tensor.dtype).copy_(self._tensor))
+        return _Live(torch.empty(self.shape, dtype=self._tensor.dtype, device="cpu").copy_(self._tensor))
 
 
 def _describe(name: str, value: Any, names: optimizers.Names) -> Item:

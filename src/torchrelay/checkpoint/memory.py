@@ -1,8 +1,7 @@
 """Live tensors as raw memory."""
 
 import ctypes
-import mmap
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,7 +9,6 @@ from torch import Tensor
 from torchrelay.formats.dtypes import DType
 from torchrelay.formats.tensor import Shape, blocks
 
-_HUGE_PAGE = 2 << 20
 _CPU_BLOCK_BYTES = 1 << 20  # stays in the processor's cache from one use to the next
 _DEVICE_BLOCK_BYTES = 16 << 20  # a transfer costs a round trip, so there are fewer
 
@@ -52,16 +50,6 @@ def is_flat(tensor: Tensor) -> bool:
 def bytes_of(tensor: Tensor) -> memoryview:
     """A flat tensor's memory, which the caller keeps alive. `numpy()` would forbid resizing it ever after."""
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
-
-
-def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A flat tensor. Page faults cost more than reading a cached file, so it asks for huge pages."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        start, end = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE, tensor.data_ptr() + tensor.nbytes
-        length = (end - start) // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-    return tensor
 
 
 def staged(tensor: Tensor, dtype: torch.dtype) -> Iterator[tuple[Shape, Tensor, Tensor]]:

@@ -42,8 +42,6 @@ class Transfer:
             dtype = memory.torch_dtype(saved.dtype)
             if layout is not None and layout.shape == saved.shape and not layout.is_contiguous():
                 tensor = torch.empty_like(layout, dtype=dtype, device=device)
-            elif device.type == "cpu":
-                tensor = memory.allocate(saved.shape, dtype)
             else:
                 tensor = torch.empty(saved.shape, dtype=dtype, device=device)
             self._new[key] = tensor
