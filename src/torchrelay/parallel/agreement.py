@@ -17,6 +17,11 @@ from torchrelay.parallel.transport import Tensors
 # One number for the shapes and whatever is not a tensor, and one for the tensors' bytes.
 Fingerprint = tuple[int, int]
 
+# How far ranks may differ, as powers of the dtype's epsilon. Weights come from the very same gradients. Arguments and
+# gradients may have passed through layers outside the module, where rounding has had room to grow.
+WEIGHT_TOLERANCE = 0.85
+ACTIVATION_TOLERANCE = 0.5
+
 
 def fingerprint(tensors: Sequence[Tensor | None], others: Sequence[Any] = ()) -> Fingerprint:
     forms = [None if tensor is None else (tuple(tensor.shape), tensor.dtype) for tensor in tensors]
@@ -30,7 +35,7 @@ def fingerprint(tensors: Sequence[Tensor | None], others: Sequence[Any] = ()) ->
 
 
 def dissent(
-    link: Link, fingerprints: list[Fingerprint], tensors: Tensors, *, exponent: float
+    link: Link, fingerprints: list[Fingerprint], tensors: Tensors, exponent: float
 ) -> tuple[tuple[int, int | None] | None, Tensors]:
     """The first rank, and the first of its `tensors` if that can be told, to differ from rank 0's; and rank 0's values.
 

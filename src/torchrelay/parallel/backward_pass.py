@@ -141,7 +141,7 @@ def _accumulate(
     eager: bool,
 ) -> None:
     with borrowed(leaves, take if eager else None):
-        torch.autograd.backward(*zip(*pairs, strict=True), retain_graph=keep_graph)
+        torch.autograd.backward([output for output, _ in pairs], [seed for _, seed in pairs], keep_graph)
         for index, leaf in enumerate(leaves):
             if (gradient := take_gradient(leaf)) is not None:
                 take(index, gradient)

@@ -75,7 +75,7 @@ class _Normalize(torch.autograd.Function):
         return _affine(x, scale, shift, mean, variance, ctx.eps)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, scale, mean, variance = ctx.saved_tensors
         place = f"the backward pass of {ctx.place}"
         if torch.is_grad_enabled():
@@ -102,7 +102,7 @@ class _AllSum(torch.autograd.Function):
         return _all_gather(place, tensor)[0].sum(0)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _AllSum.apply(gradient, f"the backward pass of {ctx.place}"), None
 
 

@@ -63,7 +63,7 @@ class _Void(torch.autograd.Function):
         return torch.zeros_like(value)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> None:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> None:
         return None
 
 

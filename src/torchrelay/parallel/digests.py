@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 import xxhash
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 _COLUMNS = 1024
 
@@ -26,7 +27,7 @@ def _digest(tensor: Tensor) -> int | Tensor:
     flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
     if flat.is_cpu:
         # Through DLPack, because .numpy() would mark the storage as one that can never be moved or resized.
-        return xxhash.xxh3_64_intdigest(torch.from_dlpack(flat.view(torch.uint8)).numpy().data)
+        return xxhash.xxh3_64_intdigest(from_dlpack(flat.view(torch.uint8)).numpy().data)
     words = flat.view({1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32))
     whole = len(words) // _COLUMNS * _COLUMNS
     table = words[:whole].view(-1, _COLUMNS)

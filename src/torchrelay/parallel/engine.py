@@ -13,7 +13,8 @@ from torchrelay.parallel import combine as combining
 from torchrelay.parallel import trees
 from torchrelay.parallel.context import current
 from torchrelay.parallel.job import current_job, in_job
-from torchrelay.parallel.job_driver import JobDriver, adopt_weights
+from torchrelay.parallel.job_driver import JobDriver
+from torchrelay.parallel.job_state import adopt_weights
 from torchrelay.parallel.pool_driver import PoolDriver
 from torchrelay.parallel.split import Splitter
 from torchrelay.parallel.survey import Survey
@@ -72,7 +73,7 @@ class Engine:
         ]
         alone = bool(
             self._lazy
-            or torch.jit.is_tracing()
+            or torch._C._get_tracing_state()
             or torch.compiler.is_exporting()
             or torch._C._are_functorch_transforms_active()
             or torch.autograd.forward_ad._current_level >= 0
@@ -93,7 +94,7 @@ class Engine:
 
 def _parse(devices: Devices) -> int | str | list[torch.device]:
     if devices == "auto" or (type(devices) is int and devices > 0):
-        return devices  # type: ignore[return-value]
+        return devices
     if isinstance(devices, list | tuple | range) and devices:
         try:
             parsed = [torch.device("cuda", item) if isinstance(item, int) else torch.device(item) for item in devices]

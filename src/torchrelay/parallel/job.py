@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 
 from torchrelay._errors import TorchrelayError, WaitTimeoutError
 from torchrelay._job import rank_and_size
@@ -111,12 +111,6 @@ def fetch(link: Link, what: str, tensors: Tensors, source: int = 0, note: Any = 
     note, parcel = link.share(what, own)[source]
     received = link.transport.broadcast(parcel, source)
     return note, tensors if link.rank == source else received
-
-
-def overwrite(targets: list[Tensor], values: Tensors) -> None:
-    for target, value in zip(targets, values, strict=True):
-        if value is not None and value is not target:
-            target.data.copy_(value)
 
 
 def _form_process_group() -> torch.device | None:

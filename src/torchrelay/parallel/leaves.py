@@ -42,7 +42,7 @@ def borrowed(leaves: list[Tensor], on_gradient: Callable[[int, Tensor], None] | 
                     tables.append((table, dict(table)))
                     table.clear()
             if on_gradient is not None:
-                leaf._post_accumulate_grad_hooks[-1] = partial(hand_over, index)  # type: ignore[index]
+                leaf._post_accumulate_grad_hooks[-1] = partial(hand_over, index)
         yield
     finally:
         for table, hooks in reversed(tables):

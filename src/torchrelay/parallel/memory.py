@@ -112,4 +112,5 @@ def share(storages: Sequence[UntypedStorage]) -> None:
     os.ftruncate(descriptor, offsets[-1])
     arena = open_arena(next(_keys), descriptor)
     for storage, offset in zip(movable, offsets, strict=False):
-        storage._swap_data_ptr_(arena.storage(offset, storage.nbytes()).copy_(storage))
+        moved = arena.storage(offset, storage.nbytes()).copy_(storage)
+        storage._swap_data_ptr_(moved)  # type: ignore[attr-defined]

@@ -1,13 +1,15 @@
 """Pickles a module for the workers, less its tensors, which travel on their own."""
 
 import copyreg
+import importlib
 import io
 import pickle
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -53,6 +55,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, nn.Module):
             with attachment.plain(value):
                 return self.reduce_module(value)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
+            return importlib.import_module, (value.__name__,)  # torch.backends.cudnn and its like
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, type | FunctionType):
             self.code.append(value)

@@ -114,7 +114,9 @@ def gather(value: _Batch, *, combine: Any = 0) -> _Batch:
         descriptions, parcels = zip(*link.run("gather", describe), strict=True)
         everyones = link.transport.gather(list(parcels))
     everyones[job.rank] = own
-    found = [(*pickle.loads(data), parts) for data, parts in zip(descriptions, everyones, strict=True) if data]
+    found: list[Any] = [
+        (*pickle.loads(data), parts) for data, parts in zip(descriptions, everyones, strict=True) if data
+    ]
     values = [hollow.fill([part.to(device) for part in parts]) for _, _, hollow, parts in found]
     return combining.put_together(found[0][0], [pieces for _, pieces, _, _ in found], values)
 

@@ -128,8 +128,8 @@ def emptied(value: Any) -> Any:
     """A data loader's batch without any of its rows."""
     leaves: list[Leaf] = []
     skeleton = trees.flatten(value, 0, "batch", leaves, default=0, stop=_stop)
-    values = (leaf.value for leaf in leaves)
-    return trees.unflatten(skeleton, (v[:0] if trees.is_loose_list(v) or getattr(v, "ndim", 0) else v for v in values))
+    has_rows = [trees.is_loose_list(leaf.value) or getattr(leaf.value, "ndim", 0) > 0 for leaf in leaves]
+    return trees.unflatten(skeleton, (x.value[:0] if cut else x.value for x, cut in zip(leaves, has_rows, strict=True)))
 
 
 def _check_rules(rule: Any) -> None:

@@ -17,6 +17,7 @@ _CONSTANTS = {
     **dict.fromkeys(("rand", "rand_like", "randn", "randn_like", "uniform", "normal"), 0.5),
     **dict.fromkeys(("randint", "randint_like", "random", "multinomial"), 0.0),
 }
+_ARGUMENTS = {"dropout_p": 0.0, "dropout": 0.0, "lower": 0.25, "upper": 0.25}  # attention, cuDNN's RNNs, RReLU
 
 
 class Event(NamedTuple):
@@ -37,8 +38,7 @@ class HeldStill(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__.removesuffix("_")
-        still = {"dropout_p": 0.0, "dropout": 0.0}
-        still |= {"p": 0.0} if name == "native_dropout" else {"training": False} if "rrelu" in name else {}
+        still = _ARGUMENTS | {"p": 0.0} if name == "native_dropout" else _ARGUMENTS
         names = [argument.name for argument in func._schema.arguments]
         args = [still.get(key, value) for key, value in zip(names, args, strict=False)]
         result = func(*args, **{key: still.get(key, value) for key, value in kwargs.items()})

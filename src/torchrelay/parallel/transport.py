@@ -90,7 +90,7 @@ def is_own(gradient: Tensor) -> bool:
     """Whether `gradient` can be changed in place: autograd hands out views, and one tensor to several leaves."""
     return (
         not gradient.is_sparse
-        and gradient._use_count() == 1
+        and gradient._use_count() == 1  # type: ignore[attr-defined]
         and torch._C._storage_Use_Count(gradient.untyped_storage()._cdata) <= 2  # the tensor, and that Python object
         and gradient.untyped_storage().nbytes() == gradient.nbytes
     )

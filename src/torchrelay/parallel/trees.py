@@ -77,7 +77,7 @@ def is_loose_list(node: Any) -> bool:
     if type(node) not in (list, tuple) or not node:
         return False
     hollow, tensors = extract(node)
-    arrays = [*tensors, *(leaf for leaf in hollow.objects() if isinstance(leaf, np.ndarray))]
+    arrays: list[Any] = [*tensors, *(leaf for leaf in hollow.objects() if isinstance(leaf, np.ndarray))]
     return all(array.ndim == 0 for array in arrays) and any(leaf is not None for leaf in hollow.leaves)
 
 

@@ -75,6 +75,8 @@ def verify(module: nn.Module, /, *args: Any, **kwargs: Any) -> VerifyReport:
         raise TorchrelayError(
             "verify needs the whole batch, which no rank has with sharded=True. Run it without torchrun."
         )
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise TorchrelayError("verify changes nothing, so it cannot set up lazy layers. Call the module once first.")
     spread = _run(module, args, kwargs, None)
     alone = _run(module, args, kwargs, set(spread.outputs))
     coarsest = max((torch.finfo(t.dtype).eps for t in alone.outputs.values() if t.is_floating_point()), default=0.0)
@@ -111,7 +113,7 @@ def _run(module: nn.Module, args: Any, kwargs: Any, wanted: set[str] | None) -> 
     hollow, tensors = trees.extract((args, kwargs))
     inputs = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in tensors]
     leaves = {f"argument {position}": leaf for position, leaf in enumerate(inputs) if leaf.requires_grad}
-    leaves |= {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+    leaves |= {name: p for name, p in module.named_parameters() if p.requires_grad and p.is_leaf}
     on_replicas = wanted is None
     traces: list[Any] = []
     with (
@@ -151,14 +153,17 @@ def _named_tensors(output: Any) -> dict[str, Tensor]:
 
 @contextmanager
 def _undone_afterwards(module: nn.Module) -> Iterator[None]:
-    tables = [table for layer in module.modules() for table in (vars(layer), layer._buffers)]
+    tables = [table for layer in module.modules() for table in (vars(layer), layer._parameters, layer._buffers)]
     values = [value for table in tables for value in table.values()]
     containers: list[Any] = [*tables, *(value for value in values if type(value) in (list, dict, set))]
     contents = [copy.copy(container) for container in containers]
-    tensors = [t for t in (*module.parameters(), *values) if trees.is_plain_tensor(t) and not t.is_sparse]
+    tensors: list[Any] = [t for t in values if trees.is_plain_tensor(t) and not t.is_sparse]
     saved = [(tensor.data, tensor.detach().clone()) for tensor in tensors]
     generators = randomness.get_states()
     try:
+        for table in tables:  # No gradient may run on into what was computed before the call.
+            computed = {name: value for name, value in table.items() if isinstance(value, Tensor) and not value.is_leaf}
+            table.update({name: tensor.detach().requires_grad_() for name, tensor in computed.items()})
         yield
     finally:
         randomness.set_states(generators)
@@ -194,7 +199,7 @@ def _compare(found: dict[str, Any], expected: dict[str, Any], label: str, eps: f
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    return tensor.cdouble() if tensor.is_complex() else tensor.double()
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def _norm(tensor: Tensor | None) -> float:

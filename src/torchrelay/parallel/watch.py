@@ -93,7 +93,7 @@ class Watch:
         deep = any(self._empty) or not _identical(deeper, self._deep)
         if deep:
             known = set(map(id, self._deep))
-            arrivals = [item for item in chain(deeper, filter(None, self._empty)) if id(item) not in known]
+            arrivals = [item for item in deeper if id(item) not in known] + list(filter(None, self._empty))
         deep = deep or self._look_inside() != self._contents
         slots = {}
         if not _identical(self._look_at_slots(), self._shallow):

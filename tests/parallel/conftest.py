@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+from torchrelay.parallel import rendezvous
+
+
+@pytest.fixture(autouse=True)
+def float64():
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(params=["shared-memory", "gloo"])
+def transport(request, monkeypatch):
+    """gloo runs the code that carries tensors between GPUs."""
+    if request.param == "gloo":
+        monkeypatch.setattr(rendezvous, "choose_backend", lambda devices: "gloo")
+    return request.param

@@ -1,0 +1,238 @@
+"""What every rank of a job runs: the programs of cases.py, and the checks below. `python -m ... FOLDER [DEVICE]`."""
+
+import copy
+import json
+import os
+import re
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributed as dist
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchrelay as tr
+from tests.parallel import cases
+from tests.parallel.models import Lambda, mlp, normed, state, step
+from torchrelay.parallel.collective import Collective
+
+RANK = int(os.environ.get("RANK", "0"))
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+
+
+def refused(text):
+    return pytest.raises(tr.TorchrelayError, match=re.escape(text))
+
+
+class Logged(TensorDataset):
+    def __init__(self, rows):
+        super().__init__(torch.randn(rows, 4), torch.randint(3, (rows,)))
+        self.loaded = []
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        return *super().__getitem__(index), f"sample {index}"
+
+
+@check
+def sharded_without_shard():  # first, before any batch has come from shard
+    with refused("no batch has come from"):
+        tr.parallelize(mlp(), sharded=True)(torch.randn(4, 4))
+    with refused("use that first"):
+        tr.gather(torch.zeros(2))
+
+
+@check
+def different_batches():
+    model = tr.parallelize(normed())
+    x = torch.randn(6, 4)
+    with refused("Rank 1 passed a different batch than rank 0. Give every rank the same whole batch"):
+        model(x + (RANK == 1) * torch.eye(6, 4) * 1e-4)
+    with refused("passed a different batch"):
+        model(x[: 4 + RANK])
+    with refused("computed a different loss"):
+        F.cross_entropy(model(x), torch.full((6,), RANK)).backward()
+    step(model, x * (1 + RANK * 1e-15))  # Rounding, as from another kind of processor, is no difference.
+
+
+@check
+def ranks_start_from_the_weights_of_rank_0():
+    models = []
+    for seed in (0, RANK):
+        torch.manual_seed(seed)
+        models.append(normed())
+    torch.testing.assert_close(state(tr.parallelize(models[1])), state(models[0]), rtol=0, atol=0)
+    with refused("built another model"):
+        tr.parallelize(mlp(4, 3 + RANK))
+
+
+@check
+def drifted_weights():
+    model, x = tr.parallelize(mlp()), torch.randn(6, 4)
+    model(x)
+    model[2].bias.data += RANK * 1e-9
+    with refused("drifted apart from those of rank 0, in '2.bias'"):
+        for _ in range(100):
+            model(x)
+
+
+@check
+def different_modes():
+    model, x = tr.parallelize(mlp()), torch.randn(6, 4)
+    model(x)
+    model.eval()(x)
+    with refused("disagree on train and eval"):
+        model.train(RANK == 0)(x)
+
+
+@check
+def an_exception_on_one_rank():
+    def forward(self, x):
+        if x.isnan().any():
+            raise KeyError("poison")
+        return self.net(x)
+
+    model = tr.parallelize(Lambda(forward, net=normed()))
+    with pytest.raises(KeyError, match="poison"):
+        model(torch.randn(6, 4).index_fill(0, torch.tensor(5), torch.nan))
+    assert tr.verify(model, torch.randn(6, 4)).ok
+
+
+@check
+def a_module_that_will_not_pickle():
+    model = mlp()
+    reference, x = copy.deepcopy(model), torch.randn(6, 4)
+    model.stream = (line for line in ())
+    torch.testing.assert_close(step(tr.parallelize(model), x), step(reference, x))
+
+
+@check
+def buffers_follow_rank_0():
+    model = tr.parallelize(nn.InstanceNorm1d(2, track_running_stats=True))
+    with pytest.warns(UserWarning, match="wrote different values"):
+        for _ in range(3):
+            model(torch.randn(6, 2, 3))
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, model.running_mean.tolist())
+    assert everyones == everyones[:1] * len(everyones)
+
+
+def train(make_loader, *, job, inside=False):
+    """Two shuffled epochs of 7 + 7 + 2 samples, so that the last batch leaves a third rank without any."""
+    torch.manual_seed(0)
+    data, net, names = Logged(16), normed(), []
+    model = Lambda(lambda self, x, y: F.cross_entropy(self.net(x), y), net=net) if inside else net
+    loader = make_loader(data)
+    if job:
+        tr.parallelize(model, sharded=True, combine="mean" if inside else 0)
+        loader = tr.shard(loader)
+    gather = tr.gather if job else lambda value: value
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        for x, y, own_names in loader:
+            optimizer.zero_grad()
+            (model(x, y) if inside else F.cross_entropy(model(x), gather(y))).backward()
+            optimizer.step()
+            names += gather(own_names)
+    return state(model), names, data.loaded, len(loader)
+
+
+class Subclassed(DataLoader):
+    pass
+
+
+@check
+def sharded_training_equals_one_process():
+    for kind, options, inside in (
+        (DataLoader, {}, False),
+        (DataLoader, {}, True),
+        (Subclassed, {}, False),
+        (DataLoader, {"num_workers": 1}, False),
+    ):
+
+        def make_loader(data, kind=kind, options=options):
+            return kind(data, batch_size=7, shuffle=True, **options)
+
+        expected, found = train(make_loader, job=False, inside=inside), train(make_loader, job=True, inside=inside)
+        torch.testing.assert_close(found[0], expected[0], rtol=1e-10, atol=1e-10)
+        assert (found[1], found[3]) == (expected[1], 3)
+        if kind is DataLoader and not options:
+            assert len(found[2]) == (14 if RANK == 0 else 10)
+
+
+@check
+def random_augmentation_differs_by_rank_and_spares_the_shuffle():
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            return index, torch.rand(1 + index)[0]
+
+    loader = tr.shard(DataLoader(Noisy(torch.zeros(8)), batch_size=4, shuffle=True))
+    for _ in range(2):
+        indices, noise = (torch.cat(column) for column in zip(*map(tr.gather, loader), strict=True))
+        assert sorted(indices.tolist()) == list(range(8)) and len(noise.unique()) == 8
+
+
+@check
+def misuse_of_shard():
+    data = Logged(12)
+    whole, sharded = tr.parallelize(mlp()), tr.parallelize(mlp(), sharded=True)
+    x, _, _ = next(iter(tr.shard(DataLoader(data, batch_size=6))))
+    with refused("pass sharded=True"):
+        whole(x)
+    with refused("Every rank passed the same rows"):
+        sharded(data.tensors[0])
+    with refused("Move the trainable layers"):
+        sharded(nn.Linear(4, 4)(x))
+    with refused("carries no gradient"):
+        tr.gather(sharded(x))
+    x, _, _ = next(iter(tr.shard(DataLoader(data, batch_size=6, sampler=range(RANK, 12)))))
+    with refused("samples would be repeated or dropped"):
+        sharded(x)
+
+
+@check
+def only_gradients_and_scalars_cross_with_the_loss_inside():
+    model = Lambda(lambda self, x: {"logits": (y := self.net(x)), "loss": y.square().mean()}, net=mlp(4, 500))
+    tr.parallelize(model, sharded=True, combine={"loss": "mean", "logits": None})
+    sizes, pack = [], Collective.pack
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            Collective, "pack", lambda self, ts: sizes.extend(t.numel() for t in ts if t is not None) or pack(self, ts)
+        )
+        for (x,) in tr.shard(DataLoader(TensorDataset(torch.randn(24, 4)), batch_size=12)):
+            model(x)["loss"].backward()
+    assert sizes == [1, 1]
+
+
+def main(folder, device="cpu"):
+    torch.set_default_dtype(torch.float64)
+    programs = {name: lambda name=name: cases.check(name, "auto") for name in cases.CASES}
+    if device == "cpu":
+        programs |= CHECKS
+    else:
+        os.environ["NCCL_HOSTID"] = f"node-{RANK}"  # NCCL lets ranks share a GPU only if they seem to be on two hosts.
+        torch.cuda.set_device(RANK % torch.cuda.device_count())
+        dist.init_process_group("nccl")
+        torch.set_default_device(device)
+    failures = {}
+    for name, program in programs.items():
+        torch.manual_seed(0)
+        try:
+            program()
+            failures[name] = None
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+            print(name, failures[name], flush=True)
+    Path(folder, f"{RANK}.json").write_text(json.dumps(failures))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,365 @@
+"""The module stays the user's, and what is ambiguous is refused by name."""
+
+import copy
+import inspect
+import io
+import pickle
+import random
+import re
+import threading
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+
+import torchrelay as tr
+from tests.parallel.models import Lambda, mlp, normed, step
+from torchrelay.parallel import memory
+from torchrelay.parallel.pool import pool
+
+
+def refused(text):
+    return pytest.raises(tr.TorchrelayError, match=re.escape(text))
+
+
+def shard_sizes():
+    return Lambda(lambda self, x: torch.full((len(x),), len(x)), net=mlp())
+
+
+def test_the_same_object_comes_back():
+    model = normed()
+    keys, signature, text = list(model.state_dict()), inspect.signature(model.forward), repr(model)
+    assert tr.parallelize(model, 2) is model
+    step(model, torch.randn(5, 4))
+    assert type(model) is nn.Sequential
+    assert (list(model.state_dict()), inspect.signature(model.forward), repr(model)) == (keys, signature, text)
+
+
+def test_rows_are_shared_out_and_local_undoes_it():
+    model, x = tr.parallelize(shard_sizes(), ["cpu"] * 3), torch.zeros(7)
+    assert model(x).tolist() == [3, 3, 3, 2, 2, 2, 2]
+    with tr.local(nn.Sequential(model)):
+        assert model(x).tolist() == [7] * 7
+    assert tr.parallelize(model, 2)(x).tolist() == [4, 4, 4, 4, 3, 3, 3]
+    assert tr.unparallelize(model)(x).tolist() == [7] * 7
+    assert vars(model).keys() == vars(shard_sizes()).keys()
+
+
+@pytest.mark.parametrize("devices", [1, "auto", ["cpu"]])
+def test_one_replica_adds_no_process(devices, monkeypatch):
+    monkeypatch.setattr(pool, "team", None)
+    model = tr.parallelize(Lambda(lambda self, x: (x.sum(), x)), devices, combine=("sum", None))
+    assert model(torch.ones(3)) == (3, None)
+
+
+def test_modules_share_their_workers():
+    first, second = (tr.parallelize(Lambda(lambda self, x: x * 0 + psutil.Process().pid), n) for n in (2, 3))
+    assert set(first(torch.zeros(2)).tolist()) < set(second(torch.zeros(3)).tolist())
+
+
+def test_parameters_move_to_shared_memory_and_buffers_do_not():
+    model = tr.parallelize(normed(), 2)
+    for _ in range(2):
+        step(model, torch.randn(5, 4))
+    assert all(memory.locate(parameter.untyped_storage()) for parameter in model.parameters())
+    assert not any(memory.locate(buffer.untyped_storage()) for buffer in model.buffers())
+    assert all(parameter.untyped_storage().nbytes() == parameter.nbytes for parameter in model.parameters())
+
+
+def test_weights_that_numpy_owns_stay_its():
+    array = np.ones((3, 4))
+    model = tr.parallelize(nn.Linear(4, 3, bias=False), 2)
+    model.weight.data = torch.from_numpy(array)
+    for value in (1, 2, 3):
+        array.fill(value)
+        assert model(torch.ones(4, 4)).eq(4 * value).all()
+
+
+def test_cores_are_shared_out_and_given_back():
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        model = tr.parallelize(Lambda(lambda self, x: x + torch.get_num_threads()), 2)
+        assert model(torch.zeros(2)).tolist() == [2, 2]
+        assert torch.get_num_threads() == 4
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_global_switches_travel(monkeypatch):
+    model = tr.parallelize(Lambda(lambda self, x: x + torch.backends.cudnn.benchmark), 2)
+    for value in (True, False):
+        monkeypatch.setattr(torch.backends.cudnn, "benchmark", value)
+        assert model(torch.zeros(2)).tolist() == [value, value]
+
+
+def via_torch_save(module):
+    file = io.BytesIO()
+    torch.save(module, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), via_torch_save]
+)
+def test_copies_are_plain(duplicate):
+    model = tr.parallelize(nn.Sequential(mlp()), 2)
+    x = torch.randn(5, 4)
+    twin = duplicate(model)
+    assert vars(twin).keys() == vars(nn.Sequential()).keys()
+    torch.testing.assert_close(twin(x), model(x))
+    assert "forward" in vars(model)
+
+
+def test_a_parametrized_copy_uses_its_own_weights():
+    model = tr.parallelize(parametrizations.weight_norm(nn.Linear(4, 3)), 2)
+    twin, x = copy.deepcopy(model), torch.randn(5, 4)
+    expected = model(x)
+    model.bias.data.add_(1)
+    torch.testing.assert_close(twin(x), expected)
+
+
+def test_compile_and_export():
+    reference, x = normed(), torch.randn(5, 4)
+    outer = torch.compile(tr.parallelize(copy.deepcopy(reference), 2), backend="eager")
+    inner = tr.parallelize(nn.Sequential(torch.compile(copy.deepcopy(reference), backend="eager")), 2)
+    expected = reference(x)
+    torch.testing.assert_close(outer(x), expected)
+    torch.testing.assert_close(inner(x), expected)
+    model = tr.parallelize(mlp(), 2)
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
+
+
+def test_threads_take_turns():
+    model, results = tr.parallelize(mlp(), 2), {}
+    inputs = torch.randn(4, 20, 5, 4)
+
+    def work(index):
+        results[index] = [torch.autograd.grad(model(x).square().sum(), model[0].weight)[0] for x in inputs[index]]
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    threaded = dict(results)
+    with tr.local(model):
+        for index in range(4):
+            work(index)
+    torch.testing.assert_close(threaded, results)
+
+
+# Randomness
+
+
+def test_replicas_draw_their_own_numbers_and_a_seed_repeats_them():
+    def forward(self, x):
+        return nn.functional.dropout(x), x * random.random(), x * np.random.rand()
+
+    model = tr.parallelize(Lambda(forward), 3)
+
+    def run():
+        torch.manual_seed(1), random.seed(1), np.random.seed(1)
+        return [model(torch.ones(3, 64)) for _ in range(2)]
+
+    first = run()
+    for kind in zip(*first, strict=True):
+        assert len(torch.cat(kind).unique(dim=0)) == 6
+    torch.testing.assert_close(run(), first, rtol=0, atol=0)
+
+
+def test_the_callers_generator_does_not_depend_on_the_shards():
+    def state_after(layer, devices, rows):
+        torch.manual_seed(0)
+        tr.parallelize(layer, devices)(torch.ones(rows, 8))
+        return torch.get_rng_state()
+
+    untouched = torch.manual_seed(0).get_state()
+    assert torch.equal(state_after(nn.Tanh(), 2, 5), untouched)
+    assert torch.equal(state_after(nn.Dropout(), 2, 5), state_after(nn.Dropout(), 3, 11))
+    assert not torch.equal(state_after(nn.Dropout(), 2, 5), untouched)
+
+
+# Refusals
+
+
+class Box:
+    def __init__(self, content):
+        self.content = content
+
+
+class Takes(nn.Module):
+    def forward(self, x, extra=None):
+        return x
+
+
+@pytest.mark.parametrize(
+    ("extra", "split", "message"),
+    [
+        (torch.zeros(3), 0, "x has 4 rows, but extra has 3"),
+        ({"mask": torch.zeros(3)}, 0, "extra['mask'] has 3"),
+        (["a", "b", "c", "d"], 0, "split={'extra': 'items'}"),
+        ([1, 2, 3], {"extra": "items"}, "x has 4 rows, but extra has 3"),
+        (Box(torch.zeros(4)), 0, "extra is a Box that holds tensors"),
+        (Box(torch.zeros(4, requires_grad=True)), {"extra": None}, "needing a gradient"),
+        (torch.zeros(4), 1, "extra has shape (4,), so it cannot be split on dimension 1"),
+        ((torch.zeros(4),), {"extra": (0, 0)}, "extra has 1 entries"),
+        (None, None, "No argument has a batch dimension"),
+        (threading.Lock(), 0, "An argument cannot be sent"),
+    ],
+)
+def test_ambiguous_arguments(extra, split, message):
+    with refused(message):
+        tr.parallelize(Takes(), 2, split=split)(torch.zeros(4, 2), extra)
+
+
+@pytest.mark.parametrize(
+    ("function", "combine", "message"),
+    [
+        (lambda x: x.mean(), 0, "combine='mean'"),
+        (lambda x: {"loss": x.mean()}, 0, "combine={'loss': 'mean'}"),
+        (lambda x: (x, len(x)), 0, "combine={1: 'mean'}"),
+        (lambda x: x.T, 0, "dimension 0 is not its batch"),
+        (lambda x: x[:, : len(x)], 0, "Join(0, pad=0)"),
+        (lambda x: {"cache": Box(x)}, 0, "use_cache=False"),
+        (lambda x: [x] * len(x), 0, "not built alike"),
+        (lambda x: (x, str(len(x))), 0, "output[1] differs between replicas"),
+        (lambda x: x, "sum", "has another shape on each replica"),
+        (lambda x: x, ("sum", 0), "its rule is nested"),
+        (lambda x: x.mean(), tr.Mean(weight=lambda x: -1), "a count of 0 or more"),
+    ],
+)
+def test_ambiguous_outputs(function, combine, message):
+    with refused(message):
+        tr.parallelize(Lambda(lambda self, x: function(x)), 2, combine=combine)(torch.zeros(5, 4))
+
+
+def test_outputs_left_behind_do_not_travel():
+    model = Lambda(lambda self, x: {"loss": x.sum(), "count": len(x), "cache": threading.Lock()})
+    tr.parallelize(model, 2, combine={"loss": "sum", "count": "sum", "cache": None})
+    assert model(torch.ones(5)) == {"loss": 5, "count": 5, "cache": None}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"devices": 0},
+        {"devices": "gpu"},
+        {"devices": []},
+        {"devices": ["cpu", 0]},
+        {"split": {"y": 0}},
+        {"split": "rows"},
+        {"combine": "max"},
+    ],
+)
+def test_wrong_options(options):
+    with pytest.raises(tr.TorchrelayError, match=re.escape(str(next(iter(options))))):
+        tr.parallelize(Takes(), **options)
+
+
+def test_a_module_on_another_device_than_its_list():
+    with refused("module.to('cuda:0')"):
+        tr.parallelize(mlp(), [0, 1])(torch.zeros(4, 4))
+
+
+def test_the_attribute_that_will_not_pickle_is_named():
+    model = tr.parallelize(mlp(), 2)
+    model[2].guard = threading.Lock()
+    with refused("'2.guard'"):
+        model(torch.zeros(4, 4))
+    del model[2].guard
+    assert model(torch.zeros(4, 4)).shape == (4, 3)
+
+
+def test_a_parameter_changed_before_backward(transport):
+    """Only the worker's rows use the layer, so only the worker can object."""
+    model = Lambda(lambda self, x, flags: self.layer(x) if flags.any() else x * 2, layer=nn.Linear(4, 4))
+    tr.parallelize(model, 2)
+    for _ in range(2):
+        output = model(torch.randn(2, 4, requires_grad=True), torch.tensor([False, True]))
+    with torch.no_grad():
+        model.layer.weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+def test_a_second_backward():
+    loss = tr.parallelize(mlp(), 2)(torch.randn(5, 4)).sum()
+    loss.backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+def test_one_value_per_channel():
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        tr.parallelize(normed(), 2)(torch.randn(1, 4))
+
+
+def test_state_on_which_replicas_disagree():
+    def forward(self, x):
+        self.seen.add_(x.sum())
+        self.penalty = (y := self.net(x)).square().mean()
+        return y + self.seen
+
+    model = Lambda(forward, net=mlp())
+    model.register_buffer("seen", torch.zeros(()))
+    x = torch.arange(16.0).view(4, 4)
+    with pytest.warns(UserWarning, match="wrote different values") as caught:
+        output = tr.parallelize(model, 2)(x)
+    assert sorted(re.search("'(.*?)'", str(warning.message))[1] for warning in caught) == ["penalty", "seen"]
+    assert model.seen == x[:2].sum()
+    with refused("A gradient reached 'penalty'"):
+        (output.sum() + model.penalty).backward()
+    model.seen.zero_()
+    torch.testing.assert_close(model(x)[2:], model.net(x[2:]) + x[2:].sum())
+
+
+def test_a_hook_sees_the_first_shard_and_may_not_feed_a_loss():
+    model, features = tr.parallelize(mlp(), 2), []
+    model[1].register_forward_hook(lambda layer, args, output: features.append(output))
+    model(torch.randn(5, 4))
+    assert [len(feature) for feature in features] == [3]
+    with refused("by a way other than its output"):
+        features[0].sum().backward()
+
+
+def test_a_computed_tensor_in_a_closure():
+    net = mlp()
+    hidden = net[0].weight[0] * 2
+    model = tr.parallelize(Lambda(lambda self, x: self.net(x * hidden), net=net), 2)
+    with refused("computed from trainable ones"):
+        model(torch.randn(4, 4)).sum().backward()
+
+
+OUTSIDER = nn.Parameter(torch.ones(4))
+
+
+def uses_outsider(self, x):
+    return x * OUTSIDER
+
+
+def test_a_parameter_of_no_module():
+    with refused("not part of the module"):
+        tr.parallelize(Lambda(uses_outsider), 2)(torch.randn(4, 4))
+
+
+def test_a_parameter_that_forward_starts_writing_to():
+    def forward(self, x):
+        if x.sum() > 0:
+            with torch.no_grad():
+                self.net.bias.add_(1)
+        return self.net(x)
+
+    model = tr.parallelize(Lambda(forward, net=nn.Linear(4, 3)), 2)
+    for _ in range(2):
+        model(torch.zeros(4, 4))
+    with refused("wrote to the parameter 'net.bias'"):
+        model(torch.ones(4, 4))
+    before = model.net.bias.clone()
+    for _ in range(3):
+        model(torch.ones(4, 4))
+    torch.testing.assert_close(model.net.bias, before + 3)
