@@ -19,7 +19,7 @@ def one_thread():
 def kernels_always(monkeypatch):
     """Send even small inputs to our kernels."""
     monkeypatch.setattr(softmax, "_LEAST_SIZE", 1)
-    monkeypatch.setattr(softmax, "_LEAST_SIZE_FOR_CONTIGUOUS_BACKWARD", 1)
+    monkeypatch.setattr(softmax, "_torch_backward_is_as_fast", lambda *_, **__: False)
 
 
 @pytest.fixture

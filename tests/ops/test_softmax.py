@@ -197,6 +197,13 @@ def test_large_inputs_reach_the_kernels_both_ways():
     assert not [event.name for event in profile.events() if event.name.startswith("aten") and "softmax" in event.name]
 
 
+@pytest.mark.parametrize(
+    ("shape", "mode"), [((4, 19, 50, 51), "channel"), ((4, 19, 50, 51), "instance"), ((150, 1000), "channel")]
+)
+def test_our_forward_pass_with_torchs_backward_pass(shape, mode):
+    check(random(*shape), channels_last(random(*shape, seed=1)), mode=mode)
+
+
 def test_changing_the_output_before_backward_is_noticed(kernels_always):
     y = tr.spatial_softmax(random(9, 40).requires_grad_()).mul_(2)
     with pytest.raises(RuntimeError, match="inplace"):

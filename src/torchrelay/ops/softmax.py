@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Literal
@@ -20,8 +21,13 @@ _CHANNEL_DIM_BY_RANK = {1: 0, 2: 1, 3: 0, 4: 1, 5: 1}
 # Below these, the cost of the call or the idle lanes outweigh what the kernels save.
 _LEAST_SIZE = 1 << 17
 _LEAST_PLANE = 16
-# A softmax's backward pass has no exponential, and PyTorch's runs at the speed of the cache on contiguous data.
-_LEAST_SIZE_FOR_CONTIGUOUS_BACKWARD = 1 << 20
+_PLAIN_KEYS = functools.reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
+        for name in ("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU")
+    ),
+)
 
 
 @torch.fx.wrap
@@ -84,7 +90,7 @@ def softmax_along(x: torch.Tensor, dim: int, log: bool, fast: bool = False, onwa
         channels_last = 0 < x.stride(dim) < x.stride(-1) or x.movedim(dim, -1).is_contiguous()
         x = _with_layout(x, dim, channels_last)
     axes = dim, onwards, channels_last
-    if not torch.compiler.is_compiling() and _kernels_can_read(x, _LEAST_SIZE):
+    if not torch.compiler.is_compiling() and _kernels_can_read(x) and x.numel() >= _LEAST_SIZE:
         shape = x.shape
         channels = math.prod(shape[dim:]) if onwards else shape[dim]
         stride = 1 if onwards or channels_last else math.prod(shape[dim + 1 :])
@@ -107,9 +113,9 @@ class _KernelSoftmax(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         (y,) = ctx.saved_tensors
         (axes, channels, stride, log, _), strides = ctx.call
-        least_size = 0 if log or axes[2] else _LEAST_SIZE_FOR_CONTIGUOUS_BACKWARD
         if (
-            _kernels_can_read(grad, least_size)
+            not _torch_backward_is_as_fast(y.numel(), channels, stride, log, channels_last=axes[2])
+            and _kernels_can_read(grad)
             and not torch.is_grad_enabled()  # or this gradient will be differentiated in its turn
             and _is_plain(y)  # a saved-tensor hook may have replaced it
             and y.stride() == strides
@@ -117,6 +123,16 @@ class _KernelSoftmax(torch.autograd.Function):
             return _kernels().backward(y, grad, channels, stride, log), None
         function = torch._log_softmax_backward_data if log else torch._softmax_backward_data
         return _apply_in_memory_order(function, [grad, y], *axes, y.dtype), None
+
+
+def _torch_backward_is_as_fast(size: int, channels: int, stride: int, log: bool, channels_last: bool) -> bool:
+    """With no exponential to compute and nothing to rearrange, PyTorch's kernel too runs at the speed of the memory.
+
+    On long rows it does so up to 32 MiB, from where each result is fresh memory that has to be faulted in.
+    """
+    if log or channels_last:
+        return False
+    return size < 1 << 20 if stride > 1 else channels >= 128 and size < 1 << 23
 
 
 def _apply_in_memory_order(
@@ -147,12 +163,11 @@ def _with_layout(x: torch.Tensor, dim: int, channels_last: bool) -> torch.Tensor
     return x if moved.is_contiguous() else moved.contiguous().movedim(-1, dim)
 
 
-def _kernels_can_read(x: torch.Tensor, least_size: int) -> bool:
+def _kernels_can_read(x: torch.Tensor) -> bool:
     """Whether `x` is plain float32 memory and nothing is recording operations, which would not see the kernels."""
     return (
-        not torch._C._is_tracing()
-        and x.numel() >= least_size
-        and _is_plain(x)
+        _is_plain(x)
+        and not torch._C._is_tracing()
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
         and forward_ad._current_level < 0
@@ -166,16 +181,8 @@ def _is_plain(x: torch.Tensor) -> bool:
         x.is_cpu
         and x.dtype is torch.float32
         and type(x) in (torch.Tensor, nn.Parameter)
-        and torch._C._dispatch_keys(x).raw_repr() in _PLAIN_DISPATCH_KEYS
+        and torch._C._dispatch_keys(x).raw_repr() | _PLAIN_KEYS == _PLAIN_KEYS
     )
-
-
-def _plain_dispatch_keys(inference: bool) -> int:
-    with torch.inference_mode(inference):
-        return torch._C._dispatch_keys(torch.empty(0, device="cpu")).raw_repr()
-
-
-_PLAIN_DISPATCH_KEYS = (_plain_dispatch_keys(False), _plain_dispatch_keys(True))
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from torchrelay.ops.kernels.simd import LANES
 
 _LEAST_SHARE = 16384  # values; less work does not repay waking a thread
 _HUGE_PAGES_FROM = 4 << 20  # bytes
+_MADV_HUGEPAGE = 14  # Not every build of Python has it in mmap.
 _MOST_SCRATCH_KEPT = 1 << 21  # floats, for each calling thread
 _SCRATCH_GAP = 2048  # floats between shares, or one core's prefetcher would steal the lines that the next is writing
 
@@ -66,7 +67,7 @@ def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
     out = torch.empty_like(tensor)
     if sys.platform == "linux" and (size := out.nbytes) >= _HUGE_PAGES_FROM:
         skipped = -out.data_ptr() % mmap.PAGESIZE
-        _madvise(out.data_ptr() + skipped, (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+        _madvise(out.data_ptr() + skipped, (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE, _MADV_HUGEPAGE)
     return out
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -96,7 +96,11 @@ class Runner:
                 return task()
 
         self._wait_for_devices()  # The caller may be on another stream.
-        return self._threads[autotuning].submit(as_the_caller_would).result()
+        future = self._threads[autotuning].submit(as_the_caller_would)
+        try:
+            return future.result()
+        finally:
+            wait([future])  # After an interrupt, the model must be at rest before it is put back.
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
