@@ -19,8 +19,8 @@ def longs(*values):
 
 
 def on_gpu(array):
-    storage = array.reshape(-1).view(torch7.Storage)
-    storage.cuda = True
+    storage = torch7.Storage(array.size, array.dtype)
+    storage[:], storage.cuda = array.reshape(-1), True
     return np.ndarray(array.shape, array.dtype, storage)
 
 
@@ -74,3 +74,67 @@ def assert_matches_recording(module, recording):
     if has_gradients:
         found = torch.autograd.grad(leaves(y), leaves(x), leaves(nested(arrays, "grad_output")), materialize_grads=True)
         torch.testing.assert_close(list(found), leaves(nested(arrays, "grad_input")), rtol=1e-3, atol=1e-4)
+
+
+def convolution(name, inputs, outputs, axes="HW", *, groups=1, **fields):
+    kernel = (2, 3, 2)[-len(axes) :]
+    planes = (inputs, outputs // groups) if "Full" in name else (outputs, inputs // groups)
+    windows = {f"k{axis}": size for axis, size in zip(axes, kernel, strict=True)} | {f"d{axis}": 1 for axis in axes}
+    weights = {"weight": on_gpu(random(*planes, *kernel)), "bias": on_gpu(random(outputs))}
+    return layer(name, nInputPlane=inputs, nOutputPlane=outputs, groups=groups, **windows | weights | fields)
+
+
+_VOLUME = {"kT": 2, "kH": 3, "kW": 2, "dT": 2, "dH": 2, "dW": 1, "padT": 1, "padH": 1, "padW": 0}
+_TEMPORAL = {"inputFrameSize": 4, "outputFrameSize": 3, "kW": 4, "dW": 1, "kH": 3, "dH": 2}
+_EVERY_RANK = [(4,), (1,), (3, 4), (1, 4), (3, 1), (2, 3, 4), (1, 3, 4), (2, 3, 4, 2), (1, 1, 4, 2), (2, 1, 1, 1)]
+_IMAGES, _VOLUMES = [(4, 5, 6), (2, 4, 5, 6)], [(4, 5, 6, 4), (2, 4, 5, 6, 4)]
+
+# Layers whose nn form is more than a new name, with the shapes of input that they take.
+CUDNN_LAYERS = {
+    "softmax": (layer("cudnn.SoftMax"), _EVERY_RANK),
+    "log-softmax": (layer("cudnn.LogSoftMax"), _EVERY_RANK),
+    "volume-softmax": (layer("cudnn.VolumetricSoftMax"), _VOLUMES),
+    "volume-log-softmax": (layer("cudnn.VolumetricLogSoftMax"), _VOLUMES),
+    "clipped": (layer("cudnn.ClippedReLU", ceiling=0.5, inplace=False), _IMAGES),
+    "grouped": (convolution("cudnn.SpatialConvolution", 4, 6, groups=2, padH=1, padW=0), _IMAGES),
+    "depthwise": (convolution("cudnn.SpatialConvolution", 4, 4, groups=4, bias=None), _IMAGES),
+    "grouped-full": (convolution("cudnn.SpatialFullConvolution", 4, 6, groups=2, dH=2, adjH=1), _IMAGES),
+    "dilated": (convolution("cudnn.SpatialDilatedConvolution", 4, 6, groups=2, dilationH=2, dilationW=1), _IMAGES),
+    "grouped-volume": (convolution("cudnn.VolumetricConvolution", 4, 6, "THW", groups=2), _VOLUMES),
+    "volume-max": (layer("cudnn.VolumetricMaxPooling", **_VOLUME, ceil_mode=True), _VOLUMES),
+    "volume-average": (layer("cudnn.VolumetricAveragePooling", **_VOLUME), _VOLUMES),
+    "average": (layer("cudnn.SpatialAveragePooling", **_VOLUME, ceil_mode=True, count_include_pad=False), _IMAGES),
+    **{
+        f"temporal-{padding}": (
+            layer("cudnn.TemporalConvolution", **_TEMPORAL, padH=padding, weight=random(3, 12), bias=random(3)),
+            [(7, 4), (2, 7, 4)],
+        )
+        for padding in (0, 2)
+    },
+}
+
+
+def graph(*steps):
+    """An nn.gModule from (layer, inputs) pairs. Input 0 is the graph's own, and the last step gives its output."""
+    data = [{"mapindex": {}}]
+    for module, inputs in steps:
+        data.append({"module": module, "mapindex": [data[index] for index in inputs]})
+    data.append({"mapindex": [data[-1]]})
+    nodes = [torch7.Object("nngraph.Node", {"data": each}) for each in data]
+    return layer("gModule", forwardnodes=nodes, innode=nodes[0], outnode=nodes[-1])
+
+
+def tied_autoencoder():
+    encoder = linear(4, 3)
+    return sequential(encoder, layer("Tanh"), linear(3, 4, weight=encoder.weight.T))
+
+
+def preactivation_block():
+    """Its shortcut carries the input as the in-place ReLU left it."""
+    branch = sequential(layer("ReLU", inplace=True), linear(4, 4, seed=1))
+    return sequential(layer("ConcatTable", linear(4, 4), layer("Identity"), branch), layer("CAddTable", inplace=True))
+
+
+def unpooling():
+    pool = layer("SpatialMaxPooling", kW=2, kH=2, dW=2, dH=2)
+    return sequential(convolution("nn.SpatialConvolution", 2, 2), pool, layer("SpatialMaxUnpooling", pooling=pool))

@@ -125,9 +125,9 @@ def _value(name: str, words: Sequence[str]) -> Any:
         return True
     if len(words) != 1:
         raise UsageError(f"The option -{name} takes one value, and has {len(words)}. Quote a value that holds spaces.")
-    if isinstance(default, bool) and words[0] not in _BOOLEANS:
+    if isinstance(default, bool) and words[0].lower() not in _BOOLEANS:
         raise UsageError(f"The option -{name} cannot be {words[0]!r}. Use true, false, 1 or 0.")
-    return _BOOLEANS[words[0]] if isinstance(default, bool) else words[0]
+    return _BOOLEANS[words[0].lower()] if isinstance(default, bool) else words[0]
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -144,17 +144,25 @@ def _read_config(path: Path) -> dict[str, Any]:
             try:
                 if not equals or "\0" in line:
                     raise UsageError("It is badly formatted. Write `name = value`, or start a comment with #.")
-                options[name] = _value(name, [value])
+                options[name] = _value(name, [_unquoted(value)])
             except UsageError as error:
                 raise UsageError(f"{path}, line {number}: {error}") from None
     return options
+
+
+def _unquoted(value: str) -> str:
+    """A config file's value, without quotes or a comment after it."""
+    quoted = re.fullmatch(r"""(["'])(.*?)\1(\s+#.*)?""", value)
+    return quoted[2] if quoted else re.sub(r"(^|\s+)#.*", "", value)
 
 
 def _write_config(path: Path, options: dict[str, Any]) -> None:
     def text(value: Any) -> str:
         if isinstance(value, list):
             return " ".join(map(str, value))
-        return str(value).lower() if isinstance(value, bool) else value
+        if isinstance(value, bool):
+            return str(value).lower()
+        return value if _unquoted(value.strip()) == value else f'"{value}"'
 
     with atomic_file(path) as out:
         out.writelines(f"{name} = {text(value)}\n".encode(errors="surrogateescape") for name, value in options.items())

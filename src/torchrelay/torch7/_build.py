@@ -1,6 +1,5 @@
 """Builds a PyTorch module from a Torch7 network."""
 
-import os
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import nn
 from torchrelay._errors import TorchrelayError
 from torchrelay._text import listed
 from torchrelay.formats import limits
+from torchrelay.formats.source import StrPath, as_path
 from torchrelay.formats.torch7.reader import Document, load_document
 from torchrelay.formats.torch7.values import Array, Object, entries
 from torchrelay.torch7._converters import find_converter, is_registered
@@ -20,10 +20,10 @@ from torchrelay.torch7._lua_layer import Fields, LuaLayer
 from torchrelay.torch7._overwrites import find_overwrites
 from torchrelay.weights.torch7.network import Network, find_networks
 from torchrelay.weights.torch7.sharing import identity
-from torchrelay.weights.torch7.structure import LayerError, after_linear, is_layer
+from torchrelay.weights.torch7.structure import LayerError, is_layer, matrix_takers
 
 
-def load_module(path: str | os.PathLike[str], key: str | None = None) -> nn.Module:
+def load_module(path: StrPath, key: str | None = None) -> nn.Module:
     """A Torch7 network as a trainable `torch.nn.Module`, in float32 and in eval mode.
 
     It takes one argument, as in Torch7: a tensor, or a list for a Lua table. Indices in the input count from 1.
@@ -34,9 +34,9 @@ def load_module(path: str | os.PathLike[str], key: str | None = None) -> nn.Modu
         (log_probabilities,) = generator(torch.randn(8, 500))
     """
     document = load_document(path)
-    network = Network(document.name, *_choose(document, key or ""))
+    network = Network(document.name, *_choose(document, "" if key is None else str(key)))
     sizes = {identity(array): array.nbytes for layer in network.layers for array in network.tensors(layer).values()}
-    limits.check_expansion(document.name, os.path.getsize(path), sum(sizes.values()))
+    limits.check_expansion(document.name, as_path(path).stat().st_size, sum(sizes.values()))
     try:
         return Builder(network).build().eval()
     except RecursionError:
@@ -79,6 +79,9 @@ class Builder:
     def __init__(self, network: Network) -> None:
         self.network = network
         self.unpooled = {id(layer.fields.get("pooling")) for layer in network.layers}
+        self.matrix_takers = matrix_takers(
+            (layer, [child.layer for child in network.children(layer)]) for layer in network.layers
+        )
         self._modules: dict[int, nn.Module] = {}
         self._tensors: dict[Hashable, tuple[Array, Any]] = {}
         self._overwrites = find_overwrites(network)
@@ -134,15 +137,6 @@ class Builder:
             dtype = np.float32 if array.dtype.kind == "f" else array.dtype
             self._tensors[key] = array, torch.from_numpy(np.array(array, dtype, order="C"))
         return self._tensors[key][1]
-
-    def has_matrix_input(self, layer: Object) -> bool:
-        """Whether, wherever `layer` is used, it can only get a vector or a matrix."""
-        uses = matrix_uses = 0
-        for parent in self.network.layers:
-            inside = [child.layer for child in self.network.children(parent)]
-            uses += inside.count(layer)
-            matrix_uses += after_linear(inside).count(layer) if parent.class_name == "nn.Sequential" else 0
-        return 0 < matrix_uses == uses
 
     def _tied(self, layer: Object, module: nn.Module) -> nn.Module:
         own = dict(module.named_parameters(recurse=False))

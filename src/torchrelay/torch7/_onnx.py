@@ -1,6 +1,7 @@
 """Exports a network to ONNX, and checks the result with onnxruntime."""
 
 import contextlib
+import copy
 import io
 import logging
 import warnings
@@ -79,7 +80,7 @@ def _export(name: str, network: nn.Module, inputs: list[Tensor], axis: int | Non
     try:
         with _silence():
             program: Any = torch.onnx.export(
-                FlatSignature(network).eval(),
+                FlatSignature(_exportable(network)).eval(),
                 tuple(inputs),
                 input_names=_names("input", len(inputs)),
                 output_names=_names("output", len(run(network, inputs))),
@@ -93,6 +94,12 @@ def _export(name: str, network: nn.Module, inputs: list[Tensor], axis: int | Non
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
     return program.model_proto.SerializeToString()
+
+
+def _exportable(network: nn.Module) -> nn.Module:
+    """ONNX has no RReLU, which in eval mode is a LeakyReLU."""
+    slopes = {id(each): (each.lower + each.upper) / 2 for each in network.modules() if isinstance(each, nn.RReLU)}
+    return copy.deepcopy(network, {key: nn.LeakyReLU(slope) for key, slope in slopes.items()}) if slopes else network
 
 
 def _names(stem: str, count: int) -> list[str]:

@@ -113,7 +113,8 @@ class _Run:
             for child in inside:
                 value = self.apply(child, value)
             return value
-        if name in _VIEWS:
+        # A Copy between equal types replaces its method by one that copies nothing.
+        if name in _VIEWS or (name == "nn.Copy" and "updateOutput" in layer.fields):
             return self._viewed(layer, value)
         if name == "nn.gModule":
             return self._graph(layer, inside, value)

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from torchrelay.formats import storage as stored
-from torchrelay.formats.torch7.values import ELEMENTS, Storage
+from torchrelay.formats.torch7.values import ELEMENTS, NUMBER, STRING, Storage
 
 _INT, _DOUBLE = struct.Struct("<i").unpack, struct.Struct("<d").unpack
+_TAG_AND_INT, _DOUBLE_AT = struct.Struct("<ii").unpack_from, struct.Struct("<d").unpack_from
+_EXACT = 2.0**53
 _TEXT_BLOCK = 1 << 20
 _LONGEST_NUMBER = 400  # characters
 
@@ -20,6 +22,19 @@ class Malformed(Exception):
 
 class Truncated(Malformed):
     pass
+
+
+def python_number(number: float) -> int | float:
+    if number.is_integer() and -_EXACT <= number <= _EXACT and (number or str(number) != "-0.0"):
+        return int(number)
+    return number
+
+
+def python_string(text: bytes) -> str | bytes:
+    try:
+        return text.decode()
+    except UnicodeDecodeError:
+        return text
 
 
 class BinaryDecoder:
@@ -36,6 +51,26 @@ class BinaryDecoder:
 
     def number(self) -> float:
         return _DOUBLE(self._read(8))[0]
+
+    def scalars(self, limit: int) -> list[Any]:
+        """Up to `limit` numbers and strings that come next and are already buffered: a short cut for large tables."""
+        data, at = self.stream.peek(), 0
+        found: list[Any] = []
+        last_start = len(data) - 12
+        for _ in range(limit):
+            if at > last_start:
+                break
+            tag, length = _TAG_AND_INT(data, at)
+            if tag == NUMBER:
+                found.append(python_number(_DOUBLE_AT(data, at + 4)[0]))
+                at += 12
+            elif tag == STRING and 0 <= length <= last_start - at:
+                at += 8 + length
+                found.append(python_string(data[at - length : at]))
+            else:
+                break
+        self._read(at)
+        return found
 
     def longs(self, count: int) -> tuple[int, ...]:
         return struct.unpack(f"<{count}{'q' if self.long_size == 8 else 'i'}", self._read(count * self.long_size))
@@ -85,6 +120,9 @@ class AsciiDecoder(BinaryDecoder):
 
     def number(self) -> float:
         return self._parse(float, self._line(_LONGEST_NUMBER))
+
+    def scalars(self, limit: int) -> list[Any]:
+        return []
 
     def longs(self, count: int) -> tuple[int, ...]:
         words = self._line(count * _LONGEST_NUMBER).split() if count else []

@@ -3,11 +3,9 @@
 import contextlib
 import io
 import mmap
-import os
 import struct
 from collections.abc import Generator
 from dataclasses import dataclass
-from pathlib import Path
 from types import GeneratorType
 from typing import Any
 
@@ -16,12 +14,21 @@ import numpy as np
 from torchrelay._errors import TorchrelayError
 from torchrelay.formats import limits
 from torchrelay.formats import storage as stored
+from torchrelay.formats.source import StrPath, as_path
 from torchrelay.formats.torch7 import matches
 from torchrelay.formats.torch7 import values as lua
-from torchrelay.formats.torch7.decoding import AsciiDecoder, BinaryDecoder, Malformed, Truncated
+from torchrelay.formats.torch7.decoding import (
+    AsciiDecoder,
+    BinaryDecoder,
+    Malformed,
+    Truncated,
+    python_number,
+    python_string,
+)
 
 _SMALL_FILE = 1 << 18  # is read whole: each mapping holds a file descriptor, and data sets have thousands of files
-_EXACT = 2.0**53
+_SCALARS, _PLAIN_KEYS, _POSITIONS = {str, int, float}, {str, int}, {int}
+_INDEXED = {lua.TABLE, lua.OBJECT, lua.OLD_FUNCTION, lua.FUNCTION}
 _UNHASHABLE = (list, dict, np.ndarray)
 
 # A container being read. It yields the reader of a nested container, and is sent that container.
@@ -43,7 +50,7 @@ class _UnknownBody(Malformed):
     pass
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: StrPath) -> Any:
     """Read the value in a Torch7 file, in any mode and from any machine. No Lua code is run.
 
     A table is a list if its keys are 1..n and otherwise a dict. A tensor is a NumPy array that maps the file; changing
@@ -56,9 +63,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     return load_document(path).value
 
 
-def load_document(path: str | os.PathLike[str]) -> Document:
+def load_document(path: StrPath) -> Document:
     with stored.Files() as files:
-        return parse(files.open(Path(path)))
+        return parse(files.open(as_path(path)))
 
 
 def parse(file: stored.Bytes) -> Document:
@@ -71,13 +78,22 @@ def parse(file: stored.Bytes) -> Document:
     # Nothing records the size of a long, or that a class writes two values. Only the right guess ends with the file.
     for guess_subclasses in (False, True):
         for long_size in long_sizes:
-            parser = _Parser(decoder(file, stored.stream(file), memory, long_size), guess_subclasses)
+            parser = _Parser(decoder(file, _stream(file), memory, long_size), guess_subclasses)
             with contextlib.suppress(Malformed):
                 return Document(file.name, parser.run(), decoder.mode, long_size, sorted(parser.classes))
             failures.append(parser)
         if not any(parser.saw_gpu_list for parser in failures):
             break
     raise max(failures, key=lambda parser: parser.records).error()
+
+
+def _stream(file: stored.Bytes) -> io.BufferedReader:
+    """Records are a few bytes each, and small reads are much faster on a real file than on one written in Python."""
+    if not isinstance(file, stored.File):
+        return stored.stream(file)
+    raw = io.FileIO(file.handle.fileno(), closefd=False)
+    raw.seek(0)
+    return io.BufferedReader(raw)
 
 
 def _memory(file: stored.Bytes) -> Any:
@@ -105,6 +121,25 @@ def is_data_parallel(class_name: str) -> bool:
     return "DataParallel" in class_name and class_name.rpartition(".")[2] not in ("Basic", "Threads")
 
 
+def _fill(table: dict[Any, Any], content: list[Any]) -> set[type]:
+    """Put keys and values, which `content` has in turn, into `table`. Returns the keys' types."""
+    keys, pairs = content[::2], iter(content)
+    types = set(map(type, keys))
+    if not types <= _PLAIN_KEYS:
+        if any(key is None or (type(key) is float and key != key) for key in keys):
+            raise Malformed("a table has nil or NaN as a key")
+        numbers = {key for key in keys if type(key) in (int, float)}
+        keys = content[::2] = [
+            lua.Key(key) if isinstance(key, _UNHASHABLE) or (type(key) is bool and key in numbers) else key
+            for key in keys
+        ]
+    for key in pairs:
+        table[key] = next(pairs)
+    if len(table) != len(keys):
+        raise Malformed("a table has the same key twice")
+    return types
+
+
 class _Parser:
     """One attempt at a file. Containers are read by generators, so that depth costs no Python stack."""
 
@@ -124,7 +159,7 @@ class _Parser:
             self.decoder.finish()
         except (Malformed, struct.error) as error:
             cause = error if isinstance(error, Malformed) else Truncated("the file ends inside a record")
-            self._failure = cause, self.decoder.stream.seek(0, io.SEEK_CUR)
+            self._failure = cause, self.decoder.stream.tell()
             self._known.clear()
             raise cause from None
         if self._became_lists:
@@ -161,26 +196,17 @@ class _Parser:
         decoder = self.decoder
         tag = decoder.integer()
         if tag == lua.NUMBER:
-            number = decoder.number()
-            if number.is_integer() and -_EXACT <= number <= _EXACT and (number or str(number) != "-0.0"):
-                return int(number)
-            return number
+            return python_number(decoder.number())
         if tag == lua.STRING:
-            text = decoder.text()
-            try:
-                return text.decode()
-            except UnicodeDecodeError:
-                return text
+            return python_string(decoder.text())
         if tag == lua.BOOLEAN:
             return decoder.integer() == 1
-        if tag == lua.NIL:
-            return None
-        return self._referable(tag)
+        return None if tag == lua.NIL else self._referable(tag)
 
     def _referable(self, tag: int) -> Any:
-        if tag == lua.OLDEST_FUNCTION:
-            return self._function(tag, None)
-        if tag not in (lua.TABLE, lua.OBJECT, lua.OLD_FUNCTION, lua.FUNCTION):
+        if tag not in _INDEXED:
+            if tag == lua.OLDEST_FUNCTION:
+                return self._function(tag, None)
             raise Malformed(f"{tag} is not the tag of any Lua value")
         index = self.decoder.integer()
         if index in self._known:
@@ -190,42 +216,39 @@ class _Parser:
             return self._table(index)
         return self._object(index) if tag == lua.OBJECT else self._function(tag, index)
 
-    def _table(self, index: int) -> Nested:
+    def _table(self, index: int) -> Any:
         table: dict[Any, Any] = {}
         self._known[index] = table
-        count = self.decoder.integer()
-        yield self._pairs(table, count)
-        if not (1 in table and count in table and all(type(key) is int and 0 < key <= count for key in table)):
+        length = 2 * self.decoder.integer()
+        content = self.decoder.scalars(length)
+        if len(content) == length:
+            return self._finish_table(index, table, content)
+        return self._rest_of_table(index, table, content, length)
+
+    def _rest_of_table(self, index: int, table: dict[Any, Any], content: list[Any], length: int) -> Nested:
+        yield from self._extend(content, length)
+        return self._finish_table(index, table, content)
+
+    def _finish_table(self, index: int, table: dict[Any, Any], content: list[Any]) -> Any:
+        if _fill(table, content) != _POSITIONS or min(table) != 1 or max(table) != len(table):
             return table
-        as_list = self._known[index] = [table[position] for position in range(1, count + 1)]
+        as_list = self._known[index] = list(map(table.__getitem__, range(1, len(table) + 1)))
         if index in self._referenced:  # by its own content, before it was known to be a list
             self._became_lists.append((table, as_list))
         return as_list
 
-    def _pairs(self, table: dict[Any, Any], count: int) -> Nested:
-        if count < 0:
+    def _extend(self, values: list[Any], length: int) -> Nested:
+        """Read values until there are `length` of them."""
+        if length < 0:
             raise Malformed("a table has a negative length")
-        read = self._value
-        booleans: dict[bool, Any] = {}
-        for _ in range(count):
-            key = read()
-            if type(key) is GeneratorType:
-                key = yield key
-            value = read()
+        while len(values) < length:
+            value = self._value()
             if type(value) is GeneratorType:
                 value = yield value
-            if type(key) is str or type(key) is int:
-                table[key] = value
-            elif type(key) is bool:
-                booleans[key] = value
-            elif key is None or (type(key) is float and key != key):
-                raise Malformed("a table has nil or NaN as a key")
-            else:
-                table[lua.Key(key) if isinstance(key, _UNHASHABLE) else key] = value
-        for key, value in booleans.items():
-            table[lua.Key(key) if key in table else key] = value
-        if len(table) != count:
-            raise Malformed("a table has the same key twice")
+            values.append(value)
+            if not len(values) % 2 and type(value) in _SCALARS:  # one entry of scalars is seldom alone
+                values += self.decoder.scalars(length - len(values))
+        return values
 
     def _function(self, tag: int, index: int | None) -> Nested:
         function = lua.Function(self.decoder.text(), None, tag)
@@ -302,13 +325,11 @@ class _Parser:
         if name == "tds.AtomicCounter":
             self._known[index] = lua.TdsCounter(count)
         elif name == "tds.Vec":
-            self.decoder.expect(count, "a tds.Vec")
-            vector = self._known[index] = lua.TdsVec()
-            for _ in range(count):
-                vector.append((yield self._value()))
+            self._known[index] = lua.TdsVec()
+            yield from self._extend(self._known[index], count)
         else:
             self._known[index] = lua.TdsHash()
-            yield self._pairs(self._known[index], count)
+            _fill(self._known[index], (yield from self._extend([], 2 * count)))
         return self._known[index]
 
     def _instance(self, index: int, instance: lua.Object) -> Nested:

@@ -1,10 +1,8 @@
 """Turns values into the bytes of a `.t7` file."""
 
-import os
 import struct
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -12,13 +10,14 @@ import numpy as np
 from torchrelay._atomic import atomic_file
 from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay.formats import storage as stored
+from torchrelay.formats.source import StrPath, as_path
 from torchrelay.formats.torch7 import values as lua
 
 _ELEMENT_NAMES = {dtype: name for name, dtype in lua.ELEMENTS.items()}
 _INT, _DOUBLE = struct.Struct("<i").pack, struct.Struct("<d").pack
 
 
-def save(path: str | os.PathLike[str], value: Any, *, mode: str = "binary", long_size: int = 8) -> None:
+def save(path: StrPath, value: Any, *, mode: str = "binary", long_size: int = 8) -> None:
     """Write `value` for Torch7's `torch.load`. The file appears whole or not at all.
 
     `mode` is "binary" or "ascii". `long_size` is 4 for Torch7 on Windows and on 32-bit systems.
@@ -28,7 +27,7 @@ def save(path: str | os.PathLike[str], value: Any, *, mode: str = "binary", long
     """
     if mode not in ("binary", "ascii") or long_size not in (4, 8):
         raise UsageError(f"mode must be 'binary' or 'ascii' and long_size 4 or 8, not {mode!r} and {long_size!r}.")
-    with atomic_file(Path(path)) as out:
+    with atomic_file(as_path(path)) as out:
         (AsciiWriter if mode == "ascii" else Writer)(out, long_size).write(value)
 
 

@@ -20,7 +20,7 @@ def _hard_tanh(lua: Fields) -> nn.Module:
 
 
 def _softmax(lua: Fields, *, log: bool = False, whole_sample: bool = False) -> nn.Module:
-    if lua.builder.has_matrix_input(lua.layer):
+    if id(lua.layer) in lua.builder.matrix_takers:
         return nn.LogSoftmax(dim=-1) if log else nn.Softmax(dim=-1)
     return layers.Softmax(log=log, whole_sample=whole_sample)
 

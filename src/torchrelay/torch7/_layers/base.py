@@ -1,6 +1,7 @@
 """What several families of layers share."""
 
 from dataclasses import dataclass, fields
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -15,6 +16,12 @@ class Layer(nn.Module):
     def extra_repr(self) -> str:
         settings = [(field, getattr(self, field.name)) for field in fields(self)]
         return ", ".join(f"{field.name}={value!r}" for field, value in settings if value != field.default)
+
+
+def as_table(inputs: Any) -> Any:
+    if isinstance(inputs, Tensor):  # its rows would pass for the elements
+        raise TypeError("This layer takes a list of tensors, and got one tensor. Pass [first, second].")
+    return inputs
 
 
 def batch_dim(x: Tensor, dim: int, sample_rank: int | None) -> int:

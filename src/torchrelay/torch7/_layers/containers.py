@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from torchrelay.torch7._layers.base import as_table
+
 
 class Container(nn.ModuleList):
     """Children that can be indexed like those of a Sequential."""
@@ -59,14 +61,14 @@ class ParallelTable(Container):
     """Gives each child its own element of a list."""
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
-        return [layer(inputs[index]) for index, layer in enumerate(self)]
+        return [layer(as_table(inputs)[index]) for index, layer in enumerate(self)]
 
 
 class MapTable(Container):
     """Gives every element of a list to the first child, unless the element has a child of its own."""
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
-        return [self[index if index < len(self) else 0](x) for index, x in enumerate(inputs)]
+        return [self[index if index < len(self) else 0](x) for index, x in enumerate(as_table(inputs))]
 
 
 class Parallel(Container):
@@ -131,9 +133,7 @@ class Graph(Container):
             inputs = [results[source] for source in node.inputs] or [x]
             value = inputs[0] if len(inputs) == 1 else inputs
             if node.select is not None:
-                if isinstance(value, Tensor):  # indexing would give a row, and a wrong result in silence
-                    raise TypeError("This graph takes a list of tensors, and got one tensor. Pass [first, second].")
-                value = value[node.select]
+                value = as_table(value)[node.select]
             elif node.child is not None:
                 value = self[node.child](value)
             results[index] = value

@@ -7,13 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchrelay.torch7._layers.base import Layer, batch_dim
-
-
-def _listed(inputs: Any) -> Any:
-    if isinstance(inputs, Tensor):  # its rows would pass for the elements
-        raise TypeError("This layer takes a list of tensors, and got one tensor. Pass [first, second].")
-    return inputs
+from torchrelay.torch7._layers.base import Layer, as_table, batch_dim
 
 
 @dataclass(eq=False, repr=False)
@@ -22,7 +16,7 @@ class JoinTable(Layer):
     sample_rank: int | None = None
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(_listed(inputs)), batch_dim(inputs[0], self.dim, self.sample_rank))
+        return torch.cat(list(as_table(inputs)), batch_dim(inputs[0], self.dim, self.sample_rank))
 
 
 @dataclass(eq=False, repr=False)
@@ -34,7 +28,7 @@ class JoinReplicateTable(Layer):
     sample_rank: int | None = None
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        along = batch_dim(_listed(inputs)[0], self.expand_dim, self.sample_rank)
+        along = batch_dim(as_table(inputs)[0], self.expand_dim, self.sample_rank)
         sizes = [-1] * inputs[0].dim()
         sizes[along] = max(x.shape[along] for x in inputs)
         return torch.cat([x.expand(sizes) for x in inputs], batch_dim(inputs[0], self.dim, self.sample_rank))
@@ -57,7 +51,7 @@ class SelectTable(Layer):
     index: int | str
 
     def forward(self, inputs: Any) -> Any:
-        return _listed(inputs)[self.index]
+        return as_table(inputs)[self.index]
 
 
 @dataclass(eq=False, repr=False)
@@ -66,7 +60,7 @@ class NarrowTable(Layer):
     length: int
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
-        return list(_listed(inputs)[self.start : self.start + self.length])
+        return list(as_table(inputs)[self.start : self.start + self.length])
 
 
 class FlattenTable(nn.Module):
@@ -83,7 +77,7 @@ class Combine(Layer):
     operation: str
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        result, *others = _listed(inputs)
+        result, *others = as_table(inputs)
         for other in others[:1] if self.operation in ("sub", "div") else others:
             other = other.reshape(result.shape)
             if self.operation in ("max", "min"):
@@ -100,13 +94,13 @@ class MatMul(Layer):
     transpose_second: bool = False
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        first, second = _listed(inputs)
+        first, second = as_table(inputs)
         first = first.transpose(-1, -2) if self.transpose_first else first
         return first @ (second.transpose(-1, -2) if self.transpose_second else second)
 
 
 def _rows(inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    first, second = _listed(inputs)
+    first, second = as_table(inputs)
     first = first[None] if first.dim() == 1 else first
     return first, second.reshape(first.shape)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from torchrelay.torch7._layers.base import Layer, channel_dim
+from torchrelay.torch7._layers.base import Layer, as_table, channel_dim
 from torchrelay.torch7._layers.containers import Container
 
 
@@ -16,7 +16,7 @@ class Bilinear(nn.Bilinear):
     """Takes its two inputs as a list."""
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:  # type: ignore[override]
-        return super().forward(*inputs)
+        return super().forward(*as_table(inputs))
 
 
 class TemporalConvolution(nn.Conv1d):

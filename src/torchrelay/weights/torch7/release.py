@@ -13,7 +13,7 @@ from torchrelay.formats.torch7.reader import Document
 from torchrelay.weights.torch7.cudnn import without_cudnn
 from torchrelay.weights.torch7.network import Network, find_networks
 from torchrelay.weights.torch7.scratch import Clearer
-from torchrelay.weights.torch7.structure import LayerError, after_linear, is_layer, is_wrapper, unwrapped
+from torchrelay.weights.torch7.structure import LayerError, is_layer, is_wrapper, matrix_takers, unwrapped
 
 _TYPE_NAME = re.compile(r"(torch\.\w+?)(Tensor|Storage)")
 
@@ -26,13 +26,15 @@ def strip(document: Document) -> list[str]:
         notes.append("Removed the training state in 'info'.")
     if wrappers := _unwrap(document):
         notes.append(f"Kept one replica of {counted(wrappers, 'data-parallel wrapper')}.")
-    clearer, functions = Clearer(), 0
+    clearer, layers, functions = Clearer(), 0, 0
     for value in lua.walk(document.value):
         if is_layer(value):
             clearer.clear(value)
+            layers += 1
         elif isinstance(value, dict | list):
             functions += _drop_functions(value)
-    notes.append("Emptied gradients and scratch buffers.")
+    if layers:
+        notes.append(f"Emptied the gradients and scratch buffers of {counted(layers, 'layer')}.")
     if functions:
         notes.append(f"Removed {counted(functions, 'function')}.")
     if replaced := _replace_cudnn(document):
@@ -82,17 +84,11 @@ def _replace_cudnn(document: Document) -> int:
     layers = [value for value in objects if value.class_name.startswith("cudnn.")]
     if not layers:
         return 0
-    uses: Counter[int] = Counter()
-    matrix_uses: Counter[int] = Counter()
-    for container in objects:
-        inside = [item for item in lua.sequence(container.fields.get("modules")) if isinstance(item, lua.Object)]
-        uses.update(map(id, inside))
-        if container.class_name == "nn.Sequential":
-            matrix_uses.update(map(id, after_linear(inside)))
+    takers = matrix_takers((each, lua.sequence(each.fields.get("modules"))) for each in objects)
     replacements, failures = {}, {}
     for layer in layers:
         try:
-            replacements[id(layer)] = without_cudnn(layer, matrix_input=0 < matrix_uses[id(layer)] == uses[id(layer)])
+            replacements[id(layer)] = without_cudnn(layer, matrix_input=id(layer) in takers)
         except LayerError as error:
             failures[id(layer)] = layer.class_name, str(error)
     for container in objects:

@@ -108,6 +108,9 @@ def _finish(layer: Object, name: str) -> None:
         fields["gradV"] = np.zeros(fields["v"].shape, np.float32)
     elif name == "nn.SpatialSubtractiveNormalization":
         fields["coef"] = np.zeros((1, 1, 1), np.float32)
+    elif name == "nn.SpatialConvolutionMM" and "dW" not in fields:
+        # It dates from before strides, and today's nn cannot run it without them.
+        fields.update(dW=1, dH=1, padW=fields.get("padW", 0), padH=fields.get("padH", 0))
     elif name == "nn.Linear" and "fullWeight" in fields:
         fields.update(weight=fields.pop("fullWeight"), bias=fields.pop("fullBias", None), rowIndices=None)
     elif name == "onmt.SentenceNLLCriterion":

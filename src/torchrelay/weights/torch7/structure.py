@@ -1,6 +1,7 @@
 """Which objects are layers, and what their children are called in PyTorch."""
 
 import re
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -99,9 +100,14 @@ def children(layer: Object) -> list[Child]:
     return result
 
 
-def after_linear(layers: list[Object]) -> list[Object]:
-    """Those layers of a Sequential whose input can only be a vector or a matrix."""
-    return [layer for before, layer in pairwise(layers) if before.class_name == "nn.Linear"]
+def matrix_takers(parents: Iterable[tuple[Object, list[Any]]]) -> set[int]:
+    """The ids of the children that always follow a Linear, and so get only vectors and matrices."""
+    always: dict[int, bool] = {}
+    for parent, inside in parents:
+        for before, layer in pairwise([None, *inside]):
+            follows = parent.class_name == "nn.Sequential" and getattr(before, "class_name", None) == "nn.Linear"
+            always[id(layer)] = follows and always.get(id(layer), True)
+    return {layer for layer, holds in always.items() if holds}
 
 
 def graph_steps(graph: Object) -> list[Step]:

@@ -1,0 +1,68 @@
+"""Reading and releasing Torch7 files.
+
+The peer is the `torchfile` package. The model has 400 MB of float weights in 100 layers. Loading it is timed together
+with summing every weight, because a mapped file costs nothing until it is read. The tables map 200,000 words to their
+numbers, the numbers to the words, and the numbers to records of two fields. Files are in the page cache.
+
+The release runs in a new process, on that model as a GPU would have saved it, with gradients as large again. Its peak
+resident memory is set against `torchfile` merely loading the same file, since no other tool can release it without a
+GPU.
+"""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torchfile
+
+from benchmarks.harness import Row, in_turn, run_python, timed
+from torchrelay import torch7
+
+_RELEASE = "import sys; from torchrelay.cli import main; main(['release', sys.argv[1], '--force'])"
+_PEER = "import sys, torchfile; torchfile.load(sys.argv[1])"
+
+
+def _model(*, from_gpu):
+    block = np.random.default_rng(0).standard_normal((1000, 1000), np.float32)
+
+    def tensor(values):
+        storage = torch7.Storage(values.size, np.float32)
+        storage[:], storage.cuda = values.reshape(-1), from_gpu
+        return np.ndarray(values.shape, np.float32, storage)
+
+    def linear():
+        fields = {"weight": tensor(block), "bias": tensor(block[0])}
+        return torch7.Object("nn.Linear", fields | ({"gradWeight": tensor(block)} if from_gpu else {}))
+
+    return torch7.Object("nn.Sequential", {"modules": [linear() for _ in range(100)]})
+
+
+def _read_weights(load, path):
+    return sum(layer.weight.sum() + layer.bias.sum() for layer in load(path).modules)
+
+
+def _row(case, read, path):
+    times = in_turn(
+        {"ours": timed(lambda: read(torch7.load, path)), "peer": timed(lambda: read(torchfile.load, path))}, 7
+    )
+    return Row(case, times["ours"], "torchfile", times["peer"])
+
+
+def rows():
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder) / "file.t7")
+        torch7.save(path, _model(from_gpu=False))
+        yield _row("load a 400 MB model and read every weight", _read_weights, path)
+
+        words = [f"word{number}" for number in range(200_000)]
+        for name, table in {
+            "by word": {word: at for at, word in enumerate(words, 1)},
+            "by number": words,
+            "each a small table": [{"word": word, "count": at} for at, word in enumerate(words)],
+        }.items():
+            torch7.save(path, table)
+            yield _row(f"load a table of 200,000 entries, {name}", lambda load, path: load(path), path)
+
+        torch7.save(path, _model(from_gpu=True))
+        peaks = in_turn({"ours": lambda: run_python(_RELEASE, path)[1], "peer": lambda: run_python(_PEER, path)[1]}, 3)
+        yield Row("release a 400 MB model: peak memory", peaks["ours"], "torchfile.load", peaks["peer"], unit="B")
