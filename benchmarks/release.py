@@ -4,7 +4,8 @@ Every contender is a new process, timed with its start-up, and reads its source 
 `torch.load(mmap=True, weights_only=True)` followed by `safetensors.torch.save_file`, which does not sync its output;
 ours verifies checksums and syncs. The limit is a plain copy and sync of as many bytes as the weights have, also in a
 new Python process. An Adam checkpoint is a third weights and two thirds optimizer state. Memory is the process's peak
-resident size. `inspect` is set against `import torch` alone.
+resident size. For shards the peer uses `load_file`, and for a distributed checkpoint it runs `dcp_to_torch_save` first.
+`inspect` is set against `import torch` alone.
 """
 
 import functools
@@ -34,8 +35,10 @@ from safetensors.torch import load_file, save_file
 source, output, dtype = Path(sys.argv[1]), sys.argv[2], sys.argv[3:]
 if (source / ".metadata").exists():
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-    dcp_to_torch_save(source, output)
-    state = torch.load(output, weights_only=True)["model"]
+    joined = source.with_suffix(".pt")
+    dcp_to_torch_save(source, joined)
+    state = torch.load(joined, mmap=True, weights_only=True)["model"]
+    joined.unlink()
 elif source.is_dir():
     state = {name: t for shard in sorted(source.iterdir()) for name, t in load_file(shard).items()}
 else:

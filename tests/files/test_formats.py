@@ -95,8 +95,8 @@ def test_random_views_in_small_pieces(tmp_path, tiny_buffers, tensors):
 
 
 def test_large_views(tmp_path):
-    base = torch.randn(1500, 3000)
-    state = {"t.weight": base.T, "column.weight": base[:, 7], "blocks.weight": base.view(30, 50, 3000).permute(2, 0, 1)}
+    base = torch.randn(3600, 3000)
+    state = {"t.weight": base.T, "column.weight": base[:, 7], "blocks.weight": base.view(72, 50, 3000).permute(2, 0, 1)}
     assert_same(released(saved(state, tmp_path / "large.pt")), state)
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 
-_BLOCK_BYTES = 16 << 20  # rearranging costs a pass over the source's rows for each block, so blocks are large
+_BLOCK_BYTES = 40 << 20  # rearranging costs a pass over the source's rows for each block, so blocks are large
 _WINDOW_BYTES = 1 << 20  # of the source, held while its elements are picked out
 _GAP_BYTES = 8 << 10  # reading this much in vain costs about as much as one more system call
 
