@@ -16,6 +16,7 @@ from tests.torch7.helpers import (
     graph,
     layer,
     linear,
+    longs,
     module_of,
     preactivation_block,
     random,
@@ -98,6 +99,13 @@ def test_an_in_place_layer_in_a_graph_reaches_through_views_only(between, seen, 
     y = module_of(tmp_path, graph(*steps))(X.clone().requires_grad_())
     y.sum().backward()
     torch.testing.assert_close(y, torch.zeros_like(X) if seen else X.tanh().clamp(max=0))
+
+
+def test_an_in_place_layer_that_is_used_twice_spares_the_input(tmp_path):
+    relu, x = layer("ReLU", inplace=True), X.clone()
+    module = module_of(tmp_path, sequential(relu, linear(4, 4), layer("ConcatTable", layer("Identity"), relu)))
+    first, second = module(x)
+    assert torch.equal(first, second) and torch.equal(x, X)
 
 
 def test_a_long_graph_needs_no_recursion(tmp_path):
@@ -188,6 +196,13 @@ def test_it_trains_on_replicas_and_resumes(tmp_path):
     resumed = torch7.load_module(tmp_path / "model.t7").double()
     tr.load(tmp_path / "run.safetensors", model=resumed)
     torch.testing.assert_close(resumed.eval()(inputs), copy.deepcopy(alone).eval()(inputs))
+
+
+def test_a_shard_of_one_row_stays_a_batch(tmp_path):
+    module = module_of(tmp_path, sequential(layer("View", size=longs(4)), linear(4, 2)))
+    expected = module(X[:3])
+    assert module(X[:1]).shape == (2,)
+    torch.testing.assert_close(tr.parallelize(module, 2)(X[:3]), expected)
 
 
 def test_the_example_learns_and_releases(root, tmp_path, monkeypatch):

@@ -157,12 +157,20 @@ def test_scratch_is_not_taken_for_weights(tmp_path):
         tr.release(saved(tmp_path, layer("Tanh")), tmp_path / "weights.safetensors")
 
 
-def test_one_of_several_networks_is_selected_by_its_lua_position(tmp_path):
+def test_several_networks_are_released_together_or_by_their_lua_position(tmp_path):
     source = saved(tmp_path, {"nets": [linear(2, 3), linear(4, 5)]})
-    with pytest.raises(TorchrelayError, match=r"'nets\.1' and 'nets\.2'"):
-        tr.release(source, tmp_path / "weights.safetensors")
-    tr.release(source, tmp_path / "weights.safetensors", select="nets.2")
-    assert load_file(tmp_path / "weights.safetensors")["weight"].shape == (5, 4)
+    tr.release(source, tmp_path / "all.safetensors")
+    assert sorted(load_file(tmp_path / "all.safetensors")) == ["1.bias", "1.weight", "2.bias", "2.weight"]
+    tr.release(source, tmp_path / "one.safetensors", select="nets.2")
+    assert load_file(tmp_path / "one.safetensors")["weight"].shape == (5, 4)
+    module = torch.nn.Linear(4, 5)
+    tr.load(source, select="nets.2", model=module)
+    assert torch.equal(module.weight, torch7.load_module(source, "nets.2").weight)
+
+
+def test_a_double_that_overflows_is_reported(tmp_path):
+    report = tr.release(saved(tmp_path, {"limits": np.array([1e300, np.inf, 1])}))
+    assert "1 number became infinite" in str(report)
 
 
 def test_inspect_lists_the_layers_as_plain_text(tmp_path):

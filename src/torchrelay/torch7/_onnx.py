@@ -29,7 +29,7 @@ class Exported(NamedTuple):
 
 
 def export(name: str, network: nn.Module, shapes: Shapes) -> Exported:
-    """The batch is dynamic if the network takes other sizes of its inputs' first dimension, or else of the second."""
+    """The batch is dynamic if the network takes other sizes of it."""
     if sum(tensor.nbytes for tensor in network.parameters()) > _LARGEST_FILE:
         raise TorchrelayError(f"{name} has more weights than fit in one ONNX file (2 GB). Convert it to a folder.")
     if any(getattr(layer, "always", False) is True for layer in network.modules()):
@@ -62,9 +62,7 @@ def export(name: str, network: nn.Module, shapes: Shapes) -> Exported:
 
 def _other_batches(network: nn.Module, shapes: Shapes) -> tuple[int | None, list[list[Tensor]]]:
     """The batch dimension, if there is one, and inputs for two sizes of it."""
-    time_first = any(isinstance(layer, nn.RNNBase) and not layer.batch_first for layer in network.modules())
-    # Only a sequence that goes straight into cudnn's recurrent layers is time x batch x features.
-    axis = 1 if time_first and all(len(shape) == 3 for shape in shapes) else 0
+    axis = _batch_axis(network, shapes)
     if len({shape[axis] for shape in shapes}) > 1:
         return None, []
     try:
@@ -73,6 +71,19 @@ def _other_batches(network: nn.Module, shapes: Shapes) -> tuple[int | None, list
         ]
     except TorchrelayError:
         return None, []
+
+
+def _batch_axis(network: nn.Module, shapes: Shapes) -> int:
+    """0, unless the input's first dimension turns out to be the time of a recurrent layer."""
+    recurrent = next((layer for layer in network.modules() if isinstance(layer, nn.RNNBase)), None)
+    if recurrent is None or min(map(len, shapes)) < 2:
+        return 0
+    lengths: set[int] = set()
+    hook = recurrent.register_forward_pre_hook(lambda _, x: lengths.add(x[0].shape[int(recurrent.batch_first)]))
+    with hook, contextlib.suppress(TorchrelayError):
+        for factor in (1, 2):
+            example_inputs(network, [(factor * shape[0], *shape[1:]) for shape in shapes])
+    return int(len(lengths) > 1)
 
 
 def _export(name: str, network: nn.Module, inputs: list[Tensor], axis: int | None) -> bytes:

@@ -59,8 +59,11 @@ def find_overwrites(network: Network) -> Overwrites:
         run.read(run.apply(network.root, run.new(None)), None)
     except LayerError:  # the layer's converter will report it
         return found
-    for memory in run.memories:
-        if memory.contested:
+    # A layer that must write in one place writes wherever else it is used.
+    rest = run.memories
+    while chosen := [each for each in rest if each.contested or not found.writers.isdisjoint(each.writers)]:
+        rest = list(set(rest).difference(chosen))
+        for memory in chosen:
             found.writers.update(memory.writers)
             found.readers.update(memory.readers)
             if memory.producer is None:

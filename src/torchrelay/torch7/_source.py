@@ -158,7 +158,7 @@ class _Writer:
     def _name(self, kind: type) -> str:
         if getattr(nn, kind.__name__, None) is kind:
             return f"nn.{kind.__name__}"
-        if not kind.__module__.startswith(f"{_layers.__name__}."):
+        if not kind.__module__.startswith("torchrelay.torch7."):
             raise _foreign(f"the class {kind.__qualname__}")
         self.names.add(kind.__name__)
         return kind.__name__

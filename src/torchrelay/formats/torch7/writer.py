@@ -213,17 +213,22 @@ class CpuFloatWriter(Writer):
     def __init__(self, out: BinaryIO, advance: Callable[[int], object]) -> None:
         super().__init__(out)
         self._advance = advance
+        self.overflows = 0  # doubles that were too large for a float
 
     def kind(self, storage: lua.Storage) -> tuple[str, bool]:
         return "Float" if storage.dtype.kind == "f" else super().kind(storage)[0], False
 
     def blocks(self, storage: lua.Storage) -> Iterator[lua.Array]:
-        if storage._origin is None:
-            yield from super().blocks(storage)
-            return
-        for chunk in storage._origin.chunks(0, storage.nbytes):
-            yield np.frombuffer(chunk, storage.dtype)
-            self._advance(len(chunk))
+        for chunk in storage._origin.chunks(0, storage.nbytes) if storage._origin else super().blocks(storage):
+            block = np.frombuffer(chunk, storage.dtype)
+            if block.dtype == np.float64:
+                with np.errstate(over="ignore"):
+                    floats = block.astype(np.float32)
+                if infinite := np.count_nonzero(np.isinf(floats)):
+                    self.overflows += int(infinite - np.count_nonzero(np.isinf(block)))
+                block = floats
+            yield block
+            self._advance(chunk.nbytes)
 
 
 def _double(number: Any) -> float:

@@ -7,6 +7,7 @@ from torch import nn
 from torchrelay.formats.torch7.values import sequence
 from torchrelay.torch7._layers import shapes as layers
 from torchrelay.torch7._lua_layer import Fields
+from torchrelay.torch7._sharded import View
 from torchrelay.weights.torch7.structure import LayerError
 
 
@@ -41,7 +42,7 @@ def _padding(lua: Fields) -> nn.Module:
 
 
 CONVERTERS: dict[str, Callable[[Fields], nn.Module]] = {
-    "nn.View": lambda lua: layers.View(lua.sizes("size"), lua.integer("numInputDims", None)),
+    "nn.View": lambda lua: View(lua.sizes("size"), lua.integer("numInputDims", None)),
     "nn.Reshape": lambda lua: layers.Reshape(lua.sizes("size"), lua.flag("batchMode", None)),
     "nn.Sum": lambda lua: _reduce("mean" if lua.flag("sizeAverage") else "sum", lua),
     "nn.Mean": lambda lua: _reduce("mean" if lua.flag("sizeAverage", True) else "sum", lua),

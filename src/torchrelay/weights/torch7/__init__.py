@@ -1,9 +1,11 @@
 """What `release`, `inspect`, `diff` and `load` need to know of Torch7 networks."""
 
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from pathlib import Path
 
 from torchrelay._atomic import atomic_file
+from torchrelay._text import counted
 from torchrelay.formats.tensor import LazyTensor
 from torchrelay.formats.torch7 import values as lua
 from torchrelay.formats.torch7.lazy import Torch7Contents, lazy_tensor
@@ -16,8 +18,18 @@ from torchrelay.weights.torch7.release import strip
 
 
 def weight_sets(contents: Contents) -> dict[str, dict[str, LazyTensor]]:
-    """For each network's key, its weights under the names that `load_module` gives them."""
-    return {key: _weights(network) for key, network in _networks(_document(contents))}
+    """The weights, under the names that `load_module` gives them, by the key at which they were found.
+
+    Several networks in one file, such as an encoder and a decoder, are parts of one model. So they make one set, in
+    which each name starts with the rest of its network's key.
+    """
+    found = {key: _weights(network) for key, network in _networks(_document(contents))}
+    if len(with_weights := [key for key in found if found[key]]) < 2:
+        return found
+    levels = zip(*(key.split(".")[:-1] for key in with_weights), strict=False)
+    common = ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+    names = ((dotted(key, name), tensor) for key in with_weights for name, tensor in found[key].items())
+    return {common: {name.removeprefix(f"{common}.") if common else name: tensor for name, tensor in names}}
 
 
 def layers(contents: Contents) -> list[str]:
@@ -44,9 +56,12 @@ def write_release(
     storages = {id(lua.storage_of(value)): lua.storage_of(value) for value in lua.walk(document.value)}
     size = sum(each.size * min(each.itemsize, 4) for each in storages.values() if each is not None)
     with atomic_file(output, size=size, force=force) as out:
-        CpuFloatWriter(out, advance).write(document.value)
+        writer = CpuFloatWriter(out, advance)
+        writer.write(document.value)
         for file in contents.files:
             file.check_unchanged()
+    if writer.overflows:
+        notes.append(f"Too large for a float, {counted(writer.overflows, 'number')} became infinite.")
     return weights, notes
 
 

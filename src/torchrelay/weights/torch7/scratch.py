@@ -101,7 +101,9 @@ def _finish(layer: Object, name: str) -> None:
         if isinstance(data := getattr(node, "data", None), dict):
             for key in ("input", "gradOutput", "gradOutputBuffer", "gradInput"):
                 data.pop(key, None)
-    if name == "nn.MapTable" and fields.get("shared", True):  # clones that share nothing have weights of their own
+    if (
+        name == "nn.MapTable" and fields.get("shared") is not False
+    ):  # clones that share nothing have weights of their own
         fields["modules"] = sequence(fields.get("modules"))[:1]
     elif name == "nn.WeightNorm" and is_tensor(fields.get("v")):
         # It computes its weight in this tensor, which may be a view of all the gradients.

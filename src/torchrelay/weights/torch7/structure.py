@@ -84,7 +84,7 @@ def children(layer: Object) -> list[Child]:
         ]
     elif family(layer) in _CHILD_FIELDS:
         found = [(name, name, fields.get(name)) for name in _CHILD_FIELDS[family(layer)]]
-    elif layer.class_name == "nn.MapTable" and "module" in fields and fields.get("shared", True):
+    elif layer.class_name == "nn.MapTable" and "module" in fields and fields.get("shared") is not False:
         found = [("0", "module", fields["module"])]  # the rest are clones, as many as the last input was long
     elif "modules" in fields:
         found = [(str(index), f"modules.{index + 1}", item) for index, item in enumerate(sequence(fields["modules"]))]
