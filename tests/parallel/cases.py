@@ -209,8 +209,7 @@ def batch_norm_frozen_in_one_layer(wrap):
 def batch_norm_channels_last(wrap):
     model = wrap(convnet()[:5].to(memory_format=torch.channels_last))
     output, after = step(model, torch.randn(5, 2, 5, 5).contiguous(memory_format=torch.channels_last))
-    assert output.is_contiguous(memory_format=torch.channels_last)
-    return output, after
+    return output, output.is_contiguous(memory_format=torch.channels_last), after
 
 
 @case

@@ -1,4 +1,4 @@
-"""On GPUs. With only one, replicas share it: through shared memory, and through NCCL by seeming to be on other hosts."""
+"""On GPUs. A lone one is shared: through shared memory, and through NCCL by replicas that seem to be on other hosts."""
 
 import json
 import os

@@ -20,6 +20,8 @@ from tests.parallel.models import Lambda, mlp, normed, step
 from torchrelay.parallel import memory
 from torchrelay.parallel.pool import pool
 
+needs_sharing = pytest.mark.skipif(not memory.CAN_MOVE, reason="this torch cannot move a storage")
+
 
 def refused(text):
     return pytest.raises(tr.TorchrelayError, match=re.escape(text))
@@ -60,6 +62,7 @@ def test_modules_share_their_workers():
     assert set(first(torch.zeros(2)).tolist()) < set(second(torch.zeros(3)).tolist())
 
 
+@needs_sharing
 def test_parameters_move_to_shared_memory_and_buffers_do_not():
     model = tr.parallelize(normed(), 2)
     for _ in range(2):
@@ -347,6 +350,7 @@ def test_a_parameter_of_no_module():
         tr.parallelize(Lambda(uses_outsider), 2)(torch.randn(4, 4))
 
 
+@needs_sharing
 def test_a_parameter_that_forward_starts_writing_to():
     def forward(self, x):
         if x.sum() > 0:

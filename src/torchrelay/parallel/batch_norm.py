@@ -1,5 +1,6 @@
 """Batch norm over the whole batch, of which this replica holds some rows."""
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from torchrelay._errors import TorchrelayError
 from torchrelay.parallel.context import current
 
+_SMALLEST_FAST_PLANE = 32
+_SCRATCH_BYTES = 4 << 20
 _native_backward = torch.ops.aten.native_batch_norm_backward.default
 
 
@@ -49,18 +52,30 @@ def _all_gather(place: str, tensor: Tensor, count: int = 0) -> tuple[Tensor, lis
 
 def _statistics(place: str, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, int]:
     """Each channel's mean and biased variance over all replicas, and the number of values behind them."""
-    own = torch.zeros(2, x.shape[1], dtype=dtype, device=x.device)
-    if x.numel():
-        # The scratch running statistics make the kernel answer in float32 for a 16-bit input.
-        own = torch.stack(torch.batch_norm_update_stats(x, own[0], own[1], 0.0))
-    gathered, counts = _all_gather(place, own, x.numel() // x.shape[1])
+    gathered, counts = _all_gather(place, _own_statistics(x, dtype), x.numel() // x.shape[1])
     count = sum(counts)
-    shares = torch.tensor([n / max(count, 1) for n in counts], dtype=dtype, device="cpu")
-    shares = shares.to(x.device, non_blocking=True).unsqueeze(1)
+    # Spread within replicas plus spread between them. Sums of squares would cancel where the mean is large.
+    if min(counts) == max(counts):
+        mean, within = gathered.mean(0).unbind()
+        return mean, within.add_(gathered.select(1, 0).var(0, correction=0)), count
+    shares = torch.tensor([[n / count] for n in counts], dtype=dtype, device="cpu").to(x.device, non_blocking=True)
     means, variances = gathered.unbind(1)
     mean = (means * shares).sum(0)
-    # Spread within replicas plus spread between them. Sums of squares would cancel where the mean is large.
     return mean, ((means - mean).square_().add_(variances) * shares).sum(0), count
+
+
+def _own_statistics(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The mean and the biased variance of this replica's rows, stacked."""
+    if x.is_cpu and x.dim() > 2 and x.dtype == dtype and x.is_contiguous() and x.numel():
+        planes = x.flatten(2)
+        if planes.shape[2] >= _SMALLEST_FAST_PLANE:  # torch's own kernel is not vectorised for this layout.
+            mean = planes.mean((0, 2), keepdim=True)
+            pieces = planes.split(max(1, _SCRATCH_BYTES * len(x) // x.nbytes))
+            squares = reduce(Tensor.add_, [(piece - mean).square_().sum((0, 2)) for piece in pieces])
+            return torch.stack([mean.view(-1), squares.div_(len(x) * planes.shape[2])])
+    scratch = torch.zeros(2, x.shape[1], dtype=dtype, device=x.device)
+    # Given running statistics to update, the kernel answers in float32 for a 16-bit input.
+    return torch.stack(torch.batch_norm_update_stats(x, *scratch.unbind(), 0.0)) if x.numel() else scratch
 
 
 class _Normalize(torch.autograd.Function):

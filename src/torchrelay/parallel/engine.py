@@ -12,6 +12,7 @@ from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay.parallel import combine as combining
 from torchrelay.parallel import trees
 from torchrelay.parallel.context import current
+from torchrelay.parallel.cores import keep_freed_memory
 from torchrelay.parallel.job import current_job, in_job
 from torchrelay.parallel.job_driver import JobDriver
 from torchrelay.parallel.job_state import adopt_weights
@@ -55,6 +56,8 @@ class Engine:
         if (len(devices) == 1 and self.job is None) or self._must_run_alone():
             return self._run_alone(args, kwargs)
         if self._driver is None or self._driver.devices != devices:
+            if home.type == "cpu":
+                keep_freed_memory()
             survey = Survey(self._module, self._combine, must_pickle=self.job is None)
             if self.job is None:
                 self._driver = PoolDriver(survey, self._forward, self._split, devices)

@@ -70,7 +70,7 @@ class Job:
             self._groups[backend] = dist.new_group(backend=backend)
         return self._groups[backend]
 
-    def _exchange(self, own: bytes) -> list[bytes]:
+    def _exchange(self, own: bytes, listening: bool) -> list[bytes]:
         framed = _LENGTH.pack(len(own)) + own
         frames = self._all_gather(framed[:_FIRST_ROUND_BYTES], _FIRST_ROUND_BYTES)
         ends = [_LENGTH.size + _LENGTH.unpack_from(frame)[0] for frame in frames]

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -50,22 +51,16 @@ class JobDriver(Driver):
         self._job = job
         self._sharded = sharded
         self._state = JobState(survey, job, device)
-        self._interrupted = False  # The last call failed, perhaps at another point on each rank.
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with turn:
             self.survey.refresh()
-            if self._interrupted:
-                self._state.follow(0, everything=True)
-                self.survey.refresh()
-            self._interrupted = True
             mode = self.survey.mode(torch.is_grad_enabled())
             if self.survey.wants_audit(mode):
                 self._state.check_drift()
             done, parts = self._run(args, kwargs, mode)
             output = self.conclude(done, mode)
             self._state.follow(parts.leader, everything=parts.has_idle)
-            self._interrupted = False
             return output
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Any) -> tuple[Pass, "_Parts"]:
@@ -85,7 +80,13 @@ class JobDriver(Driver):
             return Task(self._forward, survey.combine, survey.watch, trainable, shards[job.rank], remark)
 
         with job.linked(self._state.device) as link:
-            outcome = forward_pass.run(link, call, prepare)
+            try:
+                outcome = forward_pass.run(link, call, prepare)
+            except Exception:
+                if link.verdict is not None:  # Each rank may have got to another layer, and counted its batch.
+                    with suppress(TorchrelayError):
+                        self._state.follow(0, everything=True)
+                raise
             remarks: list[_Remark] = [report.remark for report in outcome.reports]
             self._check_call(link, remarks, arguments)
         active = [rank for rank, report in enumerate(outcome.reports) if report.pieces is not None]

@@ -15,6 +15,9 @@ from torch import Tensor
 from torchrelay._errors import TorchrelayError
 from torchrelay.parallel.transport import GradientSum, Transport
 
+# Posts a message and returns everyone's. One who is not listening (the second argument) gets none, and does not wait.
+Exchange = Callable[[bytes, bool], list[bytes]]
+
 
 class RemoteTraceback(Exception):
     """Shows where another replica failed, as the cause of the exception that the caller gets."""
@@ -33,9 +36,7 @@ class _Post(NamedTuple):
 class Link:
     """One replica's connection to the others, for one forward or backward pass."""
 
-    def __init__(
-        self, transport: Transport, exchange: Callable[[bytes], list[bytes]], dumps: Callable[[Any], bytes]
-    ) -> None:
+    def __init__(self, transport: Transport, exchange: Exchange, dumps: Callable[[Any], bytes]) -> None:
         self.transport = transport
         self.rank = transport.rank
         self.dumps = dumps
@@ -84,12 +85,15 @@ class Link:
             raise stopped
         if self.gradients is not None:
             own = own._replace(buckets=self.gradients.ready)
+        # A worker whose results lie in shared memory has no more to do, whatever the others say, and frees its core.
+        finished = own.final and own.place is not None and self.transport.shares_memory and self.rank != 0
         try:
-            messages = self._exchange(pickle.dumps(tuple(own), pickle.HIGHEST_PROTOCOL))
+            messages = self._exchange(pickle.dumps(tuple(own), pickle.HIGHEST_PROTOCOL), not finished)
         except Exception as broken:
             self._broken = broken
             raise
         posts = [own if rank == self.rank else _Post(*pickle.loads(data)) for rank, data in enumerate(messages)]
+        posts = posts or [own] * self.transport.size
         self.verdict = error or _judge(posts)
         if self.verdict is not None:
             raise self.verdict

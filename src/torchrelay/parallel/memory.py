@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage
 
 from torchrelay.parallel.packing import Spot, aligned, view_at
 
+CAN_MOVE = hasattr(UntypedStorage, "_swap_data_ptr_")  # torch 2.11 cannot, and so copies parameters on every call.
 _MOST_CACHED_VIEWS = 4096
 
 
@@ -105,7 +106,7 @@ def share(storages: Sequence[UntypedStorage]) -> None:
     Memory that torch does not own, such as a NumPy array's or a mapped file's, stays where its owner expects it.
     """
     movable = [s for s in storages if s.device.type == "cpu" and s.nbytes() and s.resizable() and not s.is_shared()]
-    if not movable or not hasattr(UntypedStorage, "_swap_data_ptr_"):
+    if not movable or not CAN_MOVE:
         return
     offsets = [0, *itertools.accumulate(aligned(storage.nbytes()) for storage in movable)]
     descriptor = anonymous_file()

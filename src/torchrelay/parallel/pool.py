@@ -17,7 +17,7 @@ import torch
 from torchrelay._errors import TorchrelayError
 from torchrelay.parallel import memory, rendezvous
 from torchrelay.parallel.channel import Channel, ChannelClosedError, as_ready
-from torchrelay.parallel.cores import core_count
+from torchrelay.parallel.cores import core_count, rest_threads
 from torchrelay.parallel.link import Link
 from torchrelay.parallel.shared_memory import SharedMemory
 from torchrelay.parallel.transport import Tensors, Transport
@@ -103,6 +103,8 @@ class Team:
         garbage = [self.garbage.pop() for _ in range(len(self.garbage))]
         shared = pickle.dumps((garbage, broadcast, parcels, len(descriptors), common), pickle.HIGHEST_PROTOCOL)
         link = Link(transport, self._exchange, lambda value: b"")
+        if transport.device.type == "cpu":
+            rest_threads()  # before the workers wake, or they would be put on the caller's own core
         with self._watched(link):
             for channel, (order, _) in zip(self._channels, orders, strict=True):
                 channel.send(pickle.dumps((verb, self._key, (shared, order))), descriptors)
@@ -110,10 +112,12 @@ class Team:
             transport.scatter(parcels)
             yield link
 
-    def _exchange(self, own: bytes) -> list[bytes]:
-        messages = [own, *self._hear_all()]
-        for rank, channel in enumerate(self._channels, 1):
-            channel.send(pickle.dumps([b"" if other == rank else data for other, data in enumerate(messages)]))
+    def _exchange(self, own: bytes, listening: bool) -> list[bytes]:
+        heard = self._hear_all()
+        messages = [own, *(data[1:] for data in heard)]
+        for rank, (channel, data) in enumerate(zip(self._channels, heard, strict=True), 1):
+            if data[0]:  # The worker is listening.
+                channel.send(pickle.dumps([b"" if other == rank else sent for other, sent in enumerate(messages)]))
         return messages
 
     def _hear_all(self) -> list[bytes]:
@@ -208,9 +212,6 @@ def import_path() -> list[str]:
 
 def _environment(home: torch.device, device: torch.device) -> dict[str, str]:
     environment = dict(os.environ)
-    # Keep freed memory, or glibc returns it after each step and the next one takes the page faults again.
-    environment.setdefault("MALLOC_TRIM_THRESHOLD_", str(1 << 30))
-    environment.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))
     if device != home:
         # The worker finds its GPU under the caller's number, so every "cuda:0" in the user's code means its own.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")

@@ -21,6 +21,7 @@ class _Generator(NamedTuple):
     seed: Callable[[int], Any]
     digest: Callable[[Any], int]
     advance: Callable[[], Any]
+    probe: Callable[[], Any]  # Differs once the generator has been drawn from. It may draw itself.
 
 
 def _torch_generator(generator: torch.Generator) -> _Generator:
@@ -30,6 +31,7 @@ def _torch_generator(generator: torch.Generator) -> _Generator:
         generator.manual_seed,
         lambda state: xxhash.xxh3_64_intdigest(state.numpy().data),
         lambda: torch.rand((), device="cpu"),
+        lambda: generator.get_state().numpy().tobytes(),
     )
 
 
@@ -42,12 +44,15 @@ def _numpy_digest(state: Any) -> int:
 
 _GENERATORS = [
     _torch_generator(torch.default_generator),
-    _Generator(random.getstate, random.setstate, random.seed, lambda state: hash(state[1]), random.random),
+    _Generator(
+        random.getstate, random.setstate, random.seed, lambda state: hash(state[1]), random.random, random.random
+    ),
     _Generator(
         lambda: np.random.get_state(legacy=False),
         np.random.set_state,
         lambda seed: np.random.seed(seed >> 32),
         _numpy_digest,
+        np.random.random,
         np.random.random,
     ),
 ]
@@ -67,14 +72,16 @@ def own_streams(seeds: list[int], rank: int, device: torch.device) -> Iterator[s
     saved, fresh = [], []
     for position, (index, generator) in enumerate(generators):
         saved.append(generator.get_state())
-        generator.seed(xxhash.xxh3_64_intdigest(f"{seeds[index]} {rank} {position}".encode()))
-        fresh.append(generator.digest(generator.get_state()))
+        seed = xxhash.xxh3_64_intdigest(f"{seeds[index]} {rank} {position}".encode())
+        generator.seed(seed)
+        fresh.append(generator.probe())
+        generator.seed(seed)
     drawn: set[int] = set()
     try:
         yield drawn
     finally:
-        for (index, generator), state, digest in zip(generators, saved, fresh, strict=True):
-            if generator.digest(generator.get_state()) != digest:
+        for (index, generator), state, untouched in zip(generators, saved, fresh, strict=True):
+            if generator.probe() != untouched:
                 drawn.add(index)
             generator.set_state(state)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchrelay.parallel import backward_pass, forward_pass, memory, pickling, rendezvous, settings
+from torchrelay.parallel import backward_pass, cores, forward_pass, memory, pickling, rendezvous, settings
 from torchrelay.parallel.backward_pass import LocalGraph, Order
 from torchrelay.parallel.channel import Channel, ChannelClosedError, as_ready
 from torchrelay.parallel.context import plumbing
@@ -53,19 +53,13 @@ class _Worker:
         self._switches: list[Any] = []
 
     def serve(self) -> None:
-        patience = 0.0
         while True:
-            verb, team, message = pickle.loads(self._receive(patience))
+            verb, team, message = pickle.loads(self._channel.receive())
             if verb == "join":
                 self._join(team, *message)
             else:
-                # Spin only for the backward pass that is about to come. After that, the optimizer needs the cores.
-                expects_more = self._obey(verb, *self._teams[team], *message)
-                patience = self._teams[team][1] / 10 if expects_more else 0.0
-
-    def _receive(self, patience: float) -> bytes:
-        next(as_ready([self._channel], patience))
-        return self._channel.receive()
+                self._obey(verb, *self._teams[team], *message)
+                cores.rest_threads()
 
     def _join(
         self, team: int, rank: int, size: int, device: torch.device, backend: str | None, port: int, patience: float
@@ -79,10 +73,13 @@ class _Worker:
             transport = SharedMemory(rank, size, device, dict(zip((0, rank), self._outboxes, strict=True)))
         self._teams[team] = transport, patience
 
-    def _obey(self, verb: str, transport: Transport, patience: float, shared: bytes, own: Any) -> bool:
-        def exchange(message: bytes) -> list[bytes]:
-            self._channel.send(message)
-            return pickle.loads(self._receive(patience))
+    def _obey(self, verb: str, transport: Transport, patience: float, shared: bytes, own: Any) -> None:
+        def exchange(message: bytes, listening: bool) -> list[bytes]:
+            self._channel.send(bytes([listening]) + message)
+            if not listening:
+                return []
+            next(as_ready([self._channel], patience))
+            return pickle.loads(self._channel.receive())
 
         garbage, broadcast, parcels, descriptor_count, command = pickle.loads(shared)
         descriptors = [self._channel.receive_descriptor() for _ in range(descriptor_count)]
@@ -96,16 +93,16 @@ class _Worker:
         link = Link(transport, exchange, pickling.dump_reply)
         try:
             if verb == "forward":
-                return self._forward(link, command, own, contents, tensors, descriptors)
-            self._backward(link, command, own, tensors)
+                self._forward(link, command, own, contents, tensors, descriptors)
+            else:
+                self._backward(link, command, own, tensors)
         except Exception:
             if link.verdict is None:
                 raise
-        return False
 
     def _forward(
         self, link: Link, command: Forward, own: Any, contents: Tensors, tensors: Tensors, descriptors: list[int]
-    ) -> bool:
+    ) -> None:
         arenas = {key: memory.open_arena(key, fd) for key, fd in zip(command.arenas, descriptors, strict=True)}
         copy = self._kept.setdefault(command.copy, Copy(link.transport.device))
         if command.call.threads not in (None, torch.get_num_threads()):
@@ -125,10 +122,8 @@ class _Worker:
             return Task(copy.module.forward, copy.rules, copy.watch, copy.trainable, shard)
 
         outcome = forward_pass.run(link, command.call, prepare)
-        has_graph = any(any(report.differentiable) for report in outcome.reports)
-        if has_graph:
+        if command.call.modes.grad or any(any(report.differentiable) for report in outcome.reports):
             self._kept[command.graph] = outcome.graph
-        return has_graph
 
     def _backward(self, link: Link, command: Backward, needs_gradient: list[bool], seeds: Tensors) -> None:
         self._kept[command.copy].note_changed(command.changed)
@@ -155,6 +150,7 @@ def main() -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     del sys.argv[1:]
+    cores.keep_freed_memory()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     worker = _Worker(Channel(socket.socket(fileno=connection)), memory.Outbox(callers_outbox), memory.Outbox(outbox))
     with suppress(ChannelClosedError), plumbing():
