@@ -1,7 +1,15 @@
-"""This process's place in the current `torch.distributed` job, if there is one."""
+"""This process's place in the current `torch.distributed` job, and this thread's in a parallelized call."""
 
 import os
 import sys
+import threading
+
+
+class _Replica(threading.local):
+    rows: int | None = None  # of the shard, while this thread runs a replica
+
+
+replica = _Replica()
 
 
 def rank_and_size() -> tuple[int, int]:
