@@ -50,7 +50,7 @@ def test_equals_one_gpu(name, count, gpus, on_gpu):
 def test_batch_norm_in_lower_precision(dtype, gpus):
     model = tr.parallelize(convnet().to("cuda", dtype, memory_format=torch.channels_last), gpus[:2])
     report = tr.verify(model, torch.randn(16, 2, 5, 5).to("cuda", dtype))
-    assert report.ok, report
+    assert report.ok and report.error < 2 * torch.finfo(dtype).eps ** 0.5, report
 
 
 def test_moving_between_the_cpu_and_the_gpu():

@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -70,6 +71,18 @@ def test_parameters_move_to_shared_memory_and_buffers_do_not():
     assert all(memory.locate(parameter.untyped_storage()) for parameter in model.parameters())
     assert not any(memory.locate(buffer.untyped_storage()) for buffer in model.buffers())
     assert all(parameter.untyped_storage().nbytes() == parameter.nbytes for parameter in model.parameters())
+
+
+@needs_sharing
+def test_weights_mapped_from_a_file_are_shared_too(tmp_path):
+    model, x = mlp(), torch.randn(5, 4)
+    save_file(model.state_dict(), tmp_path / "weights")
+    expected = step(model, x)
+    model.load_state_dict(load_file(tmp_path / "weights"), assign=True)
+    tr.parallelize(model, 2)
+    for _ in range(2):
+        torch.testing.assert_close(step(model, x), expected)
+    assert all(memory.locate(parameter.untyped_storage()) for parameter in model.parameters())
 
 
 def test_weights_that_numpy_owns_stay_its():

@@ -67,6 +67,19 @@ def test_random_layers_are_held_still(dtype):
     assert report.ok, report
 
 
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_float32_difference_is_confirmed_in_float64(mixes):
+    """The first layer stands for rounding that a deep network has blown up."""
+    rounding = Lambda(lambda self, x: x + len(x) * 1e5 * torch.finfo(x.dtype).eps)
+    model = tr.parallelize(nn.Sequential(rounding, mlp(), centre() if mixes else nn.Tanh()).float(), 2)
+    x = torch.randn(6, 4).float()
+    step(model, x)
+    before = state(model)
+    report = tr.verify(model, x)
+    assert (report.ok, report.layer) == (not mixes, "2" if mixes else None)
+    torch.testing.assert_close(state(model), before, rtol=0, atol=0)
+
+
 def test_nothing_changes():
     def forward(self, x):
         self.calls += 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +32,7 @@ class LocalGraph:
     layer_names: dict[int, str] = field(default_factory=dict)
     paced: bool = False  # The replicas met while making it, and so will while going back through it.
     idle: bool = False
+    rows: int = 0
 
 
 class Order(NamedTuple):
@@ -66,7 +67,7 @@ def run(
 ) -> Outcome:
     """Go back from `graph.outputs`, whose gradients are `seeds`."""
     transport = link.transport
-    outcome = Outcome(LocalGraph(graph.shared, [], [], graph.layer_names, graph.paced, graph.idle))
+    outcome = Outcome(replace(graph, private=[], outputs=[]))
     # An idle replica lacks the attributes that were computed, and those go the way of sparse gradients.
     templates = [graph.shared.get(key, torch.empty(0, device="meta")) for key in order.wanted]
     loose = order.sparse | {index for index, key in enumerate(order.wanted) if isinstance(key, Slot)}
@@ -77,7 +78,7 @@ def run(
     def work() -> Report:
         if not graph.idle:
             still = tracing.HeldStill() if order.verifying else nullcontext()
-            with as_replica(link, graph.layer_names), order.modes.applied(), still:
+            with as_replica(link, graph.layer_names, graph.rows), order.modes.applied(), still:
                 private.extend(_differentiate(order, graph, seeds, total, outcome.graph))
         differentiable = tuple(output is not None and output.requires_grad for output in outcome.graph.outputs)
         return Report(total.close(), transport.pack(private if transport.is_heard else []), differentiable, remark())

@@ -13,7 +13,7 @@ from torchrelay.parallel.buckets import BucketSum
 from torchrelay.parallel.packing import Parcel
 from torchrelay.parallel.transport import GradientSum, Tensors, Transport
 
-_MOST_INLINE = 512
+_MOST_INLINE = 8 << 10  # On the CPU, this much goes with the message that announces it, and saves a collective.
 
 
 class Collective(Transport):
@@ -31,11 +31,11 @@ class Collective(Transport):
     def pack(self, tensors: Sequence[Tensor | None]) -> Parcel:
         parcel, dense = packing.plan(tensors)
         flat = self._bytes(parcel.size)
-        if parcel.size <= _MOST_INLINE:
+        if inline := parcel.size <= _MOST_INLINE and flat.is_cpu and self.all_are_callers:
             flat.zero_()
         if dense:
             torch._foreach_copy_([packing.view_at(flat, spot) for spot in parcel.spots], dense)
-        if parcel.size == 0 or (parcel.size <= _MOST_INLINE and flat.is_cpu):
+        if inline or parcel.size == 0:
             parcel = parcel._replace(inline=flat.numpy().tobytes() if parcel.size else b"")
         self._packed.append((parcel, flat))
         return parcel
@@ -68,7 +68,7 @@ class Collective(Transport):
             flats: Sequence[Tensor] = [own] * self.size
         elif self.all_are_callers:
             padded = torch.nn.functional.pad(own, (0, max(sizes) - len(own)))
-            flats = self.all_gather(padded, []).unbind()
+            flats = self._stack(padded).unbind()
         else:
             incoming = sizes if self.rank == 0 else [0] * self.size
             received = self._bytes(sum(incoming))
@@ -79,10 +79,13 @@ class Collective(Transport):
             for rank, (parcel, flat) in enumerate(zip(parcels, flats, strict=True))
         ]
 
-    def offer(self, tensor: Tensor) -> None:
-        return None
+    def offer(self, tensor: Tensor) -> bytes | None:
+        return super().offer(tensor) if self.all_are_callers and self.device.type == "cpu" else None
 
     def all_gather(self, tensor: Tensor, offers: list[bytes | None]) -> Tensor:
+        return super().all_gather(tensor, offers) if any(offers) else self._stack(tensor)
+
+    def _stack(self, tensor: Tensor) -> Tensor:
         stack = torch.empty((self.size, *tensor.shape), dtype=tensor.dtype, device=self.device)
         self._group.allgather([list(stack.unbind())], [tensor.to(self.device).contiguous()]).wait()
         return stack.to(tensor.device)

@@ -95,11 +95,12 @@ def _work(link: Link, call: Call, task: Task, outcome: Outcome) -> Report:
         link.idle = graph.idle = True
         return Report(link.transport.pack([]), task.remark(None))
 
+    graph.rows = task.shard.rows
     before = digests(watch.tensors.values()) if call.audit else []
     with ExitStack() as stack:
         stand_ins = stack.enter_context(_stand_ins(watch, task.trainable))
         drawn = stack.enter_context(randomness.own_streams(call.seeds, link.rank, link.transport.device))
-        stack.enter_context(as_replica(link, watch.layer_names))
+        stack.enter_context(as_replica(link, watch.layer_names, graph.rows))
         stack.enter_context(call.modes.applied())
         trace = stack.enter_context(tracing.still_and_traced(watch.layers)) if call.verifying else None
         if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:

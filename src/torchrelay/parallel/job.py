@@ -6,6 +6,7 @@ import pickle
 import struct
 import time
 import uuid
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,7 +26,7 @@ from torchrelay.parallel.transport import Tensors
 dist: Any = distributed  # Its stubs lack most of what is used here.
 
 _LENGTH = struct.Struct("<Q")
-_FIRST_ROUND_BYTES = 2048  # Most messages fit, and so take one collective.
+_WIDEST_ROUND = 32 << 10
 
 
 class Job:
@@ -37,6 +38,7 @@ class Job:
         self.own_gpu = own_gpu
         self._messages = dist.new_group(backend="gloo")
         self._groups: dict[str, Any] = {}
+        self._widths = deque([1024], maxlen=16)
         self.adopt_generators()
 
     @contextmanager
@@ -72,10 +74,12 @@ class Job:
 
     def _exchange(self, own: bytes, listening: bool) -> list[bytes]:
         framed = _LENGTH.pack(len(own)) + own
-        frames = self._all_gather(framed[:_FIRST_ROUND_BYTES], _FIRST_ROUND_BYTES)
+        width = max(self._widths)  # Wide enough for recent messages, so that one collective usually does.
+        frames = self._all_gather(framed[:width], width)
         ends = [_LENGTH.size + _LENGTH.unpack_from(frame)[0] for frame in frames]
-        if max(ends) > _FIRST_ROUND_BYTES:
-            rests = self._all_gather(framed[_FIRST_ROUND_BYTES:], max(ends) - _FIRST_ROUND_BYTES)
+        self._widths.append(min(max(ends) + 64, _WIDEST_ROUND))
+        if max(ends) > width:
+            rests = self._all_gather(framed[width:], max(ends) - width)
             frames = [frame + rest for frame, rest in zip(frames, rests, strict=True)]
         return [frame[_LENGTH.size : end] for frame, end in zip(frames, ends, strict=True)]
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from torchrelay._job import replica
 from torchrelay.parallel.batch_norm import whole_batch_norm
 from torchrelay.parallel.context import current, uncompiled
 from torchrelay.parallel.link import Link
@@ -76,18 +77,18 @@ _REPLACEMENTS = (
 
 
 @contextmanager
-def as_replica(link: Link, layer_names: dict[int, str]) -> Iterator[None]:
+def as_replica(link: Link, layer_names: dict[int, str], rows: int) -> Iterator[None]:
     """Make this thread a replica. Autograd stays on it too, where it would otherwise use a thread for each GPU."""
     for owner, name, replacement in _REPLACEMENTS:
         if (found := getattr(owner, name)) is not replacement:
             _stock[name] = found
     try:
-        current.link, current.layer_names = link, layer_names
+        current.link, current.layer_names, replica.rows = link, layer_names, rows
         for owner, name, replacement in _REPLACEMENTS:
             setattr(owner, name, replacement)
         with torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
-        current.link = None
+        current.link = replica.rows = None
         for owner, name, _ in _REPLACEMENTS:
             setattr(owner, name, _stock[name])

@@ -70,6 +70,7 @@ class Arena(mmap.mmap):
     key: int
     descriptor: int
     address: int
+    former_homes: list[UntypedStorage]
 
     def storage(self, offset: int, size: int) -> UntypedStorage:
         # A storage for each tensor: with views of one storage, torch.save would write the whole arena for each.
@@ -87,6 +88,7 @@ def open_arena(key: int, descriptor: int) -> Arena:
         return arena
     arena = _arenas[key] = Arena(descriptor, 0)
     arena.key, arena.descriptor, arena.address = key, descriptor, arena.storage(0, 1).data_ptr()
+    arena.former_homes = []
     weakref.finalize(arena, os.close, descriptor).atexit = False
     return arena
 
@@ -103,15 +105,34 @@ def locate(storage: UntypedStorage) -> tuple[Arena, int] | None:
 def share(storages: Sequence[UntypedStorage]) -> None:
     """Move storages into a new arena, under all the tensors that use them: `state_dict()` views stay live.
 
-    Memory that torch does not own, such as a NumPy array's or a mapped file's, stays where its owner expects it.
+    Memory that torch does not own, such as a NumPy array's, stays where its owner expects it. The exception is a
+    private mapping of a file, which is where `from_pretrained` leaves its weights.
     """
-    movable = [s for s in storages if s.device.type == "cpu" and s.nbytes() and s.resizable() and not s.is_shared()]
-    if not movable or not CAN_MOVE:
+    candidates = [s for s in storages if CAN_MOVE and s.device.type == "cpu" and s.nbytes() and not locate(s)]
+    mappings = _private_file_mappings() if not all(storage.resizable() for storage in candidates) else []
+    movable = [
+        storage
+        for storage in candidates
+        if (storage.resizable() and not storage.is_shared()) or any(storage.data_ptr() in span for span in mappings)
+    ]
+    if not movable:
         return
     offsets = [0, *itertools.accumulate(aligned(storage.nbytes()) for storage in movable)]
     descriptor = anonymous_file()
     os.ftruncate(descriptor, offsets[-1])
     arena = open_arena(next(_keys), descriptor)
     for storage, offset in zip(movable, offsets, strict=False):
-        moved = arena.storage(offset, storage.nbytes()).copy_(storage)
-        storage._swap_data_ptr_(moved)  # type: ignore[attr-defined]
+        other = arena.storage(offset, storage.nbytes()).copy_(storage)
+        storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+        if not other.resizable():
+            arena.former_homes.append(other)  # A NumPy view of it must not be left dangling.
+
+
+def _private_file_mappings() -> list[range]:
+    try:
+        with open("/proc/self/maps", "rb") as file:
+            lines = [line.split() for line in file]
+    except OSError:
+        return []
+    spans = (span.split(b"-") for span, access, _, _, inode, *_ in lines if access.endswith(b"p") and inode != b"0")
+    return [range(int(start, 16), int(stop, 16)) for start, stop in spans]

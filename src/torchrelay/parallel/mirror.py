@@ -108,6 +108,8 @@ class Mirror:
         slots = [s for s, t in watch.tensors.items() if id(t) in changed or s in written] if changed or written else []
         touched = {watch.tensors[s].untyped_storage()._cdata: s for s in slots if watch.get(s) is watch.tensors[s]}
         self._cleared = (self._cleared | self._untried) - touched.keys()
+        if passed := self._untried & self._cleared:
+            memory.share([storage for key, storage in self._storages.items() if key in passed])
         self._survey.written.update(slot for slot in touched.values() if slot.table == "_parameters")
         for key in self._shared & touched.keys():
             raise TorchrelayError(
@@ -125,9 +127,7 @@ class Mirror:
         self._cleared &= readable
         self._untried = readable if new_mode else readable - self._cleared
         self.on_trial = bool(self._untried)
-        cleared = [storages[key] for key in storages if key in readable - self._untried]
-        memory.share(cleared)
-        homes = {s._cdata: home for s in cleared if (home := memory.locate(s))}
+        homes = {key: home for key in readable - self._untried if (home := memory.locate(storages[key]))}
         self.arenas = {arena.key: arena for arena, _ in homes.values()}
         self.contents = [as_bytes(storage) for key, storage in storages.items() if key not in homes]
         self._shared = set(homes)

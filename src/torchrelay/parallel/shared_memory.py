@@ -46,13 +46,6 @@ class SharedMemory(Transport):
     def gather(self, parcels: list[Parcel]) -> list[Tensors]:
         return [self.read(rank, p, copy=True) if self.rank == 0 and rank else [] for rank, p in enumerate(parcels)]
 
-    def offer(self, tensor: Tensor) -> bytes:
-        return tensor.numpy(force=True).tobytes()
-
-    def all_gather(self, tensor: Tensor, offers: list[bytes | None]) -> Tensor:
-        data = bytearray().join(offer or bytes(tensor.nbytes) for offer in offers)
-        return torch.frombuffer(data, dtype=tensor.dtype).view(self.size, *tensor.shape).to(tensor.device)
-
     def gradient_sum(self, leaves: list[Tensor], sparse: set[int], *, paced: bool) -> GradientSum:
         return _CallerSum(self, len(leaves)) if self.rank == 0 else _WorkerSum(self)
 

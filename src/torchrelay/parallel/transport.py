@@ -70,13 +70,14 @@ class Transport(ABC):
     def gather(self, parcels: list[Parcel]) -> list[Tensors]:
         """Each replica packed one parcel. The callers get them all, with an empty list in place of their own."""
 
-    @abstractmethod
     def offer(self, tensor: Tensor) -> bytes | None:
-        """What goes into the message that announces an `all_gather`."""
+        """What goes into the message that announces an `all_gather`: by default, the tensor itself."""
+        return tensor.numpy(force=True).tobytes()
 
-    @abstractmethod
     def all_gather(self, tensor: Tensor, offers: list[bytes | None]) -> Tensor:
-        """Stack every replica's small `tensor`."""
+        """Stack every replica's small `tensor`. An idle replica has offered nothing, and gives zeros."""
+        data = bytearray().join(offer or bytes(tensor.nbytes) for offer in offers)
+        return torch.frombuffer(data, dtype=tensor.dtype).view(self.size, *tensor.shape).to(tensor.device)
 
     @abstractmethod
     def gradient_sum(self, leaves: list[Tensor], sparse: set[int], *, paced: bool) -> GradientSum:

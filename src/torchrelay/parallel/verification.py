@@ -60,7 +60,8 @@ class _Run(NamedTuple):
 def verify(module: nn.Module, /, *args: Any, **kwargs: Any) -> VerifyReport:
     """Compare `module(*args, **kwargs)` on its replicas with one device: outputs, gradients and buffers.
 
-    Random layers are held still for the comparison. The module, its gradients and the generators are left as they were.
+    Random layers are held still, and a difference in lower precision is confirmed in float64 before it is reported.
+    The module, its gradients and the generators are left as they were.
 
     Example:
         report = tr.verify(model, x)
@@ -77,10 +78,26 @@ def verify(module: nn.Module, /, *args: Any, **kwargs: Any) -> VerifyReport:
         )
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise TorchrelayError("verify changes nothing, so it cannot set up lazy layers. Call the module once first.")
-    spread = _run(module, args, kwargs, None)
-    alone = _run(module, args, kwargs, set(spread.outputs))
+    report = _judge(module, (args, kwargs), widen=False)
+    if report.ok or not any(map(_is_narrow, module.parameters())):
+        return report
+    # In a deep network rounding alone can flip a ReLU, and move the gradients by a percent. A real fault stays.
+    try:
+        exact = _judge(module, (args, kwargs), widen=True)
+    except RuntimeError:  # The module insists on its own dtype.
+        return report
+    if not exact.ok:
+        return exact
+    return VerifyReport(
+        True, None, report.error, f"{exact} That is in float64; rounding makes it {report.error:.1e} here."
+    )
+
+
+def _judge(module: nn.Module, arguments: Any, *, widen: bool) -> VerifyReport:
+    spread = _run(module, arguments, None, widen)
+    alone = _run(module, arguments, set(spread.outputs), widen)
     coarsest = max((torch.finfo(t.dtype).eps for t in alone.outputs.values() if t.is_floating_point()), default=0.0)
-    if any(torch.is_autocast_enabled(device) for device in ("cpu", "cuda")):
+    if not widen and any(torch.is_autocast_enabled(device) for device in ("cpu", "cuda")):
         coarsest = max(coarsest, torch.finfo(torch.bfloat16).eps)
     outputs = _compare(spread.outputs, alone.outputs, "{}", coarsest)
     buffers = _compare(spread.buffers, alone.buffers, "buffer {!r}", coarsest)
@@ -108,17 +125,23 @@ def verify(module: nn.Module, /, *args: Any, **kwargs: Any) -> VerifyReport:
     return VerifyReport(False, layer, error, "\n".join(lines))
 
 
-def _run(module: nn.Module, args: Any, kwargs: Any, wanted: set[str] | None) -> _Run:
+def _run(module: nn.Module, arguments: Any, wanted: set[str] | None, widen: bool) -> _Run:
     """One forward and backward pass: on the replicas, or, for the outputs that those gave, on one device."""
-    hollow, tensors = trees.extract((args, kwargs))
-    inputs = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in tensors]
+    hollow, tensors = trees.extract(arguments)
+    inputs = [
+        (_wide(tensor) if widen and _is_narrow(tensor) else tensor)
+        .detach()
+        .clone()
+        .requires_grad_(tensor.requires_grad)
+        for tensor in tensors
+    ]
     leaves = {f"argument {position}": leaf for position, leaf in enumerate(inputs) if leaf.requires_grad}
     leaves |= {name: p for name, p in module.named_parameters() if p.requires_grad and p.is_leaf}
     on_replicas = wanted is None
     traces: list[Any] = []
     with (
-        _undone_afterwards(module),
         borrowed(list(leaves.values())),
+        _undone_afterwards(module, widen),
         nullcontext() if on_replicas else local(module),
         torch.autograd.set_multithreading_enabled(False),
     ):
@@ -152,7 +175,7 @@ def _named_tensors(output: Any) -> dict[str, Tensor]:
 
 
 @contextmanager
-def _undone_afterwards(module: nn.Module) -> Iterator[None]:
+def _undone_afterwards(module: nn.Module, widen: bool) -> Iterator[None]:
     tables = [table for layer in module.modules() for table in (vars(layer), layer._parameters, layer._buffers)]
     values = [value for table in tables for value in table.values()]
     containers: list[Any] = [*tables, *(value for value in values if type(value) in (list, dict, set))]
@@ -161,6 +184,8 @@ def _undone_afterwards(module: nn.Module) -> Iterator[None]:
     saved = [(tensor.data, tensor.detach().clone()) for tensor in tensors]
     generators = randomness.get_states()
     try:
+        for tensor in filter(_is_narrow, tensors if widen else ()):
+            tensor.data = _wide(tensor.data)
         for table in tables:  # No gradient may run on into what was computed before the call.
             computed = {name: value for name, value in table.items() if isinstance(value, Tensor) and not value.is_leaf}
             table.update({name: tensor.detach().requires_grad_() for name, tensor in computed.items()})
@@ -196,6 +221,10 @@ def _compare(found: dict[str, Any], expected: dict[str, Any], label: str, eps: f
             error = distance and distance / max(norms[name], floor, 1e-300)
         differences[name] = Difference(label.format(name), error, tolerance)
     return differences
+
+
+def _is_narrow(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype != torch.float64
 
 
 def _wide(tensor: Tensor) -> Tensor:
