@@ -45,7 +45,7 @@ def trainer(kind, *, ranks=1, threads=2):
             process.communicate()
 
 
-def _build(kind, name):
+def build_step(kind, name):
     import torch
     from torch import distributed, nn
 
@@ -82,7 +82,7 @@ def _serve(kind):
     for line in sys.stdin:
         steps, name = line.strip().split(" ", 1)
         if name not in built:
-            built = {name: _build(kind, name)}
+            built = {name: build_step(kind, name)}
         built[name]()  # Wakes the cores and fills the caches again, after the other contenders.
         start = time.perf_counter()
         for _ in range(int(steps)):
