@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench package-check
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/train_digits.py
@@ -18,6 +18,9 @@ lint: .venv/dev.installed
 # `make bench ONLY="training softmax"` runs some of them.
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks $(ONLY)
+
+package-check: .venv/dev.installed
+	scripts/check_package.sh
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
