@@ -101,10 +101,10 @@ def test_error_is_at_most_twice_torchs(kernels_always, shape, layout, mode):
         stock = functools.partial(reference, log=log, mode=mode)
         ours = output_and_gradient(tr.SpatialSoftmax(fast, log=log, mode=mode), x, grad)
         theirs, exact = output_and_gradient(stock, x, grad), output_and_gradient(stock, x.double(), grad)
-        for a, b, c in zip(ours, theirs, exact, strict=True):
-            # Where few values decide the maximum, torch may be right to half a unit in the last place by luck.
-            luck = torch.finfo().eps * c.abs().max()
-            assert (a - c).abs().max() <= 2 * max((b - c).abs().max(), luck)
+        assert (ours[0] - exact[0]).abs().max() <= 2 * (theirs[0] - exact[0]).abs().max()
+        # A few cancellations decide a gradient's largest error, so torch may be right to the last place by luck.
+        luck = torch.finfo().eps * exact[1].abs().max()
+        assert (ours[1] - exact[1]).abs().max() <= 2 * max((theirs[1] - exact[1]).abs().max(), luck)
 
 
 @pytest.mark.parametrize("channels", [2, 10])
@@ -115,7 +115,7 @@ def test_tiny_probabilities_keep_their_relative_accuracy(kernels_always, channel
     torch.testing.assert_close(tr.spatial_softmax(x), exact, rtol=1e-6, atol=3e-45)
 
 
-@pytest.mark.parametrize("channels", [2, 3, 19, 70])
+@pytest.mark.parametrize("channels", [2, 3, 19, 70, 1030])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_special_values_behave_as_in_torch(device, channels, layout):
     x = random(2, channels, 7, 9)
@@ -132,8 +132,9 @@ def test_special_values_behave_as_in_torch(device, channels, layout):
 
 @pytest.mark.parametrize("shift", [-1e4, -100, -60, 60, 75, 100, 1e4])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_fast_is_right_outside_its_safe_range_too(kernels_always, shift, layout):
-    x = random(2, 19, 7, 9)
+@pytest.mark.parametrize("channels", [19, 1030])
+def test_fast_is_right_outside_its_safe_range_too(kernels_always, shift, layout, channels):
+    x = random(2, channels, 7, 9)
     x[1, :, 6, 8] += shift
     check(layout(x), random(*x.shape, seed=1), fast=True)
 
@@ -201,7 +202,15 @@ def test_large_inputs_reach_the_kernels_both_ways():
     ("shape", "mode"), [((4, 19, 50, 51), "channel"), ((4, 19, 50, 51), "instance"), ((150, 1000), "channel")]
 )
 def test_our_forward_pass_with_torchs_backward_pass(shape, mode):
-    check(random(*shape), channels_last(random(*shape, seed=1)), mode=mode)
+    x, grad = random(*shape), channels_last(random(*shape, seed=1))
+    layer = tr.SpatialSoftmax(mode=mode)
+    assert torch.equal(check(x, grad, mode=mode), layer(x))
+    recomputed = output_and_gradient(lambda x: checkpoint(layer, x, use_reentrant=False), x, grad)
+    torch.testing.assert_close(recomputed, output_and_gradient(layer, x, grad), rtol=0, atol=0)
+    y = layer(x.requires_grad_())
+    assert "Kernel" not in y.grad_fn.name()
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.mul_(2).sum().backward()
 
 
 def test_changing_the_output_before_backward_is_noticed(kernels_always):

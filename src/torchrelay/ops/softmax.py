@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 
 from torchrelay._errors import UsageError
 from torchrelay._optional import needs_extra
+from torchrelay.ops.native_node import softmax_with_result
 
 Mode = Literal["channel", "instance"]
 
@@ -95,9 +96,15 @@ def softmax_along(x: torch.Tensor, dim: int, log: bool, fast: bool = False, onwa
         channels = math.prod(shape[dim:]) if onwards else shape[dim]
         stride = 1 if onwards or channels_last else math.prod(shape[dim + 1 :])
         if stride == 1 or stride >= _LEAST_PLANE:
-            if x.requires_grad and torch.is_grad_enabled():
+            if not (x.requires_grad and torch.is_grad_enabled()):
+                return _kernels().forward(x, channels, stride, log, fast)
+            if log or channels_last or not _torch_backward_is_as_fast(x.numel(), channels, stride):
                 return _KernelSoftmax.apply(x, (axes, channels, stride, log, fast))
-            return _kernels().forward(x, channels, stride, log, fast)
+
+            def softmax(rows: torch.Tensor, along: int) -> torch.Tensor:
+                return softmax_with_result(rows, along, _kernels().forward(rows, channels, stride, log, fast))
+
+            return _apply_in_memory_order(softmax, [x], *axes)
     return _apply_in_memory_order(torch.log_softmax if log else torch.softmax, [x], *axes)
 
 
@@ -114,8 +121,7 @@ class _KernelSoftmax(torch.autograd.Function):
         (y,) = ctx.saved_tensors
         (axes, channels, stride, log, _), strides = ctx.call
         if (
-            not _torch_backward_is_as_fast(y.numel(), channels, stride, log, channels_last=axes[2])
-            and _kernels_can_read(grad)
+            _kernels_can_read(grad)
             and not torch.is_grad_enabled()  # or this gradient will be differentiated in its turn
             and _is_plain(y)  # a saved-tensor hook may have replaced it
             and y.stride() == strides
@@ -125,13 +131,11 @@ class _KernelSoftmax(torch.autograd.Function):
         return _apply_in_memory_order(function, [grad, y], *axes, y.dtype), None
 
 
-def _torch_backward_is_as_fast(size: int, channels: int, stride: int, log: bool, channels_last: bool) -> bool:
+def _torch_backward_is_as_fast(size: int, channels: int, stride: int) -> bool:
     """With no exponential to compute and nothing to rearrange, PyTorch's kernel too runs at the speed of the memory.
 
     On long rows it does so up to 32 MiB, from where each result is fresh memory that has to be faulted in.
     """
-    if log or channels_last:
-        return False
     return size < 1 << 20 if stride > 1 else channels >= 128 and size < 1 << 23
 
 

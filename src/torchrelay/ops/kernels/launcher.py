@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchrelay.ops.kernels import narrow, planes, rows, threads
+from torchrelay.ops.kernels import long_rows, narrow, planes, rows, threads
 from torchrelay.ops.kernels.compiler import compiled
 from torchrelay.ops.kernels.simd import LANES
 
@@ -92,9 +92,12 @@ def _plan(size: int, channels: int, stride: int, is_backward: bool, thread_count
     elif stride > 1:
         kernel, tile = planes.forward, min(512, _round_up(32768 // channels + 1, LANES))
         scratch_size, alignment = planes.scratch_size(channels, tile), LANES
+    elif channels >= long_rows.LEAST_CHANNELS:
+        kernel = long_rows.backward if is_backward else long_rows.forward
+        tile, scratch_size, alignment = 0, 0, 1
     else:
         kernel = rows.kernel(channels <= LANES, is_backward)
-        tile = max(1, 2048 // channels)
+        tile = 2048 // channels
         scratch_size, alignment = rows.scratch_size(channels, tile), 1
     positions = size // channels
     wanted = max(1, min(thread_count, size // _LEAST_SHARE))

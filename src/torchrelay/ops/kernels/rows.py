@@ -1,4 +1,4 @@
-"""Kernels for data whose channels lie side by side: matrices, channels-last images and whole samples.
+"""Kernels for data whose channels lie side by side: matrices, channels-last images and small whole samples.
 
 A row is a body of whole vectors and a tail of 1 to `LANES` values. Masked memory access is slow on many CPUs, so a tail
 is read and written as a whole vector that runs on into the next row, which is written later. Only the end of a thread's
@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 
 from torchrelay.ops.kernels import simd, vector
 from torchrelay.ops.kernels.simd import LANES, load, offset, prefetch, store
-from torchrelay.ops.kernels.vector import Pointer, Vector, Work, inlined, read, write
-
-_BLOCK = 16 * LANES
+from torchrelay.ops.kernels.vector import Pointer, Work, inlined, read, write
 
 
 class _Tile(NamedTuple):
@@ -33,8 +31,8 @@ class _Scratch(NamedTuple):
 
 
 def scratch_size(channels: int, tile: int) -> int:
-    """The floats that one thread needs: a tile's peaks, sums and tails, and the bodies unless there is just one."""
-    return 2 * (tile + LANES) + tile * LANES + (tile * channels if tile > 1 else 0)
+    """The floats that one thread needs: a tile's peaks, sums, tails and bodies."""
+    return 2 * (tile + LANES) + tile * LANES + tile * channels
 
 
 @functools.cache
@@ -57,8 +55,7 @@ def kernel(only_tails: bool, backward: bool) -> Any:
 def _forward(work: Work, tile: _Tile) -> None:
     padded = (work.tile + LANES - 1) // LANES * LANES
     peaks, sums, tails = work.scratch, offset(work.scratch, padded), offset(work.scratch, 2 * padded)
-    # A single row may be huge, and has no neighbour's tail to fear: its exponentials wait in the output.
-    bodies = offset(tails, work.tile * LANES) if work.tile > 1 else tile.out
+    bodies = offset(tails, work.tile * LANES)
     scratch = _Scratch(peaks, sums, tails, bodies)
     if work.fast:
         _exponentiate(work, tile, scratch, False)
@@ -99,8 +96,8 @@ def _exponentiate(work: Work, tile: _Tile, scratch: _Scratch, shift: bool) -> No
         prefetch(x, ahead + at + body)
         prefetch(tile.out, at + body)
         tail = simd.first_lanes(read(x, at + body, tile.end), work.channels - body, -math.inf)
-        total, subtotal = 0.0, vector.exp(tail - peak) if shift else vector.unshifted_exp(tail)
-        store(scratch.tails, row * LANES, subtotal)
+        total = vector.exp(tail - peak) if shift else vector.unshifted_exp(tail)
+        store(scratch.tails, row * LANES, total)
         for i in range(0, body, LANES):
             prefetch(x, ahead + at + i)
             prefetch(tile.out, at + i)
@@ -108,8 +105,8 @@ def _exponentiate(work: Work, tile: _Tile, scratch: _Scratch, shift: bool) -> No
             exponential = vector.exp(value - peak) if shift else vector.unshifted_exp(value)
             if not work.log:
                 store(scratch.bodies, row * body + i, exponential)
-            total, subtotal = _accumulate(total, subtotal, exponential, i)
-        scratch.sums[row] = total + simd.lane_sum(subtotal)
+            total = total + exponential
+        scratch.sums[row] = simd.lane_sum(total)
 
 
 @inlined
@@ -120,24 +117,15 @@ def _backward(work: Work, tile: _Tile) -> None:
         at = row * work.channels
         term = read(grad, at + body, end)
         term = term if work.log else term * read(y, at + body, end)
-        total, subtotal = 0.0, simd.first_lanes(term, work.channels - body, 0.0)
+        total = simd.first_lanes(term, work.channels - body, 0.0)
         for i in range(0, body, LANES):
-            term = load(grad, at + i) if work.log else load(grad, at + i) * load(y, at + i)
-            total, subtotal = _accumulate(total, subtotal, term, i)
-        sums[row] = total + simd.lane_sum(subtotal)
+            total = total + (load(grad, at + i) if work.log else load(grad, at + i) * load(y, at + i))
+        sums[row] = simd.lane_sum(total)
     for row in range(rows):
         row_sum = simd.splat(sums[row])
         for i in range(0, body + 1, LANES):
             at = row * work.channels + i
             prefetch(grad, at + ahead)
             prefetch(y, at + ahead)
-            prefetch(out, at + _BLOCK)
+            prefetch(out, at + vector.WRITE_AHEAD)
             write(out, at, end, vector.input_gradient(read(y, at, end), read(grad, at, end), row_sum, work.log))
-
-
-@inlined
-def _accumulate(total: float, subtotal: Vector, term: Vector, index: int) -> tuple[float, Vector]:
-    """Add `term` to a row's sum. Each full block moves on to the float64 `total`, so long rows lose no accuracy."""
-    if (index + LANES) % _BLOCK == 0:
-        return total + simd.lane_sum(subtotal + term), simd.splat(0.0)
-    return total, subtotal + term

@@ -19,20 +19,23 @@ LANES = 32
 _FLOATS_IN_CACHE_LINE = 16
 _INT32 = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
 _INTEGERS = ir.VectorType(_INT32, LANES)
 
 
 class VectorType(types.Type):  # type: ignore[misc]
-    pass
+    def __init__(self, bits: int) -> None:
+        super().__init__(f"torchrelay.float{bits}x{LANES}")
+        self.bits = bits
 
 
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
+        super().__init__(manager, numba_type, _FLOATS if numba_type.bits == 32 else _DOUBLES)
 
 
-_vector = VectorType(f"torchrelay.float32x{LANES}")
+_vector, _wide_vector = VectorType(32), VectorType(64)
 _pointer = types.CPointer(types.float32)
 _integer = types.int64
 
@@ -129,6 +132,22 @@ def minimum(builder: Any, a: Any, b: Any) -> Any:
 @_instruction(types.float32, _vector)
 def lane_sum(builder: Any, value: Any) -> Any:
     return _fold(builder, value, builder.fadd)
+
+
+@_instruction(_wide_vector, _vector)
+def widen(builder: Any, value: Any) -> Any:
+    """The same values in float64, to which `wide_add` can add."""
+    return builder.fpext(value, _DOUBLES)
+
+
+@_instruction(_wide_vector, _wide_vector, _vector)
+def wide_add(builder: Any, sums: Any, value: Any) -> Any:
+    return builder.fadd(sums, builder.fpext(value, _DOUBLES))
+
+
+@_instruction(types.float64, _wide_vector)
+def wide_lane_sum(builder: Any, sums: Any) -> Any:
+    return _fold(builder, sums, builder.fadd)
 
 
 @_instruction(types.float32, _vector)

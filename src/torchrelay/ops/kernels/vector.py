@@ -32,6 +32,8 @@ class Work(NamedTuple):
 OPTIONS = {"error_model": "numpy", "_nrt": False}
 inlined = register_jitable(forceinline=True, **OPTIONS)
 
+WRITE_AHEAD = 16 * LANES  # how far ahead of its writes a kernel prefetches its output
+
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -42,8 +44,8 @@ _LOG2_E = 1 / math.log(2)
 _LEAST_N = -152
 _EXP_LOWEST = _LEAST_N * math.log(2)
 _EXP_HIGHEST = 70.5
-_LEAST_SUM = math.exp(-64)
-_GREATEST_SUM = math.exp(70)
+LEAST_SUM = math.exp(-64)
+GREATEST_SUM = math.exp(70)
 # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the lowest bits.
 _ROUNDER = 1.5 * 2**23 - _LEAST_N
 # A minimax fit of exp(r) for |r| <= ln(2) / 2, highest power first, with a relative error of 3.1e-9.
@@ -78,7 +80,7 @@ def sums_are_safe(sums: Pointer, count: int) -> bool:
     excess = simd.splat(0.0)
     for i in range(0, count, LANES):
         value = simd.first_lanes(simd.load(sums, i), count - i, 1.0)
-        excess = simd.maximum(value - _GREATEST_SUM, 0.0) + simd.maximum(_LEAST_SUM - value, 0.0) + excess
+        excess = simd.maximum(value - GREATEST_SUM, 0.0) + simd.maximum(LEAST_SUM - value, 0.0) + excess
     return simd.lane_sum(excess) == 0
 
 
