@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchrelay as tr
 from tests.ops.models import CUDNN, LAYOUT, SOFTMAX, images, network, switched_on
+from torchrelay.ops.tuning import search
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -326,3 +327,24 @@ def test_the_models_own_error_comes_through():
 def test_bad_arguments(call, message):
     with pytest.raises(tr.TorchrelayError, match=message):
         call()
+
+
+def test_memory_that_other_processes_share_stays_where_it_is(clock):
+    model = network()
+    shared = model[0].share_memory().weight
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    moment = torch.zeros_like(shared, memory_format=torch.channels_last).share_memory_()
+    optimizer.state[shared]["momentum_buffer"] = moment
+    address = shared.data_ptr()
+    tr.tune(model, images())
+    optimizer.step()
+    assert LAYOUT in switched_on(model) and shared.data_ptr() == address
+    assert optimizer.state[shared]["momentum_buffer"] is moment
+
+
+def test_optimizers_are_not_watched_unless_weights_have_moved(clock, monkeypatch):
+    calls = []
+    monkeypatch.setattr(search, "watch_optimizers", lambda: calls.append(True))
+    clock(lambda on: 1.0 if LAYOUT in on else 0.5)
+    tr.tune(network(), images())
+    assert not calls

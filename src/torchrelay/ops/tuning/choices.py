@@ -3,21 +3,19 @@
 import collections
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 import torch.fx
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map
 from torch.utils.hooks import RemovableHandle
 
 from torchrelay.ops.softmax import SpatialSoftmax, softmax_along
+from torchrelay.ops.tuning.layouts import channels_last_strides, is_in_shared_memory, with_strides
 
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_CHANNELS_LAST_BY_RANK = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Choice(Protocol):
@@ -57,13 +55,12 @@ class ChannelsLast:
         self._weights = [(weight, weight.stride()) for weight in weights]
 
     def switch(self, on: bool) -> None:
-        _watch_optimizers()
         for weight, strides in self._weights:
-            wanted = _channels_last_strides(weight) if on else strides
+            wanted = channels_last_strides(weight) if on else strides
             if weight.stride() != wanted:
-                weight.data = _with_strides(weight, wanted)
+                weight.data = with_strides(weight, wanted)
                 if weight.grad is not None:
-                    weight.grad.data = _with_strides(weight.grad, wanted)
+                    weight.grad.data = with_strides(weight.grad, wanted)
 
 
 class OurSoftmax:
@@ -158,33 +155,8 @@ def _convolution_weights(
     taken = {parameter for layer in excluded for parameter in layer.parameters()}
     for layer in layers:
         weight = layer._parameters.get("weight") if isinstance(layer, _CONVOLUTIONS) else None
-        if type(weight) is nn.Parameter and weight not in taken and weight.stride() != _channels_last_strides(weight):
+        if type(weight) is nn.Parameter and weight not in taken and weight.stride() != channels_last_strides(weight):
             storage = weight.untyped_storage()
-            if users[storage.data_ptr()] == 1 and storage.nbytes() == weight.nbytes:
+            if users[storage.data_ptr()] == 1 and storage.nbytes() == weight.nbytes and not is_in_shared_memory(weight):
                 taken.add(weight)
                 yield weight
-
-
-def _channels_last_strides(weight: torch.Tensor) -> tuple[int, ...]:
-    return torch.empty(weight.shape, device="meta", memory_format=_CHANNELS_LAST_BY_RANK[weight.dim()]).stride()
-
-
-def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    with torch.inference_mode(tensor.is_inference()):
-        return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_rearrange_optimizer_state)
-
-
-def _rearrange_optimizer_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    # Fused optimizers walk a weight and its moments in memory order. On the CPU they do not check that the orders are
-    # the same, and moments from before `tune`, or from a checkpoint, would silently be applied to the wrong values.
-    for weight, state in optimizer.state.items():
-        if type(weight) is nn.Parameter and weight.dim() in _CHANNELS_LAST_BY_RANK:
-            for key, value in state.items():
-                is_moment = type(value) is torch.Tensor and value.layout == torch.strided and value.is_floating_point()
-                if is_moment and value.shape == weight.shape and value.stride() != weight.stride():
-                    state[key] = _with_strides(value, weight.stride())

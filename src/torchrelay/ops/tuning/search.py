@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 from torchrelay._errors import UsageError
-from torchrelay.ops.tuning.choices import Choice, WithContiguousOutputs, find_choices
+from torchrelay.ops.tuning.choices import ChannelsLast, Choice, WithContiguousOutputs, find_choices
+from torchrelay.ops.tuning.moments import watch_optimizers
 from torchrelay.ops.tuning.reference import LAYOUT_CHANGED, Reference
 from torchrelay.ops.tuning.report import Trial, TuneReport
 from torchrelay.ops.tuning.runner import Runner
@@ -59,6 +60,8 @@ def tune(module: nn.Module, *example_inputs: Any, exclude: Callable[[nn.Module],
             search.run(choices)
         finally:
             snapshot.restore()
+    if any(choice.name == ChannelsLast.name for choice in search.kept):
+        watch_optimizers()
     return TuneReport(search.trials, search.kept, timed)
 
 
