@@ -293,3 +293,17 @@ def test_misuse(store):
     model[0] = nn.Linear(3, 5, bias=False).double()
     with pytest.raises(tr.TorchrelayError, match="not in the model"):
         train(model, optimizer, [0])
+
+
+@both_modes
+def test_a_buffer_that_a_worker_only_pulled_is_not_published_again(store, locked):
+    model, optimizer = worker(store, model=network(norm=True).eval(), locked=locked)
+    train(model, optimizer, [0])
+    other = network(norm=True)
+    other[1].running_mean.fill_(7)
+    store.push(other)
+    store.pull(model)
+    other[1].running_mean.fill_(8)
+    store.push(other)
+    train(model, optimizer, [1])
+    assert store.state_dict()["1.running_mean"].tolist() == [8] * 5

@@ -203,3 +203,11 @@ def test_misuse(attach, store):
         mover(attach(observer=True))
     with store.lock(), pytest.raises(tr.TorchrelayError, match="Step outside it"):
         mover(store)(1)
+
+
+def test_threads_cannot_average_different_models_as_one_worker(store, threads):
+    _, first = worker(store, network(), every=1)
+    with pytest.raises(tr.TorchrelayError, match="each thread a ModelSync of its own"):
+        threads.submit(worker, store, network(), every=1).result()
+    first.close()
+    threads.submit(worker, store, network(), every=1).result()

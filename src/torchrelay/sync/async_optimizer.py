@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from torchrelay._errors import UsageError
 from torchrelay.sync.arguments import whole
+from torchrelay.sync.binding import Baseline
 from torchrelay.sync.folder import Word
 from torchrelay.sync.layout import copy
 from torchrelay.sync.locks import LockFile, Mutex, Region
@@ -60,7 +61,9 @@ class AsyncOptimizer(Wrapper):
         self._locked, self._max_staleness = locked, max_staleness
         self._state_mark: object = None  # which shared state the optimizer's own is a copy of
         self._pull_if_behind()
-        self._remember(store._attach())
+        master = store._attach()
+        self._baseline = Baseline(self._named(master))
+        master.binding(model).baselines.add(self._baseline)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step on the master copy. When `locked`, a closure runs under the lock, on the newest weights.
@@ -70,6 +73,7 @@ class AsyncOptimizer(Wrapper):
             optimizer.step()
         """
         master = self._store._attach()
+        master.binding(self._model).baselines.add(self._baseline)  # a forked child has a new binding
         if self._locked:
             with master.lock():
                 loss = self._step_in_turn(master, closure)
@@ -81,7 +85,6 @@ class AsyncOptimizer(Wrapper):
                 with master.lock():
                     if not self._step_in_place(master):
                         self._step_in_turn(master, None)
-        self._remember(master)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -119,17 +122,17 @@ class AsyncOptimizer(Wrapper):
             self._warn_of_edits(master, parameters)
             if closure is None and self._drop_if_stale(master):
                 return None
-            shared, changed = master.named(master.slot), self._changed_buffers(named)
+            shared, changed = master.named(master.slot), self._baseline.changed_buffers(named)
             behind = [name for name in master.layout.stored if name not in changed]
             copy([named[name] for name in behind], [shared[name] for name in behind])
         key = self._fetch_state(master, parameters)
         # Should the step fail half way, the next one starts again from the master copy.
-        binding.synced(0)
+        binding.version = 0
         self._state_mark = None
         loss = self._optimizer.step() if closure is None else self._optimizer.step(closure)
         note_stateless(self._optimizer, parameters)
         tree = to_tree(self._optimizer, parameters)
-        binding.synced(master.publish(binding.tensors(self._model), {key: tree}))
+        binding.synced(self._model, master.publish(binding.tensors(self._model), {key: tree}))
         self._state_mark = _mark(master, key)
         return loss
 
@@ -147,7 +150,7 @@ class AsyncOptimizer(Wrapper):
                 return True
             shared = master.named(slot)
             counts = step_in_place(self._optimizer, parameters, shared, tree)
-            changed = self._changed_buffers(named)
+            changed = self._baseline.changed_buffers(named)
             copy([shared[name] for name in changed], [named[name] for name in changed])
             with Mutex(master.folder.locks, Region.COUNTERS):
                 for counter, more in counts:
@@ -175,25 +178,13 @@ class AsyncOptimizer(Wrapper):
     def _named(self, master: Master) -> dict[str, Tensor]:
         return master.binding(self._model).named(self._model)
 
-    def _remember(self, master: Master) -> None:
-        """Note what the model is like now, to tell at the next step what this worker has changed."""
-        named = self._named(master)
-        self._buffers = {name: t.detach().clone() for name, t in named.items() if not isinstance(t, nn.Parameter)}
-        self._writes = {name: t._version for name, t in named.items() if isinstance(t, nn.Parameter)}
-        self._copies = master.binding(self._model).copies
-
-    def _changed_buffers(self, named: dict[str, Tensor]) -> set[str]:
-        return {name for name, old in self._buffers.items() if not torch.equal(named[name], old.to(named[name].device))}
-
     def _warn_of_edits(self, master: Master, parameters: dict[str, Tensor]) -> None:
-        if self._copies == master.binding(self._model).copies:
-            edited = [name for name, parameter in parameters.items() if parameter._version != self._writes.get(name)]
-            if edited:
-                warnings.warn(
-                    f"{edited[0]!r} was changed outside the optimizer, and the master copy now replaces it. To keep "
-                    "such a change, make it between pull and push, under store.lock().",
-                    stacklevel=4,
-                )
+        if master.binding(self._model).version and (edited := self._baseline.edited(parameters)):
+            warnings.warn(
+                f"{edited[0]!r} was changed outside the optimizer, and the master copy now replaces it. To keep "
+                "such a change, make it between pull and push, under store.lock().",
+                stacklevel=4,
+            )
 
 
 def _mark(master: Master, key: int) -> object:

@@ -1,5 +1,6 @@
 """Local steps with periodic averaging."""
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable
@@ -57,6 +58,7 @@ class LocalSGD(Wrapper):
         self._every, self._block_momentum, self._timeout = every, block_momentum, timeout
         self._steps = 0  # since the last average
         self._member: tuple[int, Callable[[], object]] | None = None  # the worker's id, and the way to leave
+        self._thread = threading.current_thread()  # the last to step
         self._join(store._attach())
         self._pull_if_behind()
 
@@ -146,11 +148,24 @@ class LocalSGD(Wrapper):
         worker = master.folder.worker_id
         if worker < 0:
             raise UsageError(f"An observer of the store {master.name!r} cannot average. Give LocalSGD a worker.")
-        if self._member is None or self._member[0] != worker:
+        is_new = self._member is None or self._member[0] != worker
+        if is_new or self._thread is not threading.current_thread():
+            self._thread = threading.current_thread()
             with master.lock():
-                seat = LockFile(master.folder.locks)
-                self._member = worker, weakref.finalize(self, seat.close)
-                seat.take(Region.AVERAGERS + worker, shared=True)
+                if any(map(self._is_rival, master.averagers)):
+                    raise UsageError(
+                        f"Another thread averages another model through this handle on the store {master.name!r}, but "
+                        "a handle is one worker. Give each thread a ModelSync of its own."
+                    )
+                master.averagers.add(self)
+                if is_new:
+                    seat = LockFile(master.folder.locks)
+                    self._member = worker, weakref.finalize(self, seat.close)
+                    seat.take(Region.AVERAGERS + worker, shared=True)
+
+    def _is_rival(self, other: "LocalSGD") -> bool:
+        in_another_thread = other._thread is not self._thread and other._thread.is_alive()
+        return in_another_thread and other._member is not None and other._model is not self._model
 
 
 class _Round(Meeting):

@@ -10,15 +10,18 @@ files, and the parity of its counter says which is current.
 
 import hashlib
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchrelay._errors import TorchrelayError
+from torchrelay.sync.binding import Binding
 from torchrelay.sync.folder import Folder, Word
-from torchrelay.sync.layout import Binding, Layout, copy, flat_size, require_module, views
+from torchrelay.sync.layout import Layout, copy, flat_size, require_module, views
 from torchrelay.sync.locks import LockFile, Mutex, Region, attempts
 from torchrelay.sync.trees import Tree, TreeFile
 
@@ -37,6 +40,7 @@ class Master:
         self.name, self.folder = name, folder
         self.header = folder.header
         self.ledgers = [self.header[Word.LEDGERS + slot * _LEDGER_WORDS :][:_LEDGER_WORDS] for slot in (0, 1)]
+        self.averagers: weakref.WeakSet[Any] = weakref.WeakSet()  # the open LocalSGDs on this handle
         self._bindings = WeakIdKeyDictionary()
         self._files: dict[str, TreeFile] = {}
 

@@ -73,7 +73,7 @@ class ModelSync:
             with master.lock():
                 if not master.version:
                     version = master.create(bare_tensors(model))
-                    return master.binding(model).synced(version)
+                    return master.binding(model).synced(model, version)
         return self.pull(model)
 
     def push(self, model: nn.Module) -> int:
@@ -86,7 +86,7 @@ class ModelSync:
         binding = master.binding(model)
         tensors = binding.tensors(model)
         with master.lock():
-            return binding.synced(master.publish(tensors))
+            return binding.synced(model, master.publish(tensors))
 
     def pull(self, model: nn.Module, *, newer_than: int | None = None) -> int:
         """Copy the last complete version into `model`, and return that version.
@@ -101,7 +101,7 @@ class ModelSync:
         if newer_than is not None and (version := master.version) <= whole("newer_than", newer_than, least=-1):
             return version
         binding = master.binding(model)
-        return binding.synced(master.read(binding.tensors(model)))
+        return binding.synced(model, master.read(binding.tensors(model)))
 
     def wait(self, version: int, *, timeout: float | None = None) -> int:
         """Wait for a later version than `version`, and return it. Raises a TimeoutError after `timeout` seconds.

@@ -33,6 +33,10 @@ class Wrapper(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         raise UsageError(f"A {type(self).__name__} cannot be pickled. Make one in each worker, or save its state_dict.")
 
+    def __torchrelay_stand_in__(self) -> tuple[object, nn.Module]:
+        """Tells `save` and `load` that the store, as an item, names the model's parameters."""
+        return self._store, self._model
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, as the wrapped optimizer does.
 
