@@ -104,6 +104,10 @@ CUDNN_LAYERS = {
     "volume-max": (layer("cudnn.VolumetricMaxPooling", **_VOLUME, ceil_mode=True), _VOLUMES),
     "volume-average": (layer("cudnn.VolumetricAveragePooling", **_VOLUME), _VOLUMES),
     "average": (layer("cudnn.SpatialAveragePooling", **_VOLUME, ceil_mode=True, count_include_pad=False), _IMAGES),
+    "temporal-from-nn": (
+        layer("cudnn.TemporalConvolution", inputFrameSize=4, kW=3, dW=2, weight=random(3, 12), bias=random(3)),
+        [(2, 7, 4)],
+    ),
     **{
         f"temporal-{padding}": (
             layer("cudnn.TemporalConvolution", **_TEMPORAL, padH=padding, weight=random(3, 12), bias=random(3)),

@@ -198,11 +198,12 @@ def test_it_trains_on_replicas_and_resumes(tmp_path):
     torch.testing.assert_close(resumed.eval()(inputs), copy.deepcopy(alone).eval()(inputs))
 
 
-def test_a_shard_of_one_row_stays_a_batch(tmp_path):
-    module = module_of(tmp_path, sequential(layer("View", size=longs(4)), linear(4, 2)))
-    expected = module(X[:3])
-    assert module(X[:1]).shape == (2,)
-    torch.testing.assert_close(tr.parallelize(module, 2)(X[:3]), expected)
+@pytest.mark.parametrize("first", [layer("View", size=longs(4)), layer("Squeeze")], ids=["View", "Squeeze"])
+def test_a_shard_of_one_row_stays_a_batch(first, tmp_path):
+    module, x = module_of(tmp_path, sequential(first, linear(4, 2))), X[:3, None]
+    expected = module(x)
+    assert module(x[:1]).shape == (2,)
+    torch.testing.assert_close(tr.parallelize(module, 2)(x), expected)
 
 
 def test_the_example_learns_and_releases(root, tmp_path, monkeypatch):

@@ -181,3 +181,18 @@ def test_inspect_lists_the_layers_as_plain_text(tmp_path):
 def test_a_pytorch_file_called_t7_is_released_as_one(tmp_path):
     torch.save(torch.nn.Linear(2, 2).state_dict(), tmp_path / "model.t7")
     assert tr.release(tmp_path / "model.t7").output.name == "model_release.safetensors"
+
+
+def test_a_copy_that_copied_nothing_still_lets_an_in_place_layer_through(tmp_path):
+    copy = layer("Copy", updateOutput=torch7.Function(b"\x1bLJ", {}))
+    source = saved(tmp_path, layer("ConcatTable", sequential(copy, layer("ReLU", inplace=True)), layer("Identity")))
+    x = torch.from_numpy(random(3, 4))
+    for path in (source, tr.release(source).output):
+        torch.testing.assert_close(torch7.load_module(path)(x), [x.relu(), x.relu()])
+
+
+def test_a_forward_pass_in_a_field_is_not_dropped_in_silence(tmp_path):
+    source = saved(tmp_path, sequential(linear(2, 2), layer("Identity", updateOutput=torch7.Function(b"\x1bLJ", {}))))
+    with pytest.warns(UserWarning, match="'modules.2'"):
+        torch7.load_module(source)
+    assert "'nn.Identity'" in str(tr.release(source))

@@ -1,5 +1,6 @@
 """Builds a PyTorch module from a Torch7 network."""
 
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -20,7 +21,7 @@ from torchrelay.torch7._lua_layer import Fields, LuaLayer
 from torchrelay.torch7._overwrites import find_overwrites
 from torchrelay.weights.torch7.network import Network, find_networks
 from torchrelay.weights.torch7.sharing import identity
-from torchrelay.weights.torch7.structure import LayerError, is_layer, matrix_takers
+from torchrelay.weights.torch7.structure import LayerError, has_own_forward, is_layer, matrix_takers
 
 
 def load_module(path: StrPath, key: str | None = None) -> nn.Module:
@@ -37,12 +38,24 @@ def load_module(path: StrPath, key: str | None = None) -> nn.Module:
     network = Network(document.name, *_choose(document, "" if key is None else str(key)))
     sizes = {identity(array): array.nbytes for layer in network.layers for array in network.tensors(layer).values()}
     limits.check_expansion(document.name, as_path(path).stat().st_size, sum(sizes.values()))
+    _warn_of_own_forwards(network)
     try:
         return Builder(network).build().eval()
     except RecursionError:
         raise TorchrelayError(
             f"{document.name} nests containers deeper than PyTorch can follow. Raise sys.setrecursionlimit."
         ) from None
+
+
+def _warn_of_own_forwards(network: Network) -> None:
+    patched = [layer for layer in network.layers if has_own_forward(layer) and not is_registered(layer.class_name)]
+    if patched:
+        warnings.warn(
+            f"In {network.file_name}, a Lua function replaces the forward pass of the layers at "
+            f"{listed(network.keys[id(layer)] or '.' for layer in patched)}. It cannot be run, so they compute what "
+            "their class does. If that differs, give the class a converter with torchrelay.torch7.register.",
+            stacklevel=3,
+        )
 
 
 def _choose(document: Document, key: str) -> tuple[str, Object]:

@@ -7,7 +7,7 @@ from torch import nn
 from torchrelay.formats.torch7.values import sequence
 from torchrelay.torch7._layers import shapes as layers
 from torchrelay.torch7._lua_layer import Fields
-from torchrelay.torch7._sharded import View
+from torchrelay.torch7._sharded import Squeeze, View
 from torchrelay.weights.torch7.structure import LayerError
 
 
@@ -51,7 +51,7 @@ CONVERTERS: dict[str, Callable[[Fields], nn.Module]] = {
     "nn.Narrow": _narrow,
     "nn.Select": lambda lua: layers.Select(lua.position("dimension"), lua.position("index")),
     "nn.Transpose": _transpose,
-    "nn.Squeeze": lambda lua: layers.Squeeze(lua.position("dim", None), lua.integer("numInputDims", None)),
+    "nn.Squeeze": lambda lua: Squeeze(lua.position("dim", None), lua.integer("numInputDims", None)),
     "nn.Unsqueeze": lambda lua: layers.Unsqueeze(lua.position("pos"), lua.integer("numInputDims", None)),
     "nn.Replicate": _replicate,
     "nn.Padding": _padding,

@@ -58,8 +58,7 @@ def write_release(
     with atomic_file(output, size=size, force=force) as out:
         writer = CpuFloatWriter(out, advance)
         writer.write(document.value)
-        for file in contents.files:
-            file.check_unchanged()
+        contents.check_unchanged()
     if writer.overflows:
         notes.append(f"Too large for a float, {counted(writer.overflows, 'number')} became infinite.")
     return weights, notes

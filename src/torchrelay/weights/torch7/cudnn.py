@@ -69,7 +69,7 @@ def _equivalent(layer: Object, name: str, matrix_input: bool) -> Object:
         there, back = (_layer("Transpose", permutations=[[1, 4]], numInputDims=4) for _ in range(2))
         return _sequential(there, bottle, back)
     elif name == "TemporalConvolution":
-        return _temporal(layer)
+        return _temporal(layer) if "kH" in fields else layer  # without kH, it was made from nn's
     elif name.endswith("Convolution"):
         for axis in "HW" if name.startswith("Spatial") else "THW":
             fields.setdefault(f"pad{axis}", 0)

@@ -7,13 +7,20 @@ from typing import Any
 import numpy as np
 
 from torchrelay._errors import TorchrelayError
-from torchrelay._text import counted
+from torchrelay._text import counted, listed
 from torchrelay.formats.torch7 import values as lua
 from torchrelay.formats.torch7.reader import Document
 from torchrelay.weights.torch7.cudnn import without_cudnn
 from torchrelay.weights.torch7.network import Network, find_networks
 from torchrelay.weights.torch7.scratch import Clearer
-from torchrelay.weights.torch7.structure import LayerError, is_layer, is_wrapper, matrix_takers, unwrapped
+from torchrelay.weights.torch7.structure import (
+    LayerError,
+    has_own_forward,
+    is_layer,
+    is_wrapper,
+    matrix_takers,
+    unwrapped,
+)
 
 _TYPE_NAME = re.compile(r"(torch\.\w+?)(Tensor|Storage)")
 
@@ -27,8 +34,11 @@ def strip(document: Document) -> list[str]:
     if wrappers := _unwrap(document):
         notes.append(f"Kept one replica of {counted(wrappers, 'data-parallel wrapper')}.")
     clearer, layers, functions = Clearer(), 0, 0
+    patched = set()
     for value in lua.walk(document.value):
         if is_layer(value):
+            if has_own_forward(value):
+                patched.add(value.class_name)
             clearer.clear(value)
             layers += 1
         elif isinstance(value, dict | list):
@@ -37,6 +47,11 @@ def strip(document: Document) -> list[str]:
         notes.append(f"Emptied the gradients and scratch buffers of {counted(layers, 'layer')}.")
     if functions:
         notes.append(f"Removed {counted(functions, 'function')}.")
+    if patched:
+        notes.append(
+            f"Among them was a forward pass that replaced that of the class, in {listed(sorted(patched))}. "
+            "Those layers now compute what their class does, so check the outputs."
+        )
     if replaced := _replace_cudnn(document):
         notes.append(f"Replaced {counted(replaced, 'cudnn layer')} by nn layers.")
     kinds: Counter[str] = Counter()

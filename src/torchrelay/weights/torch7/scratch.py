@@ -101,13 +101,15 @@ def _finish(layer: Object, name: str) -> None:
         if isinstance(data := getattr(node, "data", None), dict):
             for key in ("input", "gradOutput", "gradOutputBuffer", "gradInput"):
                 data.pop(key, None)
-    if (
-        name == "nn.MapTable" and fields.get("shared") is not False
-    ):  # clones that share nothing have weights of their own
+    if name == "nn.MapTable" and fields.get("shared") is not False:  # unshared clones have weights of their own
         fields["modules"] = sequence(fields.get("modules"))[:1]
     elif name == "nn.WeightNorm" and is_tensor(fields.get("v")):
         # It computes its weight in this tensor, which may be a view of all the gradients.
         fields["gradV"] = np.zeros(fields["v"].shape, np.float32)
+    elif name == "nn.Copy" and "updateOutput" in fields:
+        # Between equal types it passes its input on by a function, which will go. In-place layers would see a copy.
+        layer.class_name = "nn.Identity"
+        del fields["updateOutput"]
     elif name == "nn.SpatialSubtractiveNormalization":
         fields["coef"] = np.zeros((1, 1, 1), np.float32)
     elif name == "nn.SpatialConvolutionMM" and "dW" not in fields:

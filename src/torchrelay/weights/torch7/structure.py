@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from torchrelay.formats.torch7.reader import is_data_parallel
-from torchrelay.formats.torch7.values import Object, sequence
+from torchrelay.formats.torch7.values import Function, Object, sequence
 
 # Layers that keep layers in fields other than `modules`: the ones that they need in order to run.
 _CHILD_FIELDS = {
@@ -52,6 +52,12 @@ def is_layer(value: Any) -> bool:
 
 def _is_helper(value: Object) -> bool:
     return value.class_name.startswith("nn.DataParallelTable.")
+
+
+def has_own_forward(layer: Object) -> bool:
+    """Whether a function in a field takes the place of the class's forward pass. nn.Copy's is known."""
+    methods = (layer.fields.get(name) for name in ("updateOutput", "forward"))
+    return layer.class_name != "nn.Copy" and any(isinstance(method, Function) for method in methods)
 
 
 def is_wrapper(layer: Object) -> bool:
