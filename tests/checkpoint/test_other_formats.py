@@ -102,3 +102,12 @@ def test_entries_without_end_are_left_out(path):
         doubling = [doubling, doubling]
     torch.save({"model": Net().state_dict(), "loop": loop, "doubling": doubling, "epoch": 1}, path)
     assert tr.load(path, model=Net()) == {"epoch": 1}
+
+
+def test_asking_for_an_entry_that_was_left_out_says_why(tmp_path):
+    torch.save({"args": argparse.Namespace(lr=0.1), "epoch": 3}, tmp_path / "old.pt")
+    state = tr.load(tmp_path / "old.pt")
+    with pytest.raises(KeyError, match="args holds objects that only unpickling"):
+        state["args"]
+    with pytest.raises(KeyError, match=r"^'typo'$"):
+        state["typo"]

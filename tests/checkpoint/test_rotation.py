@@ -2,6 +2,7 @@
 
 import os
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -165,3 +166,14 @@ def test_a_background_failure_surfaces_once_at_the_next_call(tmp_path, call):
     with pytest.raises(tr.TorchrelayError, match="is a folder"):
         call(run)
     assert run.resume()["step"] == 1
+
+
+def test_no_folder_is_named_after_a_url_or_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for url in ("s3://bucket/run", Path("gs://bucket/run")):
+        with pytest.raises(tr.TorchrelayError, match="is a URL"):
+            tr.Checkpoints(url)
+    tr.Checkpoints("~/run").save(1, epoch=3)
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    assert tr.load(tmp_path / "home" / "run") == {"epoch": 3, "step": 1}

@@ -94,7 +94,7 @@ def write_sharded_tensors(folder):
         dist.init_process_group("fake", rank=rank, world_size=len(rows), store=FakeStore())
         shards = [sharded.Shard(local.clone(), places[rank])]
         tensor = sharded.ShardedTensor._init_from_local_shards_and_global_metadata(shards, metadata)
-        torch.save({"model": {"a.weight": tensor}, "step": 1}, folder / f"shard{rank}.pt")
+        torch.save({"model": {"a.weight": tensor}, "step": 1, "rates": [0.1, [0.2]]}, folder / f"shard{rank}.pt")
         dist.destroy_process_group()
 
 

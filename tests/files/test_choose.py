@@ -171,3 +171,46 @@ def test_no_weights(tmp_path):
     assert_refused(saved({"epoch": 3}, path), "no tensors")
     assert_refused(saved(torch.ones(3), path), "one tensor with no name")
     assert tr.inspect(path).parts[0].size == 12
+
+
+def test_a_state_dict_saved_as_data_competes_with_the_modules(tmp_path):
+    path, model, average = tmp_path / "state.safetensors", network(0), network(1).state_dict()
+    data = {"same": model.state_dict(), "cache": {"features": torch.ones(3, 2)}, "rng": tr.RandomState()}
+    tr.save(path, model=model, **data)
+    assert_same(released(path), model.state_dict())
+    tr.save(path, model=model, ema={"shadow": {f"module.{name}": t for name, t in average.items()}}, **data)
+    assert_refused(path, "several sets of weights: 'model' and 'ema.shadow'")
+    assert_same(released(path, select="ema"), average)
+
+
+def test_weights_that_were_never_gathered_are_remarked_on(tmp_path):
+    state = network().state_dict()
+    assert not tr.release(saved(state, tmp_path / "whole.pt")).notes
+    state |= {name: torch.empty(0) for name, _ in network().named_parameters()}
+    assert "6 tensors are empty" in str(tr.release(saved(state, tmp_path / "hollow.pt")))
+
+
+@pytest.mark.parametrize("options", [{"select": 0}, {"select": ["a", "b"]}, {"strip_prefix": ("model.",)}])
+def test_keys_and_prefixes_are_text(tmp_path, options):
+    assert_refused(saved([network().state_dict()], tmp_path / "m.pt"), "as text", **options)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layer", [nn.Linear, nn.LSTM, nn.GRUCell, nn.Embedding])
+def test_a_pickled_model_does_not_lose_its_quantised_layers(tmp_path, layer):
+    from torch.ao import quantization
+
+    config = (
+        quantization.float_qparams_weight_only_qconfig
+        if layer is nn.Embedding
+        else quantization.default_dynamic_qconfig
+    )
+    model = quantization.quantize_dynamic(nn.Sequential(layer(4, 4), nn.LayerNorm(4)), {layer: config})
+    assert_refused(saved(model, tmp_path / "m.pt"), "quantised")
+
+
+@pytest.mark.parametrize("wrap", [torch.fx.symbolic_trace, lambda module: torch.compile(module, backend="eager")])
+def test_pickled_models_that_are_traced_or_compiled(tmp_path, wrap):
+    model = network()
+    assert_same(released(saved(wrap(model), tmp_path / "m.pt")), model.state_dict())
+    assert_same(released(saved(nn.Sequential(wrap(model)), tmp_path / "m.pt")), prefixed("0.", model.state_dict()))

@@ -232,3 +232,9 @@ def test_checkpoints_folder_gives_its_newest_good_file(tmp_path):
     with pytest.warns(UserWarning, match="older checkpoint.*checksum mismatch"):
         assert_same(released(tmp_path / "run"), network(9).state_dict())
     assert list(tr.inspect(tmp_path / "run", check=True).check.damaged) == ["model.0.weight"]
+
+
+def test_other_entries_load_as_they_were_saved_or_not_at_all(distributed):
+    assert tr.load(distributed / "sharded_tensor" / "ranks")["rates"] == [0.1, [0.2]]
+    with pytest.raises(tr.TorchrelayError, match="does not keep the keys and lists"):
+        tr.load(distributed / "rows_3" / "dcp", app=torch.optim.SGD(network().parameters()))

@@ -258,3 +258,14 @@ def test_saved_from_a_gpu(tmp_path):
     source = saved(model.state_dict(), tmp_path / "m.pt")
     assert_same(released(source), network().state_dict())
     assert list(tr.inspect(source).devices) == ["cuda:0"]
+
+
+def test_a_model_pickled_by_dill_keeps_only_its_persistent_buffers(tmp_path):
+    def respelled(name, data):
+        by_dill = b"cdill._dill\n_load_type\nX\3\0\0\0set\x85R"
+        assert b"c__builtin__\nset\n" in data or not name.endswith("data.pkl")
+        return data.replace(b"c__builtin__\nset\n", by_dill)
+
+    model = network()
+    model.register_buffer("cache", torch.ones(2), persistent=False)
+    assert_same(released(repacked(saved(model, tmp_path / "m.pt"), respelled)), model.state_dict())

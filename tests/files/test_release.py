@@ -10,7 +10,7 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file, load_model
+from safetensors.torch import load_file, load_model, save_file
 
 import torchrelay as tr
 from tests.files.support import assert_refused, assert_same, metadata_of, network, released, saved, tied_network
@@ -260,3 +260,17 @@ def test_ties_that_the_config_denies_are_written_out(tmp_path):
     (tmp_path / "config.json").write_text('{"tie_word_embeddings": false}')
     folder = tr.release(saved(tied_network().state_dict(), tmp_path / "lm.pt"), config_from=tmp_path).output
     assert sorted(load_file(folder / "model.safetensors")) == ["embed.weight", "head.weight"]
+
+
+def test_a_replaced_folder_names_the_companions_that_it_keeps(tmp_path):
+    for name in ("base/config.json", "out/config.json", "out/tokenizer.json", "out/README.md"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("{}")
+    source = saved(network().state_dict(), tmp_path / "m.pt")
+    report = tr.release(source, tmp_path / "out", config_from=tmp_path / "base", force=True)
+    assert "earlier 'tokenizer.json'. Delete" in report.notes[-1]
+
+
+def test_metadata_is_not_dropped_in_silence(tmp_path):
+    save_file(network().state_dict(), tmp_path / "m.safetensors", {"format": "pt", "lora_alpha": "8"})
+    assert tr.release(tmp_path / "m.safetensors").notes == ["The source's metadata is left out: 'lora_alpha'."]

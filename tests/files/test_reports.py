@@ -149,3 +149,18 @@ def test_progress_bar_on_a_terminal_without_torch(source):
     os.close(screen)
     os.close(terminal)
     assert all(verb in shown for verb in (b"Releasing", b"Checking", b"Comparing"))
+
+
+@pytest.mark.parametrize("option", ["select", "strip_prefix"])
+def test_diff_with_a_release_whose_child_has_the_removed_name(tmp_path, option):
+    def source(seed):
+        state = {f"model.{name}": t for name, t in network(seed).state_dict().items()} | {"head.bias": torch.ones(2)}
+        tree = {"model": state} if option == "select" else {f"model.{name}": t for name, t in state.items()}
+        return saved(tree, tmp_path / f"{seed}.pt")
+
+    options = {option: "model"}
+    output = tr.release(source(0), **options).output
+    assert tr.diff(source(0), output, **options).ok
+    assert tr.diff(output, source(0), **options).ok
+    changed = [each.name for each in tr.diff(source(1), output, **options).differences]
+    assert sorted(changed) == ["model.0.bias", "model.0.weight", "model.2.bias", "model.2.weight"]

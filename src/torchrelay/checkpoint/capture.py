@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torchrelay._errors import UsageError
 from torchrelay.checkpoint import memory, modules, objects, optimizers
 from torchrelay.checkpoint.random_state import Generator, RandomState
+from torchrelay.formats.collector import collector_paused
 from torchrelay.formats.dtypes import DTYPES
 from torchrelay.formats.native import values, writer
 from torchrelay.formats.native.schema import Item
@@ -25,6 +26,7 @@ RESERVED = ("select", "strict")
 class Snapshot:
     """Items that are ready to write. Making one refuses whatever cannot be stored."""
 
+    @collector_paused()
     def __init__(self, items: Mapping[str, Any]) -> None:
         for name in RESERVED:
             if name in items:
@@ -60,13 +62,11 @@ class _Live:
     def chunks(self) -> Iterator[memoryview]:
         # Even flat tensors pass through scratch memory. Another thread or process may be updating them, and the
         # checksum must be that of the bytes written.
+        if memory.is_flat(self._tensor):
+            yield from memory.copied(self._tensor)
+            return
         for _, part, scratch in memory.staged(self._tensor, self._tensor.dtype):
-            chunk = memory.bytes_of(scratch)
-            if memory.is_flat(part):
-                chunk[:] = memory.bytes_of(part)
-            else:
-                scratch.copy_(part)
-            yield chunk
+            yield memory.bytes_of(scratch.copy_(part))
 
     def copy(self) -> "_Live":
         return _Live(torch.empty(self.shape, dtype=self._tensor.dtype, device="cpu").copy_(self._tensor))

@@ -16,7 +16,6 @@ from torchrelay.checkpoint.plan import Plan
 from torchrelay.checkpoint.random_state import RandomState
 from torchrelay.checkpoint.rebuilding import is_plain
 from torchrelay.checkpoint.transfer import Transfer
-from torchrelay.formats import limits
 from torchrelay.formats.native import Checkpoint
 from torchrelay.formats.native.schema import Item
 from torchrelay.formats.source import open_source
@@ -25,12 +24,23 @@ from torchrelay.formats.tree import Contents, descendants
 from torchrelay.weights.choose import Weights, candidates, choose_weights
 
 
+class _LeftOutError(TorchrelayError, KeyError):
+    """An entry is in the file, but was not returned."""
+
+
 class Loaded(dict[str, Any]):
     """The items that were not targets. `missing` names what was left unfilled, `unexpected` what was unused."""
 
-    def __init__(self, items: Mapping[str, Any], missing: list[str], unexpected: list[str]) -> None:
+    def __init__(self, items: Mapping[str, Any], missing: list[str], unexpected: list[str], pickled: set[str]) -> None:
         super().__init__(items)
-        self.missing, self.unexpected = missing, unexpected
+        self.missing, self.unexpected, self._pickled = missing, unexpected, pickled
+
+    def __missing__(self, name: str) -> Any:
+        if name in self._pickled:
+            raise _LeftOutError(
+                f"{name} holds objects that only unpickling could rebuild. Use torch.load if you trust the file."
+            )
+        raise KeyError(name)
 
 
 def load(path: str | os.PathLike[str], /, *, select: str | None = None, strict: bool = True, **targets: Any) -> Loaded:
@@ -38,7 +48,8 @@ def load(path: str | os.PathLike[str], /, *, select: str | None = None, strict: 
 
     `path` is a checkpoint, a `Checkpoints` folder, or anything else that `release` reads; `select` gives the key of
     the weights for the one module among the targets. If anything is damaged or does not fit, no target changes. With
-    `strict=False` whatever fits is loaded, and the result's `missing` and `unexpected` name the rest.
+    `strict=False` whatever fits is loaded, and the result's `missing` and `unexpected` name the rest. The other items
+    are read into memory, an optimizer's state included; for inference, load a released file.
 
     Example:
         state = tr.load("state.safetensors", model=model, optimizer=optimizer)
@@ -83,6 +94,11 @@ def restore(
             plan.missing.append(name)
         elif isinstance(target, Tensor):
             plan_tensor(plan, name, saved.state, target)
+        elif contents.flattened:
+            raise TorchrelayError(
+                f"{contents.path}: {name} cannot be filled, because this format does not keep the keys and lists of "
+                "its state as they were. Leave it out, or load it with torch.distributed.checkpoint."
+            )
         elif optimizers.is_optimizer(target) and optimizers.is_optimizer_state(saved.state):
             order = optimizers.OptimizerTarget(plan, name, target, saved, names).group_order
             orders[id(optimizers.innermost(target))] = order
@@ -93,7 +109,7 @@ def restore(
             objects.plan_object(plan, name, target, saved)
     rest = _rest(plan, {name: item for name, item in items.items() if name not in used})
     plan.carry_out(strict=strict)
-    return Loaded(rest, [*plan.missing, *plan.misfits], [*plan.unexpected, *plan.misfits])
+    return Loaded(rest, [*plan.missing, *plan.misfits], [*plan.unexpected, *plan.misfits], {*items} - used - {*rest})
 
 
 def _turn(target: Any) -> int:
@@ -111,8 +127,7 @@ def _items(contents: Contents) -> Mapping[str, Item]:
 def _rest(plan: Plan, items: Mapping[str, Item]) -> dict[str, Any]:
     """The items to return, less those that only unpickling could rebuild."""
     states = {name: item.state for name, item in items.items() if is_plain(item.state)}
-    sizes = {node.identity: node.nbytes for node in descendants(states) if isinstance(node, LazyTensor)}
-    limits.check_expansion(str(plan.contents.path), sum(file.size for file in plan.contents.files), sum(sizes.values()))
+    plan.contents.check_expansion(node for node in descendants(states) if isinstance(node, LazyTensor))
     return {name: plan.transfer.value(state, (name,)) for name, state in states.items()}
 
 

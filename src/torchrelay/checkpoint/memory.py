@@ -52,6 +52,16 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
+def copied(tensor: Tensor) -> Iterator[memoryview]:
+    """A flat tensor's bytes, in one buffer that each step overwrites."""
+    data = bytes_of(tensor)
+    scratch = memoryview(bytearray(min(len(data), _CPU_BLOCK_BYTES)))
+    for start in range(0, len(data), _CPU_BLOCK_BYTES):
+        chunk = scratch[: len(data) - start]
+        chunk[:] = data[start : start + _CPU_BLOCK_BYTES]
+        yield chunk
+
+
 def staged(tensor: Tensor, dtype: torch.dtype) -> Iterator[tuple[Shape, Tensor, Tensor]]:
     """Cut `tensor` up in row-major order: each part's corner, a view of it, and flat scratch memory of its shape."""
     if not tensor.numel():

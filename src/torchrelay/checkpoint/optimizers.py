@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,14 @@ Key = str | int
 # These choose a kernel for the device at hand, or describe the target itself, so a file has no say in them.
 _LOCAL_SETTINGS = ("foreach", "fused", "capturable", "param_names")
 _ADDED_LATER = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr", "params", "param_names"}
+
+
+@runtime_checkable
+class _TrainsOnStore(Protocol):
+    """An optimizer whose model may be saved by way of another object, as a `ModelSync` is."""
+
+    def __torchrelay_stand_in__(self) -> tuple[object, nn.Module]:
+        """That object, and the model whose parameters it names."""
 
 
 def is_optimizer(value: Any) -> bool:
@@ -42,19 +50,15 @@ def innermost(optimizer: Any) -> Any:
 
 def parameter_names(items: Mapping[str, Any]) -> Names:
     names = defaultdict(list)
-    # A ModelSync stands for the model that an AsyncOptimizer or a LocalSGD trains on it.
-    stored = {id(each._store): each._model for each in items.values() if is_optimizer(each) and _has_store(each)}
+    wrappers = [each for each in items.values() if is_optimizer(each) and isinstance(each, _TrainsOnStore)]
+    models = {id(store): model for store, model in (each.__torchrelay_stand_in__() for each in wrappers)}
     for item, value in items.items():
-        module = stored.get(id(value), value)
+        module = models.get(id(value), value)
         if isinstance(module, nn.Module):
             parameters = dict(module.named_parameters(remove_duplicate=False))
             for name, bare in bare_module_names(module, parameters).items():
                 names[id(parameters[name])].append(f"{item}.{bare}")
     return dict(names)
-
-
-def _has_store(optimizer: Any) -> bool:
-    return hasattr(optimizer, "_store") and hasattr(optimizer, "_model")
 
 
 def describe(item: str, optimizer: Any, state: Mapping[str, Any], names: Names) -> Item:

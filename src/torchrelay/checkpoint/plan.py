@@ -47,8 +47,7 @@ class Plan:
             if strict and (self.missing or self.unexpected or self.misfits):
                 raise self._mismatch()
             self.transfer.read()
-            for file in self.contents.files:
-                file.check_unchanged()
+            self.contents.check_unchanged()
             self._apply(self.changes, undo)
             undo.pop_all()
         self.transfer.overwrite()

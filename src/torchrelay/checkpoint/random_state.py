@@ -31,7 +31,11 @@ class RandomState:
         self._generators = generators
 
     def state_dict(self) -> dict[str, Any]:
-        """The generators' present states."""
+        """The generators' present states.
+
+        Example:
+            before = tr.RandomState().state_dict()
+        """
         return {
             "python": random.getstate(),
             "numpy": np.random.get_state(legacy=False),
@@ -41,7 +45,11 @@ class RandomState:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Set the generators. The state of a GPU that this machine lacks is passed over."""
+        """Set the generators. The state of a GPU that this machine lacks is passed over.
+
+        Example:
+            tr.RandomState().load_state_dict(before)
+        """
         if len(state["generators"]) != len(self._generators):
             raise TorchrelayError(
                 f"RandomState was saved with {len(state['generators'])} generators of your own, and now has "

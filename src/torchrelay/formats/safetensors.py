@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from torchrelay._errors import TorchrelayError
 from torchrelay.formats import limits, storage
+from torchrelay.formats.collector import collector_paused
 from torchrelay.formats.dtypes import DTYPES, DType
 from torchrelay.formats.storage import Bytes, Storage, damaged
 from torchrelay.formats.tensor import Shape, StridedTensor, checked_shape
@@ -42,6 +43,7 @@ def matches(head: bytes) -> bool:
     return head[8:9] == b"{" and (b"\0" in head[:8] or head[7] >= 0x7F)
 
 
+@collector_paused()
 def read(file: Bytes) -> Contents:
     """The tensors by name, including the tied names that `safetensors.torch.save_model` leaves in the metadata."""
     length = int.from_bytes(storage.read(file, 0, 8), "little")

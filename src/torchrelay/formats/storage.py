@@ -2,11 +2,12 @@
 
 import contextlib
 import io
+import itertools
 import os
 import stat
 import struct
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -123,6 +124,16 @@ class File:
                 return self._fill(handle, buffer, position)
         except OSError as error:
             raise unreadable(self.name, error) from None
+
+    def read_runs(self, runs: Sequence[memoryview], positions: range) -> bool:
+        """Try to fill each run from its position, at little more than the system call's cost."""
+        if self.handle.closed or not hasattr(os, "preadv"):
+            return False
+        try:
+            counts = map(os.preadv, itertools.repeat(self.handle.fileno()), zip(runs), positions)
+            return sum(counts) == sum(map(len, runs))
+        except OSError:
+            return False
 
     def append(self, data: bytes) -> None:
         view = memoryview(data)
@@ -261,6 +272,13 @@ class Storage:
     def read_into(self, buffer: memoryview, position: int) -> None:
         """Raw bytes, with no check of the checksum."""
         self.source.read_into(buffer, self.start + position)
+
+    def read_runs(self, runs: Sequence[memoryview], position: int, step: int) -> None:
+        """Raw bytes from evenly spaced positions. Transposing a large tensor takes millions of such runs."""
+        positions = range(self.start + position, self.start + position + len(runs) * step, step)
+        if not (isinstance(self.source, File) and self.source.read_runs(runs, positions)):
+            for run, start in zip(runs, positions, strict=True):
+                self.source.read_into(run, start)
 
     def verify(self) -> None:
         """Raise `DamagedError` unless the bytes match their checksum. Only the first call reads them."""

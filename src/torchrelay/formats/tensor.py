@@ -19,6 +19,7 @@ Shape = tuple[int, ...]
 _BLOCK_BYTES = 40 << 20  # rearranging costs a pass over the source's rows for each block, so blocks are large
 _WINDOW_BYTES = 1 << 20  # of the source, held while its elements are picked out
 _GAP_BYTES = 8 << 10  # reading this much in vain costs about as much as one more system call
+_RUNS = 512  # separate reads for one window
 
 
 class LazyTensor(ABC):
@@ -183,15 +184,16 @@ class StridedTensor(LazyTensor):
         skips = (stride - row) * size > _GAP_BYTES
         step = row if skips else stride
         count = min(len(out), _WINDOW_BYTES // (step * size) + 1) if step else len(out)
+        count = min(count, _RUNS) if skips else count
         window = np.empty(((count - 1) * step + row) * size, np.uint8)
-        data, read_into, length = window.data, self.storage.read_into, row * size
+        data, length = window.data, row * size
+        runs = [data[start : start + length] for start in range(0, len(data), length)] if skips else []
         for first in range(0, len(out), count):
             part, position = out[first : first + count], (offset + first * stride) * size
             if skips:
-                for index in range(len(part)):
-                    read_into(data[index * length : (index + 1) * length], position + index * stride * size)
+                self.storage.read_runs(runs[: len(part)], position, stride * size)
             else:
-                read_into(data[: (len(part) - 1) * step * size + length], position)
+                self.storage.read_into(data[: (len(part) - 1) * step * size + length], position)
             self._decode(window)
             part[...] = np.ndarray(part.shape, out.dtype, window, 0, [each * size for each in (step, *strides[1:])])
 

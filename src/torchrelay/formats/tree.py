@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torchrelay.formats import limits
 from torchrelay.formats.storage import File
+from torchrelay.formats.tensor import LazyTensor
 
 
 @dataclass(eq=False, repr=False)
@@ -56,7 +58,8 @@ class Contents:
     notes: list[str] = field(default_factory=list)  # sentences for whoever releases or inspects it
     # Where the format records which parts are models: their state_dicts by dotted key, so that nothing is guessed.
     weight_sets: dict[str, Mapping[str, Any]] | None = None
-    bare: bool = False  # the names in `weight_sets` are final: a segment called `module` is no wrapper
+    bare: bool = False  # all names are final: a segment called `module` is no wrapper
+    flattened: bool = False  # the format has turned every key into text, and some lists into tables
     # The remaining fields are set on the way out of `open_source`.
     path: Path = field(default_factory=Path)
     files: list[File] = field(default_factory=list)  # those that were opened to read it
@@ -66,6 +69,16 @@ class Contents:
     def is_torch7(self) -> bool:
         """Torch7 has rules of its own for what is a weight, and for its release."""
         return self.format.startswith("Torch7")
+
+    def check_expansion(self, tensors: Iterable[LazyTensor]) -> None:
+        """Refuse to read tensors that are out of all proportion to the files."""
+        sizes = {tensor.identity: tensor.nbytes for tensor in tensors}
+        limits.check_expansion(str(self.path), sum(file.size for file in self.files), sum(sizes.values()))
+
+    def check_unchanged(self) -> None:
+        """Refuse a source that was overwritten while it was being read."""
+        for file in self.files:
+            file.check_unchanged()
 
 
 def children(node: Any) -> Iterable[tuple[Any, Any]]:

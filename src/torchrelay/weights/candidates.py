@@ -75,6 +75,22 @@ def is_module(node: Any) -> bool:
     return isinstance(node, Inert) and isinstance(node.attributes.get("_modules"), Mapping)
 
 
+def is_weight_name(name: str) -> bool:
+    """Whether a name is of the kind that a module gives."""
+    return "." in name or name in ("weight", "bias")
+
+
+def without_copies(found: list[Candidate]) -> list[Candidate]:
+    """Candidates that hold the very same tensors under the same names count once."""
+    if len(found) == 1:
+        return found
+    distinct: dict[object, Candidate] = {}
+    for candidate in found:
+        contents = frozenset((name, getattr(t, "identity", t)) for name, t in candidate.state.items())
+        distinct.setdefault(contents, candidate)
+    return list(distinct.values())
+
+
 def from_mapping(key: str, node: Any) -> Candidate:
     """The tensors directly inside any container."""
     candidate = Candidate(key, {})
@@ -106,6 +122,7 @@ def from_module(key: str, module: Inert) -> Candidate:
             continue
         attributes = node.attributes
         own = [*children(attributes.get("_parameters")), *children(attributes.get("_buffers"))]
+        own += [(name, value) for name, value in attributes.items() if _is_packed(value)]
         visited += 1 + len(own) + len(attributes["_modules"])
         if len(prefix) > limits.KEY_LENGTH or depth > limits.NESTING or visited > limits.NAMES:
             raise TorchrelayError(
@@ -132,13 +149,22 @@ def _is_plainly_a_model(name: Any, node: Any) -> bool:
     return is_module(node) or hasattr(node, "_metadata") or name in ("model", "state_dict")
 
 
+def _is_packed(value: Any) -> bool:
+    """Quantised layers keep their weights in a plain attribute, which only their own code adds to a state_dict."""
+    if isinstance(value, Inert):
+        return value.class_name.endswith(".ScriptObject")
+    return isinstance(value, Unread) and value.kind.startswith("quantised")
+
+
 def _foreign(value: Any) -> Unread:
+    if _is_packed(value):
+        return Unread("packed, quantised tensor", "Save the model from before quantisation")
     return Unread(f"{value.class_name if isinstance(value, Inert) else type(value).__name__} object", _SAVE_STATE)
 
 
 def _disguised_tensor(name: str, value: Any) -> Unread | None:
     """An entry that is named like a weight, and must not pass for a setting: packed parameters, or an array."""
-    if name.endswith("_extra_state") or not ("." in name or name in ("weight", "bias")):
+    if name.endswith("_extra_state") or not is_weight_name(name):
         return None
     if isinstance(value, tuple):
         return next((part for part in value if isinstance(part, Unread)), None)
@@ -153,7 +179,7 @@ def _disguised_tensor(name: str, value: Any) -> Unread | None:
 def _likeness(node: Any, candidate: Candidate) -> Likeness:
     tensors = candidate.state.values()
     arrays = [t for t in tensors if isinstance(t, Unread) or (t.dtype.kind in ("float", "complex") and t.shape)]
-    named = any("." in name or name in ("weight", "bias") for name in candidate.state)
+    named = any(map(is_weight_name, candidate.state))
     is_state_dict = hasattr(node, "_metadata")  # `state_dict()` leaves this attribute
     if (named and arrays) or (is_state_dict and (arrays or not candidate.extras)):
         return Likeness.MODEL
@@ -165,11 +191,4 @@ def _likeness(node: Any, candidate: Candidate) -> Likeness:
 def _likeliest(found: list[Candidate]) -> list[Candidate]:
     best = max((candidate.likeness for candidate in found), default=None)
     names = {frozenset(candidate.state) for candidate in found if candidate.likeness is best}
-    rivals = [c for c in found if c.likeness is best or frozenset(c.state) in names]
-    if len(rivals) == 1:
-        return rivals
-    distinct: dict[object, Candidate] = {}
-    for candidate in rivals:
-        contents = frozenset((name, getattr(t, "identity", t)) for name, t in candidate.state.items())
-        distinct.setdefault(contents, candidate)
-    return list(distinct.values())
+    return without_copies([c for c in found if c.likeness is best or frozenset(c.state) in names])

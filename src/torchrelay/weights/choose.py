@@ -1,17 +1,26 @@
 """Chooses one set of weights in a source, and gives it bare names."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torchrelay._errors import TorchrelayError
+from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._names import bare_names, refuse_collisions
 from torchrelay._text import listed
-from torchrelay.formats import limits
+from torchrelay.formats.native import Checkpoint
 from torchrelay.formats.tensor import LazyTensor, StridedTensor
 from torchrelay.formats.tree import Contents, Unread, children, descendants, dotted, is_container, key_text
-from torchrelay.weights.candidates import Candidate, find_candidates, from_mapping, is_module, is_optimizer
+from torchrelay.weights.candidates import (
+    Candidate,
+    Likeness,
+    find_candidates,
+    from_mapping,
+    is_module,
+    is_optimizer,
+    is_weight_name,
+    without_copies,
+)
 
 TOP_LEVEL = "."  # the key that selects a whole tree
 BARE_KEY = "torchrelay.bare"  # in the metadata of a release whose names only look wrapped
@@ -32,19 +41,22 @@ class Weights:
     parts: list[Candidate]  # what they were taken from
     notes: list[str] = field(default_factory=list)
 
-    @property
-    def ties(self) -> list[list[str]]:
-        """Groups of names for one tensor."""
-        groups: dict[Hashable, list[str]] = {}
-        for name, tensor in self.tensors.items():
+
+def tied_names(state: Mapping[str, LazyTensor | Unread]) -> list[list[str]]:
+    """Groups of names for one tensor."""
+    groups: dict[Hashable, list[str]] = {}
+    for name, tensor in state.items():
+        if isinstance(tensor, LazyTensor):
             groups.setdefault(tensor.identity, []).append(name)
-        return [names for names in groups.values() if len(names) > 1]
+    return [names for names in groups.values() if len(names) > 1]
 
 
 def choose_weights(
     contents: Contents, *, select: str | None = None, keep_names: bool = False, strip_prefix: str | None = None
 ) -> Weights:
     """The only set of weights, or the one at the dotted key `select`. Anything doubtful is refused."""
+    if not isinstance(select, str | None):
+        raise UsageError(f"select={select!r} is not a key. Give one dotted key as text, such as 'ema' or 'nets.0'.")
     if select is None:
         parts, key, inner = [_only(contents)], None, ""
     else:
@@ -65,15 +77,17 @@ def choose_weights(
         raise _not_found(contents, select or TOP_LEVEL)
     stored_names = {new: name for name, new in refuse_collisions(names).items()}
     if strip_prefix:
-        (stored_names,) = without_prefix(contents.path, strip_prefix, stored_names)
+        check_prefix(contents.path, strip_prefix, stored_names)
+        stored_names = without_prefix(strip_prefix, stored_names)
     tensors = _readable(contents, {new: state[name] for new, name in stored_names.items()})
     found_at = parts[0].key if len(parts) == 1 else key or ""
     weights = Weights(dotted(found_at, inner), tensors, stored_names, parts, notes)
     for name, tensor in tensors.items():
         if isinstance(tensor, StridedTensor) and not tensor.storage.label:
             tensor.storage.label = f"tensor {name!r}"
-    distinct = {tensor.identity: tensor.nbytes for tensor in tensors.values()}
-    limits.check_expansion(str(contents.path), sum(file.size for file in contents.files), sum(distinct.values()))
+    contents.check_expansion(tensors.values())
+    if (empty := sum(tensor.shape == (0,) for tensor in tensors.values())) > max(1, len(tensors) // 3):
+        notes.append(f"{empty:,} tensors are empty, as when a ZeRO 3 or FSDP model is saved without gathering it.")
     return weights
 
 
@@ -81,6 +95,8 @@ def candidates(contents: Contents) -> list[Candidate]:
     """The sets of weights that compete when nothing is selected."""
     recorded = [_recorded(contents, key, state) for key, state in _weight_sets(contents).items()]
     found = [candidate for candidate in recorded if candidate.state]
+    if found and isinstance(contents, Checkpoint):
+        return without_copies(found + _beside_modules(contents, found))
     if found or (recorded and contents.is_torch7):  # the other tensors of a Torch7 network are scratch
         return found
     return _settled(contents, find_candidates(contents.tree))
@@ -96,16 +112,23 @@ def unwrapped(candidate: Candidate, notes: list[str]) -> dict[str, str]:
     return names
 
 
-def without_prefix(source: Path, prefix: str, *tables: dict[str, _T]) -> list[dict[str, _T]]:
-    """The tables, with whole segments removed from the start of those names that have them. Some name must."""
-    prefix = prefix.removesuffix(".") + "."
-    if not any(name.startswith(prefix) for table in tables for name in table):
+def check_prefix(source: Path, prefix: str, names: Iterable[str]) -> None:
+    """Refuse a prefix that no name has."""
+    if not isinstance(prefix, str):
+        raise UsageError(f"strip_prefix={prefix!r} is not a prefix. Give one as text, such as 'model.'.")
+    names, prefix = list(names), prefix.removesuffix(".") + "."
+    if not any(name.startswith(prefix) for name in names):
         raise TorchrelayError(
-            f"No name in {source} starts with {prefix!r}; the first is {next(iter(tables[0]))!r}. "
+            f"No name in {source} starts with {prefix!r}; the first is {names[0]!r}. "
             "Correct --strip-prefix, or leave it out."
         )
-    renamings = [refuse_collisions({name: name.removeprefix(prefix) for name in table}) for table in tables]
-    return [{new: table[old] for old, new in each.items()} for table, each in zip(tables, renamings, strict=True)]
+
+
+def without_prefix(prefix: str, table: dict[str, _T]) -> dict[str, _T]:
+    """The table, with whole segments removed from the start of those names that have them."""
+    prefix = prefix.removesuffix(".") + "."
+    renamed = refuse_collisions({name: name.removeprefix(prefix) for name in table})
+    return {new: table[old] for old, new in renamed.items()}
 
 
 def _weight_sets(contents: Contents) -> Mapping[str, Mapping[str, Any]]:
@@ -116,14 +139,28 @@ def _weight_sets(contents: Contents) -> Mapping[str, Mapping[str, Any]]:
     return contents.weight_sets or {}
 
 
+def _beside_modules(contents: Checkpoint, modules: list[Candidate]) -> list[Candidate]:
+    """The state_dicts that were saved as data or by other objects, as a hand-made moving average is."""
+    names = {name for module in modules for name in module.state}
+    return [
+        candidate
+        for key, item in contents.items.items()
+        if item.kind in ("data", "object")
+        for candidate in find_candidates(item.state, key)
+        if candidate.state.keys() <= names
+        or (candidate.likeness is Likeness.MODEL and any(map(is_weight_name, candidate.state)))
+    ]
+
+
 def _recorded(contents: Contents, key: str, state: Mapping[str, Any]) -> Candidate:
     return _settled(contents, [from_mapping(key, state)])[0]
 
 
 def _settled(contents: Contents, found: list[Candidate]) -> list[Candidate]:
     """Where the source says that its names are bare already, a segment called `module` is a real child."""
-    if contents.bare or BARE_KEY in contents.metadata:
-        for candidate in found:
+    modules = (contents.weight_sets or {}) if isinstance(contents, Checkpoint) else {}
+    for candidate in found:
+        if contents.bare or BARE_KEY in contents.metadata or candidate.key in modules:
             candidate.bare = {name: name for name in candidate.state}
     return found
 

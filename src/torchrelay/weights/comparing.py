@@ -11,7 +11,7 @@ from torchrelay._text import counted, listed, printable
 from torchrelay.formats.source import StrPath, open_source
 from torchrelay.formats.tensor import LazyTensor
 from torchrelay.formats.tree import Contents
-from torchrelay.weights.choose import NoMatchError, choose_weights, without_prefix
+from torchrelay.weights.choose import NoMatchError, check_prefix, choose_weights, without_prefix
 from torchrelay.weights.progress import Advance, progress_bar
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _STEP = 1 << 16  # elements compared at once; each takes several float64 temporaries
 _SHOWN = 20
+_Pair = tuple[dict[str, LazyTensor], dict[str, LazyTensor]]
 
 
 @dataclass(frozen=True)
@@ -79,10 +80,10 @@ def diff(
     Args:
         a, b: Checkpoint files or folders.
         rtol, atol: The relative and the absolute tolerance.
-        select: The dotted key of the weights, in each source that has that key.
+        select: The dotted key of the weights, in both sources or in one, whichever pairs the most names.
         select_b: The key in `b`, where it is another than in `a`.
         keep_names: Leave wrappers such as `module.` in the names.
-        strip_prefix: One more prefix to remove, in each source that has it.
+        strip_prefix: One more prefix to remove, likewise.
         progress: Show a progress bar, if standard error is a terminal.
 
     Example:
@@ -92,15 +93,17 @@ def diff(
     if not all(isinstance(value, int | float) and 0 <= value < math.inf for value in (rtol, atol)):
         raise UsageError(f"rtol={rtol!r} and atol={atol!r} are not both tolerances. Give finite numbers, 0 or more.")
     with open_source(a) as first, open_source(b) as second:
-        if select_b is None:
-            left, right = _chosen([first, second], select, keep_names)
-        else:
-            left, right = *_chosen([first], select, keep_names), *_chosen([second], select_b, keep_names)
+        pairs = _readings(first, second, select, select_b, keep_names)
         if strip_prefix:
-            left, right = without_prefix(first.path, strip_prefix, left, right)
+            check_prefix(first.path, strip_prefix, (name for pair in pairs for side in pair for name in side))
+            pairs = list(_stripped(pairs, strip_prefix))
+        # A release has lost the key and the prefix that it was made with, but may have a child of the same name.
+        left, right = max(pairs, key=lambda pair: len(pair[0].keys() & pair[1].keys()))
         shared = [name for name in left if name in right]
         with progress_bar("Comparing", sum(left[name].nbytes for name in shared), wanted=progress) as advance:
             found = [_compare(name, left[name], right[name], rtol, atol, advance) for name in shared]
+        first.check_unchanged()
+        second.check_unchanged()
         differences = sorted(filter(None, found), key=lambda each: -each.max_absolute)
         only_in_a, only_in_b = (
             [name for name in left if name not in right],
@@ -110,21 +113,33 @@ def diff(
         return DiffReport(first.path, second.path, ok, len(shared), only_in_a, only_in_b, differences)
 
 
-def _chosen(sources: list[Contents], select: str | None, keep_names: bool) -> list[dict[str, LazyTensor]]:
-    """A release lacks the key that it was selected by, so `select` need fit only one of the sources."""
-    chosen, misses = [], 0
-    for contents in sources:
+def _readings(a: Contents, b: Contents, select: str | None, select_b: str | None, keep_names: bool) -> list[_Pair]:
+    """The weights of both sources, with `select` applied to both, and to each alone."""
+    keys = (
+        [(select, select_b)]
+        if select is None or select_b is not None
+        else [(select, select), (select, None), (None, select)]
+    )
+    pairs: list[_Pair] = []
+    errors: list[TorchrelayError] = []
+    for key_a, key_b in keys:
         try:
-            chosen.append(choose_weights(contents, select=select, keep_names=keep_names).tensors)
-        except NoMatchError as error:
-            misses += 1
-            if misses == len(sources):
+            left = choose_weights(a, select=key_a, keep_names=keep_names)
+            pairs.append((left.tensors, choose_weights(b, select=key_b, keep_names=keep_names).tensors))
+        except TorchrelayError as error:
+            if not (pairs or errors or isinstance(error, NoMatchError)):
                 raise
-            try:
-                chosen.append(choose_weights(contents, keep_names=keep_names).tensors)
-            except TorchrelayError:
-                raise error from None
-    return chosen
+            errors.append(error)
+    if not pairs:
+        raise errors[0]
+    return pairs
+
+
+def _stripped(pairs: list[_Pair], prefix: str) -> Iterator[_Pair]:
+    """Each pair, with the prefix removed on both sides, and on each alone."""
+    for left, right in pairs:
+        bare_left, bare_right = without_prefix(prefix, left), without_prefix(prefix, right)
+        yield from ((bare_left, bare_right), (bare_left, right), (left, bare_right))
 
 
 def _compare(name: str, a: LazyTensor, b: LazyTensor, rtol: float, atol: float, advance: Advance) -> Difference | None:

@@ -18,7 +18,7 @@ from torchrelay.formats.tensor import LazyTensor, StridedTensor
 from torchrelay.formats.tree import Contents, Unread, children, dotted, is_container, key_text
 from torchrelay.weights.candidates import Candidate, is_module, is_optimizer
 from torchrelay.weights.checking import Check, check_tensors
-from torchrelay.weights.choose import TOP_LEVEL, candidates, unwrapped
+from torchrelay.weights.choose import TOP_LEVEL, candidates, tied_names, unwrapped
 from torchrelay.weights.parts import Ledger, Part, other_files, source_size, stored_size
 from torchrelay.weights.progress import progress_bar
 
@@ -111,8 +111,8 @@ def inspect(source: StrPath, *, check: bool = False, depth: int = 2, progress: b
         tensors = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, LazyTensor)}
         outcome = None
         if check:
+            contents.check_expansion(tensors.values())
             total = sum(tensor.nbytes for tensor in tensors.values())
-            limits.check_expansion(str(contents.path), sum(file.size for file in contents.files), total)
             with progress_bar("Checking", total, wanted=progress) as advance:
                 outcome = check_tensors(tensors, advance)
         devices = Counter(name for t in tensors.values() for name in {each.device: None for each in t.storages})
@@ -123,7 +123,7 @@ def inspect(source: StrPath, *, check: bool = False, depth: int = 2, progress: b
             _parts(contents, tensors.values(), depth),
             {candidate.key or TOP_LEVEL: len(candidate.state) for candidate in found},
             list(wrappers),
-            [names for candidate in found for names in _ties(candidate)],
+            [[dotted(each.key, name) for name in names] for each in found for names in tied_names(each.state)],
             dict(devices.most_common()),
             dict(Counter(tensor.dtype.name for tensor in tensors.values()).most_common()),
             _scalars(contents.tree, found),
@@ -180,14 +180,6 @@ def _parts(contents: Contents, tensors: Iterable[LazyTensor], depth: int) -> tup
     if any(unused.values()):
         parts.append(Part("(storage that no tensor uses)", sum(unused.values())))
     return tuple(sorted(parts, key=lambda part: -part.size))
-
-
-def _ties(candidate: Candidate) -> list[list[str]]:
-    groups: dict[Hashable, list[str]] = {}
-    for name, tensor in candidate.state.items():
-        if isinstance(tensor, LazyTensor):
-            groups.setdefault(tensor.identity, []).append(dotted(candidate.key, name))
-    return [names for names in groups.values() if len(names) > 1]
 
 
 def _scalars(root: Any, found: list[Candidate]) -> dict[str, Scalar]:

@@ -75,6 +75,11 @@ class Companions:
             raise unreadable(folder, error) from None
         return cls([path for path in paths if not os.path.isdir(path)], config)
 
+    def others_in(self, folder: Path) -> list[str]:
+        """The files in `folder` that a loader would read together with these."""
+        own = {path.name for path in self.paths}
+        return sorted(name for name in os.listdir(folder) if _COMPANIONS.fullmatch(name) and name not in own)
+
     @property
     def stem(self) -> str:
         """What the library that reads this config calls its weights."""

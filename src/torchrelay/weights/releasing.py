@@ -17,7 +17,7 @@ from torchrelay.formats.tensor import LazyTensor
 from torchrelay.formats.tree import Contents
 from torchrelay.weights import outputs, pretrained
 from torchrelay.weights.cast import cast, target_dtype
-from torchrelay.weights.choose import BARE_KEY, TOP_LEVEL, Weights, choose_weights
+from torchrelay.weights.choose import BARE_KEY, TOP_LEVEL, Weights, choose_weights, tied_names
 from torchrelay.weights.parts import left_out, source_size
 from torchrelay.weights.pretrained import Companions
 from torchrelay.weights.progress import Advance, progress_bar
@@ -122,7 +122,7 @@ def release(
         companions = Companions.find(_config_folder(path, config_from) if form == "folder" else None)
         # from_pretrained restores only the ties that the config asks for, and fills other gaps with random numbers.
         untie = untie or companions.config.get("tie_word_embeddings") is False
-        ties = weights.ties
+        ties = tied_names(weights.tensors)
         aliases = {} if untie else {alias: names[0] for names in ties for alias in names[1:]}
         if form != "pt":
             aliases = {k: v for k, v in aliases.items() if safetensors.is_alias(k, v, {v: None})}
@@ -189,7 +189,7 @@ class _Job:
         plan = safetensors.layout(self.tensors, {**self.metadata, **self.aliases})
         with atomic_file(self.output, size=plan.size, force=self.force) as out:
             safetensors.write(out, plan, self.tensors, advance)
-            self._check_source()
+            self.contents.check_unchanged()
         return plan.size
 
     def write_pt(self, advance: Advance) -> int:
@@ -199,7 +199,7 @@ class _Job:
         size = sum(map(pretrained.byte_count, self.tensors.values())) + writer.BYTES_PER_TENSOR * len(names)
         with atomic_file(self.output, size=size, force=self.force) as out:
             writer.write(out, self.tensors, names, self.metadata, advance)
-            self._check_source()
+            self.contents.check_unchanged()
             return out.tell()
 
     def write_folder(
@@ -210,12 +210,8 @@ class _Job:
             pretrained.check_replaceable(self.output)
             plan.write(folder, advance)
             pretrained.carry_over(self.output, folder)
-            self._check_source()
+            self.contents.check_unchanged()
             return plan.size
-
-    def _check_source(self) -> None:
-        for file in self.contents.files:
-            file.check_unchanged()
 
 
 def _config_folder(source: Path, config_from: StrPath | None) -> Path | None:
@@ -250,8 +246,12 @@ def _notes(job: _Job, form: outputs.Form, has_ties: bool, companions: Companions
         notes.append("Tied tensors are stored under each of their names.")
     if changed := sum(tensor is not job.weights.tensors[name] for name, tensor in job.tensors.items()):
         notes.append(f"Cast {counted(changed, 'floating tensor')}.")
+    if lost := [key for key in job.contents.metadata if key != "format" and not key.startswith("torchrelay")]:
+        notes.append(f"The source's metadata is left out: {listed(lost)}.")
     if companions.paths:
         notes.append(f"Copied {listed(path.name for path in companions.paths)}.")
-    elif form == "folder":
+    if form == "folder" and (older := companions.others_in(job.output)):
+        notes.append(f"Kept the folder's earlier {listed(older)}. Delete any that belong to another model.")
+    if form == "folder" and not pretrained.has_config(job.output):
         notes.append("No config.json came with the weights. from_pretrained needs one: pass --config-from DIR.")
     return notes

@@ -81,7 +81,7 @@ def read(file: File, files: Files) -> Contents:
             if id(node) not in branches or key_text(leaf) in node:
                 raise damaged(file.name, f"it stores two values at {key_text(name)!r}")
             node[key_text(leaf)] = _value(file, key_text(name), entry, ranges[name], files)
-    return Contents("torch.distributed.checkpoint", tree, list(reader.classes))
+    return Contents("torch.distributed.checkpoint", tree, list(reader.classes), flattened=True)
 
 
 def _ranges(file: File, places: Any, files: Files) -> dict[str, dict[Shape, Storage]]:

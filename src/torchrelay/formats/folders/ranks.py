@@ -68,10 +68,14 @@ def _joined(folder: Path, path: tuple[str, ...], values: list[Any], differing: l
     if id(first) in done or len(path) > _DEPTH or not isinstance(first, Mapping | list):
         return done.get(id(first), first)
     tables = [value if isinstance(value, Mapping) else dict(enumerate(value)) for value in values]
-    merged = done[id(first)] = type(first)() if isinstance(first, dict) else {}
+    merged = done[id(first)] = type(first)() if isinstance(first, dict | list) else {}
     if hasattr(first, "_metadata"):
         vars(merged).update(vars(first))
     for key in dict.fromkeys(key for table in tables for key in table):
         held = [table[key] for table in tables if key in table]
-        merged[key] = _joined(folder, (*path, key_text(key)), held, differing, done)
+        value = _joined(folder, (*path, key_text(key)), held, differing, done)
+        if isinstance(merged, list):
+            merged.append(value)
+        else:
+            merged[key] = value
     return merged

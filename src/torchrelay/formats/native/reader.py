@@ -11,6 +11,7 @@ import xxhash
 
 from torchrelay._errors import TorchrelayError
 from torchrelay.formats import safetensors
+from torchrelay.formats.collector import collector_paused
 from torchrelay.formats.dtypes import DTYPES
 from torchrelay.formats.native.schema import CHECKSUM_KEY, MANIFEST_KEY, VERSION, VERSION_KEY, Item, Kind, stored_form
 from torchrelay.formats.native.values import decode
@@ -42,6 +43,7 @@ def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
         yield contents
 
 
+@collector_paused()
 def read(subject: str, container: Contents) -> Checkpoint:
     """Interpret what the safetensors reader found in the file called `subject`."""
     version, manifest, checksum = (container.metadata.get(key, "") for key in (VERSION_KEY, MANIFEST_KEY, CHECKSUM_KEY))
@@ -67,7 +69,6 @@ def read(subject: str, container: Contents) -> Checkpoint:
         f"torchrelay checkpoint, version {version}",
         {name: item.state for name, item in items.items()},
         weight_sets=modules or None,
-        bare=bool(modules),
         items=items,
         checksum=checksum,
     )

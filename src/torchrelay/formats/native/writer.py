@@ -10,6 +10,7 @@ import xxhash
 from torchrelay._atomic import atomic_file
 from torchrelay._errors import TorchrelayError
 from torchrelay.formats import limits, safetensors
+from torchrelay.formats.collector import collector_paused
 from torchrelay.formats.native.schema import CHECKSUM_KEY, MANIFEST_KEY, VERSION, VERSION_KEY, stored_form
 from torchrelay.formats.safetensors import Layout, Streamed
 
@@ -38,6 +39,7 @@ def write(path: Path, items: Mapping[str, Any], tensors: Mapping[str, Streamed])
         out.write(_layout(items, tensors, checksums).header)
 
 
+@collector_paused()
 def _layout(items: Mapping[str, Any], tensors: Mapping[str, Streamed], checksums: Mapping[str, str]) -> Layout:
     table = {
         name: {"dtype": tensor.dtype.name, "shape": tensor.shape, "checksum": checksums[name]}

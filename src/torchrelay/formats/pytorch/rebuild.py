@@ -152,6 +152,15 @@ def _object(cls: Any, *args: Any) -> Instance:
     return Instance(getattr(cls, "name", "object"), args=args)
 
 
+def _compiled(module: Any = None, *_: Any) -> Instance:
+    """Some versions pickle it as a call, and others as an ordinary module, whose state then replaces this."""
+    return Instance("torch._dynamo.eval_frame.OptimizedModule", {"_modules": {"_orig_mod": module}})
+
+
+def _traced(attributes: Any, *_: Any) -> Instance:
+    return Instance("torch.fx.GraphModule", attributes)
+
+
 def _unread(kind: str, remedy: str) -> Callable[..., Unread]:
     def make(*args: Any) -> Unread:
         parts = [part for arg in args[:2] for part in (arg[:8] if isinstance(arg, tuple) else [arg])]
@@ -178,8 +187,12 @@ _KNOWN: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_meta_tensor_no_storage": _unread("meta tensor with no data", "Save the model once loaded"),
     "torch.nn.parameter.UninitializedParameter": _unread("lazy parameter with no data", "Run the model before saving"),
     "torch.nn.parameter.UninitializedBuffer": _unread("lazy buffer with no data", "Run the model before saving"),
+    "torch._dynamo.eval_frame.OptimizedModule": _compiled,
+    "torch.fx.graph_module.reduce_graph_module": _traced,
+    "torch.fx.graph_module.deserialize_graphmodule": _traced,
     "torch.Size": tuple,
     "_codecs.encode": _encoded,
+    **dict.fromkeys(("dill._dill._load_type", "dill.dill._load_type"), lambda name: Global(f"builtins.{name:.100}")),
     **dict.fromkeys(("copyreg._reconstructor", "copy_reg._reconstructor", "copyreg.__newobj__"), _object),
     **{f"numpy.{core}.multiarray.scalar": _numpy_scalar for core in ("core", "_core")},
     **{f"numpy.{core}.multiarray._reconstruct": _object for core in ("core", "_core")},

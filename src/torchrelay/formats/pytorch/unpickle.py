@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 from torchrelay._errors import TorchrelayError
 from torchrelay.formats import limits, storage
+from torchrelay.formats.collector import collector_paused
 from torchrelay.formats.dtypes import DTYPES
 from torchrelay.formats.pytorch import rebuild
 from torchrelay.formats.pytorch.rebuild import Global, Instance, Table
@@ -41,6 +42,7 @@ class Pickles(pickle._Unpickler):
         self._steps = limits.PICKLE_STEPS
         self._late: dict[Instance, Any] = {}
 
+    @collector_paused()
     def load(self) -> Any:
         """The next pickle's value."""
         self.stack, self.metastack, self.memo, self.proto = [], [], {}, 0
