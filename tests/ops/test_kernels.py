@@ -98,7 +98,7 @@ def test_kernels_stay_within_their_memory(geometry, monkeypatch):
 @linux_only
 def test_forked_children_and_the_end_of_the_interpreter():
     output = run_script("""
-        import atexit, multiprocessing, threading
+        import atexit, multiprocessing, sys, threading, time
 
         def child():
             torch.set_num_threads(2)
@@ -113,6 +113,12 @@ def test_forked_children_and_the_end_of_the_interpreter():
         torch.set_num_threads(2)
         x.softmax(1)
         fork()  # before the kernels are imported
+        first_use = threading.Thread(target=works)
+        first_use.start()
+        while "torchrelay.ops.kernels" not in sys.modules:
+            time.sleep(0.001)
+        fork()  # while they are
+        first_use.join()
         print(works(), flush=True)
         fork()
         loader = torch.utils.data.DataLoader(
@@ -126,7 +132,7 @@ def test_forked_children_and_the_end_of_the_interpreter():
         fork()  # with the pool's threads running
         atexit.register(child)
     """)
-    assert output.split() == ["True"] * 8
+    assert output.split() == ["True"] * 9
 
 
 def test_a_second_process_loads_from_the_cache():

@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, Literal
 
 import torch
@@ -13,7 +12,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 from torchrelay._errors import UsageError
-from torchrelay._optional import needs_extra
+from torchrelay.ops.loading import load_kernels
 from torchrelay.ops.native_node import softmax_with_result
 
 Mode = Literal["channel", "instance"]
@@ -97,12 +96,12 @@ def softmax_along(x: torch.Tensor, dim: int, log: bool, fast: bool = False, onwa
         stride = 1 if onwards or channels_last else math.prod(shape[dim + 1 :])
         if stride == 1 or stride >= _LEAST_PLANE:
             if not (x.requires_grad and torch.is_grad_enabled()):
-                return _kernels().forward(x, channels, stride, log, fast)
+                return load_kernels().forward(x, channels, stride, log, fast)
             if log or channels_last or not _torch_backward_is_as_fast(x.numel(), channels, stride):
                 return _KernelSoftmax.apply(x, (axes, channels, stride, log, fast))
 
             def softmax(rows: torch.Tensor, along: int) -> torch.Tensor:
-                return softmax_with_result(rows, along, _kernels().forward(rows, channels, stride, log, fast))
+                return softmax_with_result(rows, along, load_kernels().forward(rows, channels, stride, log, fast))
 
             return _apply_in_memory_order(softmax, [x], *axes)
     return _apply_in_memory_order(torch.log_softmax if log else torch.softmax, [x], *axes)
@@ -111,7 +110,7 @@ def softmax_along(x: torch.Tensor, dim: int, log: bool, fast: bool = False, onwa
 class _KernelSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, call: tuple[Any, ...]) -> Any:
-        y = _kernels().forward(x, *call[1:])
+        y = load_kernels().forward(x, *call[1:])
         ctx.save_for_backward(y)
         ctx.call = call, y.stride()
         return y
@@ -126,7 +125,7 @@ class _KernelSoftmax(torch.autograd.Function):
             and _is_plain(y)  # a saved-tensor hook may have replaced it
             and y.stride() == strides
         ):
-            return _kernels().backward(y, grad, channels, stride, log), None
+            return load_kernels().backward(y, grad, channels, stride, log), None
         function = torch._log_softmax_backward_data if log else torch._softmax_backward_data
         return _apply_in_memory_order(function, [grad, y], *axes, y.dtype), None
 
@@ -187,14 +186,6 @@ def _is_plain(x: torch.Tensor) -> bool:
         and type(x) in (torch.Tensor, nn.Parameter)
         and torch._C._dispatch_keys(x).raw_repr() | _PLAIN_KEYS == _PLAIN_KEYS
     )
-
-
-@functools.cache
-def _kernels() -> ModuleType:
-    # numba is slow to import, and programs that stay on a GPU never need it.
-    with needs_extra("torchrelay.spatial_softmax"):
-        from torchrelay.ops import kernels
-    return kernels
 
 
 def _check_mode(mode: str) -> None:

@@ -3,8 +3,6 @@
 import functools
 import hashlib
 import inspect
-import os
-import threading
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -12,6 +10,7 @@ from typing import Any
 import numba
 from numba import types
 
+from torchrelay.ops import loading
 from torchrelay.ops.kernels import simd, vector
 from torchrelay.ops.kernels.vector import Work
 
@@ -19,12 +18,7 @@ Kernel = Callable[[Work], None]
 
 _SIGNATURE = types.void(types.CPointer(types.int64))
 _kernel: Any = None  # set for each copy of `_take_shares`
-_lock = threading.Lock()
 _compiled: dict[Kernel, Any] = {}
-
-if hasattr(os, "register_at_fork"):
-    # A child that was forked in the middle of a compilation would wait for numba's locks for ever.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def compiled(kernel: Kernel) -> Any:
@@ -34,7 +28,7 @@ def compiled(kernel: Kernel) -> Any:
     all, the floats of scratch for a share, the four addresses of `Work`, and its fields from `channels` on.
     """
     if kernel not in _compiled:
-        with _lock:
+        with loading.lock:
             if kernel not in _compiled:
                 _compiled[kernel] = _compile(kernel)
     return _compiled[kernel]
