@@ -5,48 +5,58 @@ Every contender is a new process, timed with its start-up, and reads its source 
 ours verifies checksums and syncs. The limit is a plain copy and sync of as many bytes as the weights have, also in a
 new Python process. An Adam checkpoint is a third weights and two thirds optimizer state. Memory is the process's peak
 resident size. For shards the peer uses `load_file`, and for a distributed checkpoint it runs `dcp_to_torch_save` first.
-`inspect` is set against `import torch` alone.
+`inspect` is set against `import torch` alone. The 3 GB rows have several rounds. The others are there to show how
+memory and time grow, and each is one run.
 """
 
+import contextlib
 import functools
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
+from safetensors.numpy import save_file
 
 from benchmarks.harness import Row, in_turn, run_python
 
 GB = 10**9
+ROUNDS = 5
 PEER = "torch.load + save_file"
 
-_COMMAND = """
+_INSPECT = """
 import sys
 from torchrelay.cli import main
-main(sys.argv[1:])
+main(["inspect", sys.argv[1]])
+"""
+_OURS = """
+import sys
+from torchrelay.cli import main
+source, output, select, dtype = sys.argv[1:]
+main(["release", source, "-o", output, "--select", select, *(["--dtype", dtype] if dtype else [])])
 """
 _PEER = """
 import sys, torch
 from pathlib import Path
 from safetensors.torch import load_file, save_file
-source, output, dtype = Path(sys.argv[1]), sys.argv[2], sys.argv[3:]
+source, output, select, dtype = Path(sys.argv[1]), *sys.argv[2:]
 if (source / ".metadata").exists():
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
     joined = source.with_suffix(".pt")
     dcp_to_torch_save(source, joined)
-    state = torch.load(joined, mmap=True, weights_only=True)["model"]
+    state = torch.load(joined, mmap=True, weights_only=True)[select]
     joined.unlink()
 elif source.is_dir():
     state = {name: t for shard in sorted(source.iterdir()) for name, t in load_file(shard).items()}
 else:
-    state = torch.load(source, mmap=True, weights_only=True)["model"]
+    state = torch.load(source, mmap=True, weights_only=True)[select]
 if dtype:
-    state = {name: t.to(getattr(torch, dtype[0])) for name, t in state.items()}
+    state = {name: t.to(getattr(torch, dtype)) for name, t in state.items()}
 save_file({name: t.contiguous() for name, t in state.items()}, output)
 """
+_RELEASES = {"ours": _OURS, "peer": _PEER}
 _COPY = """
 import os, sys
 left, buffer = int(sys.argv[3]), memoryview(bytearray(1 << 20))
@@ -57,90 +67,99 @@ with open(sys.argv[1], "rb", buffering=0) as source, open(sys.argv[2], "wb", buf
 """
 
 
-def _weights(size, count):
-    """Tensors of `size` bytes in all. Random numbers are slow to draw, so one block of them repeats."""
-    block = torch.randn(1000, 1000)
-    rows = size // 4 // count // 1000
-    return {f"layers.{index}.weight": block.repeat(-(-rows // 1000), 1)[:rows].clone() for index in range(count)}
+def _arrays(size, count):
+    """`size` bytes in all. They are one array in memory, which is quick to make, and `count` in a file."""
+    array = np.random.default_rng(0).standard_normal((size // 4 // count // 1000, 1000), np.float32)
+    return {f"layers.{index}.weight": array for index in range(count)}
+
+
+def _tensors(size, count):
+    return {name: torch.from_numpy(array) for name, array in _arrays(size, count).items()}
 
 
 def _adam(path, size):
-    model = _weights(size // 3, 100)
-    moments = {index: {"exp_avg": t.clone(), "exp_avg_sq": t.clone()} for index, t in enumerate(model.values())}
-    torch.save({"model": model, "optimizer": {"state": moments, "param_groups": [{"lr": 1e-3}]}, "epoch": 9}, path)
+    model, first, second = (_tensors(size // 3, 100) for _ in range(3))
+    state = {index: {"exp_avg": first[name], "exp_avg_sq": second[name]} for index, name in enumerate(model)}
+    torch.save({"model": model, "optimizer": {"state": state, "param_groups": [{"lr": 1e-3}]}, "epoch": 9}, path)
 
 
-def _one_tensor(path, size, *, transposed=False):
+def _one_tensor(path, size):
     side = int((size / 4) ** 0.5)
     tensor = torch.randn(side).repeat(side, 1)
-    torch.save({"model": {"embed.weight": tensor.T if transposed else tensor}}, path)
+    torch.save({"model": {"embed.weight": tensor}, "transposed": {"embed.weight": tensor.T}}, path)
 
 
 def _shards(path, size):
     path.mkdir()
+    arrays = _arrays(size // 6, 50)
     for index in range(6):
-        shard = {f"{index}.{name}": tensor for name, tensor in _weights(size // 6, 10).items()}
+        shard = {f"{index}.{name}": array for name, array in arrays.items()}
         save_file(shard, path / f"model-{index + 1:05d}-of-00006.safetensors")
 
 
 def _distributed(path, size):
-    dcp.save({"model": _weights(size, 100)}, checkpoint_id=path, no_dist=True)
+    dcp.save({"model": _tensors(size, 100)}, checkpoint_id=path, no_dist=True)
 
 
 def _many(path, count):
     torch.save({"model": {f"layers.{index}.bias": torch.ones(4) for index in range(count)}}, path)
 
 
-def _run(code, source, output, *arguments):
+# Each kind of source, and the releases that are made from it: their names, and what they select and cast to.
+_SOURCES = {
+    _adam: {"Adam checkpoint": ("model", ""), "Adam checkpoint to bfloat16": ("model", "bfloat16")},
+    _one_tensor: {"in one tensor": ("model", ""), "in one transposed tensor": ("transposed", "")},
+    _shards: {"in safetensors shards": (".", "")},
+    _distributed: {"in a distributed checkpoint": ("model", "")},
+}
+
+
+@contextlib.contextmanager
+def _written(make, size):
+    with tempfile.TemporaryDirectory() as folder:
+        make(source := Path(folder, "source"), size)
+        os.sync()
+        yield source
+
+
+def _run(code, source, *arguments):
     """Seconds and peak bytes. The output is gone afterwards, so that no run pays for the last one's writing."""
+    output = source.with_name("output.safetensors")
     try:
-        return run_python(code, *source, output, *arguments)
+        return run_python(code, source, output, *arguments)
     finally:
         output.unlink(missing_ok=True)
         os.sync()
 
 
-def _case(folder, name, make, *, rounds, dtype=None, copied=0):
-    source, output = folder / "source", folder / "output.safetensors"
-    make(source)
-    os.sync()
-    contenders = {
-        "ours": lambda: _run(_COMMAND, ["release", source, "-o"], output, *(["--dtype", dtype] if dtype else [])),
-        "peer": lambda: _run(_PEER, [source], output, *([dtype] if dtype else [])),
-    }
-    if copied:
-        contenders["copy"] = lambda: _run(_COPY, [source], output, copied)
-    seconds, peaks = {}, {}
-    for who, runs in in_turn(contenders, rounds).items():
-        seconds[who], peaks[who] = zip(*runs, strict=True)
+def _rows(name, runs):
+    """`runs` has each contender's seconds and peak bytes, round by round."""
+    seconds, peaks = ({who: [run[part] for run in each] for who, each in runs.items()} for part in (0, 1))
     yield Row(f"release, {name}", seconds["ours"], PEER, seconds["peer"], limit=seconds.get("copy"))
     yield Row(f"release, {name}: peak memory", peaks["ours"], PEER, peaks["peer"], unit="B")
-    if copied:
-        ours, peer = (lambda: run_python(_COMMAND, "inspect", source)[0]), (lambda: run_python("import torch")[0])
-        times = in_turn({"ours": ours, "peer": peer}, rounds)
-        yield Row(f"inspect, {name}", times["ours"], "import torch", times["peer"])
-    shutil.rmtree(source) if source.is_dir() else source.unlink()
 
 
-def cases():
-    """Each case's name, the function that writes its source, and its settings."""
-    yield "3 GB Adam checkpoint", functools.partial(_adam, size=3 * GB), {"rounds": 5, "copied": GB}
-    for size in (6 * GB // 10, 6 * GB):
-        for name, make, dtype in [
-            ("Adam checkpoint", _adam, None),
-            ("Adam checkpoint to bfloat16", _adam, "bfloat16"),
-            ("in one tensor", _one_tensor, None),
-            ("in one transposed tensor", functools.partial(_one_tensor, transposed=True), None),
-            ("in safetensors shards", _shards, None),
-            ("in a distributed checkpoint", _distributed, None),
-        ]:
-            rounds = 3 if size < GB else 1
-            yield f"{size / GB:g} GB {name}", functools.partial(make, size=size), {"rounds": rounds, "dtype": dtype}
-    for count in (10_000, 100_000):
-        yield f"{count:,} tensors", functools.partial(_many, count=count), {"rounds": 1}
+def _once(name, source, select="model", dtype=""):
+    yield from _rows(name, {who: [_run(code, source, select, dtype)] for who, code in _RELEASES.items()})
+
+
+def _headline(name, size):
+    with _written(_adam, size) as source:
+        contenders = {who: functools.partial(_run, code, source, "model", "") for who, code in _RELEASES.items()}
+        contenders["copy"] = functools.partial(_run, _COPY, source, size // 3)
+        yield from _rows(name, in_turn(contenders, ROUNDS))
+        contenders = {"ours": lambda: run_python(_INSPECT, source)[0], "peer": lambda: run_python("import torch")[0]}
+        seconds = in_turn(contenders, ROUNDS)
+        yield Row(f"inspect, {name}", seconds["ours"], "import torch", seconds["peer"])
 
 
 def rows():
-    with tempfile.TemporaryDirectory() as folder:
-        for name, make, settings in cases():
-            yield from _case(Path(folder), name, make, **settings)
+    yield from _headline("3 GB Adam checkpoint", 3 * GB)
+    for size, makers in ((6 * GB // 10, _SOURCES), (6 * GB, (_adam, _one_tensor, _shards))):
+        for make in makers:
+            with _written(make, size) as source:
+                for name, options in _SOURCES[make].items():
+                    yield from _once(f"{size / GB:g} GB {name}", source, *options)
+    for count in (10_000, 100_000):
+        with _written(_many, count) as source:
+            yield from _once(f"{count:,} tensors", source)
