@@ -177,6 +177,7 @@ def mixture():
     return layer("ParallelTable", sequential(words, preactivation_block(), vectors), unpooling())
 
 
+@pytest.mark.filterwarnings("error:The replicas wrote")
 def test_it_trains_on_replicas_and_resumes(tmp_path):
     module, inputs = (
         module_of(tmp_path, mixture()).double().train(),

@@ -35,7 +35,9 @@ _IMPORTS = [
         ("from dataclasses import dataclass, fields", "@dataclass"),
         ("from pathlib import Path", ""),
         ("from typing import Any", r"\bAny\b"),
+        ("from typing import ClassVar", "ClassVar"),
         ("from typing import NamedTuple", "NamedTuple"),
+        ("from weakref import WeakKeyDictionary", "WeakKeyDictionary"),
     ],
     [
         ("import torch", r"\btorch\."),

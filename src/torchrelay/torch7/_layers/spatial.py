@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -35,28 +36,20 @@ class KeepLastWindow(Container):
         return F.pad(y, margins, value=0 if isinstance(pool, nn.AvgPool2d) else torch.finfo(x.dtype).min)
 
 
-class Maxima:
-    """Where a pooling layer found its maxima in the current pass. Copies and pickles start empty."""
-
-    indices: Tensor
-    size: tuple[int, ...]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
-
-
 class RecordingMaxPool(nn.MaxPool2d):
     """Remembers its maxima for a MaxUnpool."""
+
+    # Their indices, and the input's size. They belong to one pass, so copies and replicas of a layer must not see them.
+    maxima: ClassVar[WeakKeyDictionary[nn.Module, tuple[Tensor, tuple[int, ...]]]] = WeakKeyDictionary()
 
     def __init__(
         self, kernel_size: tuple[int, int], stride: tuple[int, int], padding: tuple[int, int], ceil_mode: bool = False
     ) -> None:
         super().__init__(kernel_size, stride, padding, return_indices=True, ceil_mode=ceil_mode)
-        self._maxima = Maxima()
 
     def forward(self, x: Tensor) -> Tensor:
-        y, self._maxima.indices = super().forward(x)
-        self._maxima.size = tuple(x.shape[-2:])
+        y, indices = super().forward(x)
+        RecordingMaxPool.maxima[self] = indices, tuple(x.shape[-2:])
         return y
 
 
@@ -68,9 +61,9 @@ class MaxUnpool(nn.Module):
         self.pooling = pooling
 
     def forward(self, x: Tensor) -> Tensor:
-        maxima = self.pooling._maxima
-        planes = x.new_zeros(*x.shape[:-2], math.prod(maxima.size))
-        return planes.scatter(-1, maxima.indices.flatten(-2), x.flatten(-2)).unflatten(-1, maxima.size)
+        indices, size = RecordingMaxPool.maxima[self.pooling]
+        planes = x.new_zeros(*x.shape[:-2], math.prod(size))
+        return planes.scatter(-1, indices.flatten(-2), x.flatten(-2)).unflatten(-1, size)
 
 
 class TemporalMaxPool(nn.MaxPool1d):
