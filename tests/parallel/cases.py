@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.functional import batch_norm as batch_norm_by_name
 from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.checkpoint import checkpoint
@@ -161,7 +162,8 @@ def transformers_language_model(wrap):
     output = model(**BatchEncoding({"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask > 0, -100)}))
     output.loss.backward()
     assert type(output).__name__ == "CausalLMOutputWithCrossAttentions"
-    return output.loss, output["logits"], state(model)
+    layers = [model(ids, output_hidden_states=True).hidden_states for _ in range(2)]
+    return output.loss, output["logits"], state(model), layers
 
 
 # Batch norm
@@ -196,6 +198,23 @@ def batch_norm(wrap, kind):
         results.append((step(model.train(training), x), x.grad))
     assert type(model[1]) is cls
     return results
+
+
+@case(norm={"imported_by_name": partial(batch_norm_by_name, training=True), "functional": None})
+def functional_batch_norm(wrap, norm):
+    def forward(self, x):
+        normal = (norm or partial(F.batch_norm, training=True))(self.net(x), None, None)
+        per_sample = F.batch_norm(x.view(1, -1, 4), None, None, training=True)  # as adaptive instance norm does it
+        return normal + per_sample.view_as(x)
+
+    return step(wrap(Lambda(forward, net=nn.Conv1d(2, 2, 1))), torch.randn(7, 2, 4))
+
+
+@case
+def loss_on_one_item_through_batch_norm(wrap):
+    model = wrap(Lambda(lambda self, x: list(self.net(x)), net=normed()), combine="items")
+    model(torch.randn(6, 4))[5].square().sum().backward()
+    return state(model)
 
 
 @case
@@ -332,7 +351,9 @@ def outputs_without_gradients(wrap):
 @case
 def first_layer_in_place(wrap):
     x = torch.randn(5, 4, requires_grad=True)
-    return step(wrap(nn.Sequential(nn.ReLU(inplace=True), mlp())), x * 1), x.grad
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "forward changed one of its arguments")
+        return step(wrap(nn.Sequential(nn.ReLU(inplace=True), mlp())), x * 1), x.grad
 
 
 # Autograd
@@ -579,6 +600,7 @@ class Adjustable(nn.Module):
 
     def forward(self, x):
         y = self.net(x.to(self.mask.dtype)) * self.mask * self.scale * sum(self.config.factors) * GAIN
+        y = y * getattr(self.net[0].weight, "boost", 1.0)
         return y * torch.as_tensor(self.table).to(y) + self.offset.to(y) + self.bonus
 
 
@@ -602,6 +624,7 @@ def _assign_state(model):
         "layer": lambda m: m.net.__setitem__(2, nn.Sigmoid()),
         "new_layer": lambda m: m.net.append(nn.Linear(3, 3)),
         "parameter": lambda m: setattr(m.net[0], "weight", nn.Parameter(torch.randn(8, 4))),
+        "parameter_attribute": lambda m: setattr(m.net[0].weight, "boost", 2.0),
         "hook": lambda m: m.net[0].register_forward_hook(lambda layer, args, output: output.cos()),
         "root_hook": lambda m: m.register_forward_hook(lambda layer, args, output: output - output.mean(0)),
         "backward_hook": lambda m: m.net[3].register_full_backward_hook(lambda layer, gs, _: (gs[0] * 2,)),
@@ -641,6 +664,22 @@ def views_taken_before_the_first_call_stay_live(wrap):
         model(torch.randn(5, 4))
         views["0.weight"].mul_(2)
     return step(model, torch.randn(5, 4))
+
+
+@case
+def teacher_that_starts_equal_to_its_student(wrap):
+    def forward(self, x):
+        for theirs, ours in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
+            theirs.data.lerp_(ours.data, 0.5)
+        return self.student(x) - self.teacher(x).sin()
+
+    student = mlp()
+    model = wrap(Lambda(forward, student=student, teacher=copy.deepcopy(student).requires_grad_(False)))
+    optimizer = torch.optim.SGD(student.parameters(), lr=0.1)
+    for _ in range(4):
+        step(model, torch.randn(5, 4))
+        optimizer.step()
+    return state(model)
 
 
 @case

@@ -69,7 +69,9 @@ def ranks_start_from_the_weights_of_rank_0():
     for seed in (0, RANK):
         torch.manual_seed(seed)
         models.append(normed())
+        models[-1].constant = torch.randn(3)
     torch.testing.assert_close(state(tr.parallelize(models[1])), state(models[0]), rtol=0, atol=0)
+    assert torch.equal(models[1].constant, models[0].constant)
     with refused("built another model"):
         tr.parallelize(mlp(4, 3 + RANK))
 
@@ -187,6 +189,8 @@ def misuse_of_shard():
     x, _, _ = next(iter(tr.shard(DataLoader(data, batch_size=6))))
     with refused("pass sharded=True"):
         whole(x)
+    with pytest.warns(UserWarning, match="repeats on the other ranks"):
+        sharded(x + torch.randn_like(x))
     with refused("Every rank passed the same rows"):
         sharded(data.tensors[0])
     with refused("Move the trainable layers"):

@@ -219,6 +219,7 @@ class Takes(nn.Module):
         (torch.zeros(3), 0, "x has 4 rows, but extra has 3"),
         ({"mask": torch.zeros(3)}, 0, "extra['mask'] has 3"),
         (["a", "b", "c", "d"], 0, "split={'extra': 'items'}"),
+        ([tuple("abcd"), tuple("efgh")], 0, "holds a list as long as the batch"),
         ([1, 2, 3], {"extra": "items"}, "x has 4 rows, but extra has 3"),
         (Box(torch.zeros(4)), 0, "extra is a Box that holds tensors"),
         (Box(torch.zeros(4, requires_grad=True)), {"extra": None}, "needing a gradient"),
@@ -334,6 +335,53 @@ def test_state_on_which_replicas_disagree():
     torch.testing.assert_close(model(x)[2:], model.net(x[2:]) + x[2:].sum())
 
 
+def test_a_stored_loss_is_refused_even_where_its_values_agree():
+    def forward(self, x):
+        self.penalty = (self.gate * x).sum()
+        return x + self.gate
+
+    model = tr.parallelize(Lambda(forward, gate=nn.Parameter(torch.zeros(4))), 2)
+    model(torch.randn(4, 4))
+    with refused("A gradient reached 'penalty'"):
+        model.penalty.backward()
+
+
+@pytest.mark.parametrize(
+    "write", [lambda self, x: setattr(self, "kept", (x, 0)), lambda self, x: self.kept.update(last=x)]
+)
+def test_state_in_a_container_on_which_replicas_disagree(write):
+    model = tr.parallelize(Lambda(lambda self, x: write(self, x) or x, kept={}), 2)
+    with pytest.warns(UserWarning, match="wrote different values"):
+        model(torch.randn(4, 4))
+
+
+@pytest.mark.parametrize("write", [lambda batch: batch["x"].add_(1), lambda batch: batch.update(y=batch["x"] + 1)])
+def test_arguments_are_left_alone_with_a_warning(write):
+    batch = {"x": torch.zeros(4)}
+    with pytest.warns(UserWarning, match="changed one of its arguments"):
+        tr.parallelize(Lambda(lambda self, batch: (write(batch), batch["x"])[1]), 2)(batch)
+    assert list(batch) == ["x"] and not batch["x"].any()
+
+
+def test_unfreezing_inside_forward():
+    model = Lambda(lambda self, x: self.net.requires_grad_()(x), net=mlp().requires_grad_(False))
+    with refused("forward unfroze 'net.0.weight'"):
+        tr.parallelize(model, 2)(torch.randn(4, 4))
+
+
+def test_a_vectorised_backward_pass():
+    with refused("vectorised backward"):
+        torch.autograd.functional.jacobian(tr.parallelize(mlp(), 2), torch.randn(4, 4), vectorize=True)
+
+
+def test_unparallelize_keeps_a_wrapper_around_forward():
+    model = tr.parallelize(shard_sizes(), 2)
+    inner = model.forward
+    model.forward = lambda x: -inner(x)
+    assert tr.unparallelize(model)(torch.zeros(3)).tolist() == [-3] * 3
+
+
+@pytest.mark.filterwarnings("ignore:The replicas wrote")
 def test_a_hook_sees_the_first_shard_and_may_not_feed_a_loss():
     model, features = tr.parallelize(mlp(), 2), []
     model[1].register_forward_hook(lambda layer, args, output: features.append(output))
@@ -364,11 +412,11 @@ def test_a_parameter_of_no_module():
 
 
 @needs_sharing
-def test_a_parameter_that_forward_starts_writing_to():
+@pytest.mark.parametrize("alias", [torch.Tensor.detach, lambda parameter: parameter.data])
+def test_a_parameter_that_forward_starts_writing_to(alias):
     def forward(self, x):
         if x.sum() > 0:
-            with torch.no_grad():
-                self.net.bias.add_(1)
+            alias(self.net.bias).add_(1)
         return self.net(x)
 
     model = tr.parallelize(Lambda(forward, net=nn.Linear(4, 3)), 2)

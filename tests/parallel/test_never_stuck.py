@@ -1,5 +1,6 @@
 """Faults give errors, the next call works, and nothing is left behind."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -88,11 +89,15 @@ def test_a_killed_worker(transport):
         pending.sum().backward()
 
 
-def test_beside_data_loader_workers():
+def test_beside_data_loader_workers(transport):
+    step(tr.parallelize(mlp(), 3), torch.randn(4, 4))  # a team that only the pool refers to
+    gc.collect()
     model = tr.parallelize(normed(), 2)
     data = torch.randn(24, 4)
     step(model, data)
-    loader = DataLoader(TensorDataset(data), batch_size=8, num_workers=2, collate_fn=lambda rows: model(data).detach())
+    loader = DataLoader(
+        TensorDataset(data), batch_size=8, num_workers=2, timeout=60, collate_fn=lambda rows: model(data).detach()
+    )
     for _, from_child in zip(range(3), loader, strict=True):
         torch.testing.assert_close(step(model, data)[0], from_child)
 
@@ -147,9 +152,41 @@ assert type(first) is Result and torch.equal(model(x).value, 2 * first.value)
 """
 
 
-def test_a_script_with_no_main_guard(tmp_path):
-    (tmp_path / "script.py").write_text(UNGUARDED + "print('ran once')")
-    result = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
+EDITS = """
+import importlib, pathlib, library, settings
+
+class Scaled(torch.nn.Module):
+    def forward(self, x):
+        return library.helper(x) * settings.SCALE * OFFSET
+
+OFFSET = torch.ones(())
+x, scaled, twin = torch.ones(4), tr.parallelize(Scaled(), 2), tr.parallelize(Scaled(), 2)
+layer = tr.parallelize(torch.nn.Sequential(torch.nn.Identity()), 2)
+assert scaled(x).eq(1).all() and twin(x).eq(1).all() and layer(x).eq(1).all()
+settings.SCALE, library.FACTOR = 2, 3
+assert scaled(x).eq(6).all() and twin(x).eq(6).all()
+OFFSET.add_(1)
+assert scaled(x).eq(12).all()
+
+stock, torch.nn.Identity.forward = torch.nn.Identity.forward, lambda self, x: -x
+assert layer(x).eq(-1).all()
+torch.nn.Identity.forward = stock
+assert layer(x).eq(1).all()
+
+pathlib.Path("library.py").write_text("def helper(x):\\n    return x * 10 + 0 * 0")
+importlib.reload(library)
+assert scaled(x).eq(40).all()
+Scaled.forward = lambda self, x: x * 7
+assert scaled(x).eq(7).all()
+print("ran once")
+"""
+
+
+def test_a_script_with_no_main_guard_that_changes_what_it_imports(tmp_path):
+    (tmp_path / "library.py").write_text("FACTOR = 1\ndef helper(x):\n    return x * FACTOR")
+    (tmp_path / "settings.py").write_text("SCALE = 1")
+    (tmp_path / "script.py").write_text(UNGUARDED + EDITS)
+    result = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
     assert (result.stdout, result.stderr) == ("ran once\n", "")
 
 

@@ -83,10 +83,10 @@ def test_a_float32_difference_is_confirmed_in_float64(mixes):
 def test_nothing_changes():
     def forward(self, x):
         self.calls += 1
-        self.log.append(1)
+        self.log[0].append(1)
         return self.net(x)
 
-    model = tr.parallelize(Lambda(forward, net=normed().append(nn.Dropout()), calls=0, log=[]), 2)
+    model = tr.parallelize(Lambda(forward, net=normed().append(nn.Dropout()), calls=0, log=[[]]), 2)
     x = torch.randn(6, 4, requires_grad=True)
     step(model, x)
     before = copy.deepcopy((state(model), model.calls, model.log, x.grad, torch.get_rng_state()))
@@ -94,6 +94,10 @@ def test_nothing_changes():
     torch.testing.assert_close(
         (state(model), model.calls, model.log, x.grad, torch.get_rng_state()), before, rtol=0, atol=0
     )
+
+
+def test_says_when_nothing_was_compared():
+    assert "One replica did all the work" in str(tr.verify(tr.parallelize(centre(), 2), torch.randn(1, 4)))
 
 
 def test_a_plain_module_is_refused():

@@ -36,10 +36,8 @@ def parallelize(
     """
     if not isinstance(module, nn.Module):
         raise UsageError(f"parallelize takes a torch.nn.Module, not a {type(module).__name__}.")
-    with attachment.plain(module):
-        engine = Engine(module, devices, split, combine, sharded)
-    attachment.detach(module)
-    attachment.attach(module, engine)
+    attachment.retire(module)
+    attachment.attach(module, Engine(module, devices, split, combine, sharded))
     return module
 
 
@@ -50,7 +48,7 @@ def unparallelize(module: _Module) -> _Module:
         model = tr.unparallelize(model)
     """
     for layer in module.modules():
-        attachment.detach(layer)
+        attachment.retire(layer)
     return module
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +16,7 @@ _COPY_METHODS = ("__getstate__", "__reduce_ex__", "__deepcopy__", "_replicate_fo
 
 
 class _Attachment:
-    def __init__(self, module: nn.Module, engine: Callable[..., Any]) -> None:
+    def __init__(self, module: nn.Module, engine: Any) -> None:
         @functools.wraps(module.forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
             return uncompiled(engine)(*args, **kwargs)
@@ -27,7 +27,7 @@ class _Attachment:
         self.theirs = {name: vars(module)[name] for name in self.ours if name in vars(module)}
 
 
-def attach(module: nn.Module, engine: Callable[..., Any]) -> None:
+def attach(module: nn.Module, engine: Any) -> None:
     vars(module).update(_Attachment(module, engine).ours)
 
 
@@ -36,7 +36,15 @@ def engine_of(module: nn.Module) -> Any:
     return attachment and attachment.engine
 
 
-def detach(module: nn.Module) -> dict[str, Any]:
+def retire(module: nn.Module) -> None:
+    """Make `module` plain for good. A wrapper that has been put around our `forward` stays, and passes through it."""
+    if (attachment := vars(module).get(_KEY)) is not None:
+        attachment.engine.pauses += 1
+        if (forward := _detach(module).get("forward")) not in (None, attachment.ours["forward"]):
+            vars(module)["forward"] = forward
+
+
+def _detach(module: nn.Module) -> dict[str, Any]:
     """Make `module` plain, if it is not. Returns the attributes that were taken off."""
     attributes = vars(module)
     if (attachment := attributes.get(_KEY)) is None:
@@ -48,7 +56,7 @@ def detach(module: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def plain(module: nn.Module) -> Iterator[None]:
-    removed = detach(module)
+    removed = _detach(module)
     try:
         yield
     finally:

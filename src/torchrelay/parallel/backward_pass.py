@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from torchrelay.parallel import tracing
+from torchrelay.parallel.combine import void
 from torchrelay.parallel.cores import limited_threads
 from torchrelay.parallel.layers import as_replica
 from torchrelay.parallel.leaves import borrowed, take_gradient
@@ -28,7 +30,7 @@ class LocalGraph:
 
     shared: dict[Key, Tensor] = field(default_factory=dict)
     private: Tensors = field(default_factory=list)  # its own inputs; None for those that need no gradient
-    outputs: Tensors = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)  # tensors, or after a backward pass only their places in the graph
     layer_names: dict[int, str] = field(default_factory=dict)
     paced: bool = False  # The replicas met while making it, and so will while going back through it.
     idle: bool = False
@@ -96,11 +98,15 @@ def _differentiate(order: Order, graph: LocalGraph, seeds: Tensors, total: Gradi
     if order.modes.grad:
         seeds = [None if seed is None else seed.detach().requires_grad_(seed.requires_grad) for seed in seeds]
         made.private = graph.private + [seed if seed is not None and seed.requires_grad else None for seed in seeds]
-    pairs = [
+    pairs: list[tuple[Any, Tensor]] = [
         (output, seed)
         for output, seed in zip(graph.outputs, seeds, strict=True)
-        if output is not None and output.requires_grad and seed is not None
+        if (isinstance(output, GradientEdge) or (output is not None and output.requires_grad)) and seed is not None
     ]
+    if not pairs and graph.paced:  # The loss has none of this replica's rows, but they are in the batch statistics.
+        with torch.enable_grad():
+            voids = [void(output) for output in graph.outputs if isinstance(output, Tensor) and output.requires_grad]
+        pairs = [(root, torch.zeros_like(root)) for root in voids]
     inputs = [graph.shared.get(key) for key in order.wanted] + graph.private
     positions = [position for position, leaf in enumerate(inputs) if leaf is not None]
     leaves = [leaf for leaf in inputs if leaf is not None]
@@ -130,7 +136,15 @@ def _differentiate(order: Order, graph: LocalGraph, seeds: Tensors, total: Gradi
                     total.add(position, gradient.detach())
     if order.modes.grad:
         made.outputs = gradients
+    if not order.keep_graph:  # A loss that is kept keeps this graph, if other outputs went unused. It needs no values.
+        graph.outputs = [_edge(output) for output in graph.outputs]
     return [None if gradient is None else gradient.detach() for gradient in gradients[count:]]
+
+
+def _edge(output: Any) -> Any:
+    if not isinstance(output, Tensor):
+        return output
+    return get_gradient_edge(output) if output.requires_grad else None
 
 
 def _accumulate(

@@ -75,7 +75,7 @@ def _own_statistics(x: Tensor, dtype: torch.dtype) -> Tensor:
             return torch.stack([mean.view(-1), squares.div_(len(x) * planes.shape[2])])
     scratch = torch.zeros(2, x.shape[1], dtype=dtype, device=x.device)
     # Given running statistics to update, the kernel answers in float32 for a 16-bit input.
-    return torch.stack(torch.batch_norm_update_stats(x, *scratch.unbind(), 0.0)) if x.numel() else scratch
+    return torch.stack(torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0)) if x.numel() else scratch
 
 
 class _Normalize(torch.autograd.Function):

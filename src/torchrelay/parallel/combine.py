@@ -67,6 +67,9 @@ class _Void(torch.autograd.Function):
         return None
 
 
+void = _Void.apply
+
+
 def check_rules(rule: Any, *, top: bool = True) -> None:
     if isinstance(rule, Mapping | tuple | list):
         for inner in rule.values() if isinstance(rule, Mapping) else rule:
@@ -113,7 +116,7 @@ def take_apart(
         if isinstance(rule, Mean):
             weight, rule = _weight(path, rule, args, kwargs or {}) if value is not None else 0.0, "mean"
         if rule == "mean" and weight == 0 and value is not None:
-            value = _Void.apply(value) if isinstance(value, Tensor) else 0.0
+            value = void(value) if isinstance(value, Tensor) else 0.0
         pieces.append(Piece(path, rule, weight))
         values.append(value)
     return skeleton, pieces, values

@@ -37,8 +37,7 @@ class Driver(ABC):
 
     def describe_call(self, modes: Modes, trainable: list[Tensor], threads: int | None, *, audit: bool) -> Call:
         hooked = modes.grad and any(map(has_hooks, trainable))
-        known = frozenset(self.survey.written)
-        return Call(modes, randomness.current_seeds(), threads, audit, current.traces is not None, hooked, known)
+        return Call(modes, randomness.current_seeds(), threads, audit, current.traces is not None, hooked)
 
     def conclude(self, done: Pass, mode: Any) -> Any:
         """Take in what the replicas did, and return the whole batch's output, with its graph."""

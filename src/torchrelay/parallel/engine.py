@@ -31,7 +31,7 @@ class Engine:
         self.sharded = sharded
         self.pauses = 0  # how many `local` blocks it is in
         self._module = module
-        self._forward = module.forward
+        self._own_forward = vars(module).get("forward")
         self._devices = _parse(devices)
         self._split = Splitter(module.forward, split)
         self._combine = combine
@@ -64,6 +64,11 @@ class Engine:
             else:
                 self._driver = JobDriver(survey, self._forward, self._split, self.job, home, self.sharded)
         return self._driver(args, kwargs)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._own_forward is not None:
+            return self._own_forward(*args, **kwargs)
+        return type(self._module).forward(self._module, *args, **kwargs)  # looked up anew, as the workers do
 
     def _run_alone(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output = self._forward(*args, **kwargs)

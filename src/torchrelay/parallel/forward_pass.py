@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +13,6 @@ from torchrelay._errors import TorchrelayError
 from torchrelay.parallel import combine, randomness, tracing, trees
 from torchrelay.parallel.backward_pass import Key, LocalGraph
 from torchrelay.parallel.cores import limited_threads
-from torchrelay.parallel.digests import digests
 from torchrelay.parallel.layers import as_replica
 from torchrelay.parallel.link import Link
 from torchrelay.parallel.packing import Parcel
@@ -23,6 +22,7 @@ from torchrelay.parallel.survey import refuse_outside_gradients
 from torchrelay.parallel.transport import Tensors
 from torchrelay.parallel.trees import Hollow, Skeleton
 from torchrelay.parallel.watch import Changes, Slot, Watch
+from torchrelay.parallel.writes import Writes, warning_if_changed
 
 
 class Call(NamedTuple):
@@ -34,7 +34,6 @@ class Call(NamedTuple):
     audit: bool  # Look for writes in place, and for parameters that belong to no module.
     verifying: bool
     hooked: bool  # Some parameter has a hook, which must not run if the parameter went unused.
-    known: frozenset[Slot]  # Tensors that forward is known to store, and that need no fingerprint.
 
 
 class Task(NamedTuple):
@@ -96,11 +95,12 @@ def _work(link: Link, call: Call, task: Task, outcome: Outcome) -> Report:
         return Report(link.transport.pack([]), task.remark(None))
 
     graph.rows = task.shard.rows
-    before = digests(watch.tensors.values()) if call.audit else []
+    writes = Writes(watch, audit=call.audit)
     with ExitStack() as stack:
         stand_ins = stack.enter_context(_stand_ins(watch, task.trainable))
         drawn = stack.enter_context(randomness.own_streams(call.seeds, link.rank, link.transport.device))
         stack.enter_context(as_replica(link, watch.layer_names, graph.rows))
+        stack.enter_context(writes.watching_data())
         stack.enter_context(call.modes.applied())
         trace = stack.enter_context(tracing.still_and_traced(watch.layers)) if call.verifying else None
         if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
@@ -113,12 +113,14 @@ def _work(link: Link, call: Call, task: Task, outcome: Outcome) -> Report:
             for leaf, tensor in zip(graph.private, task.shard.tensors, strict=True)
         ]
         args, kwargs = task.shard.arguments.fill(inputs)
-        output = task.forward(*args, **kwargs)
+        with warning_if_changed((args, kwargs)) if link.rank == 0 else nullcontext():
+            output = task.forward(*args, **kwargs)
         outcome.skeleton, pieces, values = combine.take_apart(output, task.rules, task.shard.rows, args, kwargs)
     outcome.values, outputs = trees.extract(values)
     graph.outputs = list(outputs)
     graph.shared.update(stand_ins.items())
     outcome.changes = watch.changes()
+    written = writes.fingerprints(outcome.changes, grad=call.modes.grad)
     return Report(
         link.transport.pack(outputs if link.transport.is_heard else []),
         task.remark(outcome.skeleton),
@@ -127,7 +129,7 @@ def _work(link: Link, call: Call, task: Task, outcome: Outcome) -> Report:
         tuple(output.requires_grad for output in outputs),
         _reached(graph, outputs, outcome.changes) if call.audit or call.hooked or stand_ins else None,
         frozenset(drawn),
-        tuple(_writes(call, watch, outcome.changes, before).items()),
+        tuple(written.items()),
         outcome.changes.deep,
         trace,
     )
@@ -177,19 +179,3 @@ def _reached(graph: LocalGraph, outputs: list[Tensor], changes: Changes) -> froz
                 "replicas could not sum its gradient. Make it an attribute of the module, or pass it as an argument."
             )
     return frozenset(k for k, leaf in graph.shared.items() if id(leaf) in found or (hidden and k not in changes.slots))
-
-
-def _writes(call: Call, watch: Watch, changes: Changes, before: list[int]) -> dict[Slot, Any]:
-    """A fingerprint of each slot that forward wrote, or `None` where it is not worth taking."""
-    writes: dict[Slot, Any] = {}
-    if call.audit:
-        after = digests(watch.tensors.values())
-        writes = {slot: new for slot, old, new in zip(watch.tensors, before, after, strict=True) if new != old}
-    for slot, value in changes.slots.items():
-        if isinstance(value, trees.SCALARS):
-            writes[slot] = repr(value)
-        elif trees.is_plain_tensor(value) and (call.audit or slot not in call.known):
-            writes[slot] = digests([value])[0]
-        else:
-            writes[slot] = None
-    return writes

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 
 from torchrelay._errors import TorchrelayError
 from torchrelay.parallel import backward_pass
@@ -75,6 +76,11 @@ class _Node(torch.autograd.Function):
             raise RuntimeError(
                 "Trying to backward through the graph a second time: the replicas freed theirs after the first. "
                 "Specify retain_graph=True if you need to backward through the graph a second time."
+            )
+        if any(g is not None and (is_batchedtensor(g) or is_legacy_batchedtensor(g)) for g in gradients):
+            raise TorchrelayError(
+                "A vectorised backward pass cannot leave the process. Run the forward pass inside "
+                "`with torchrelay.local(module):`."
             )
         remaining = iter(gradients)
         summed, *own = [list(islice(remaining, size)) for size in ctx.sizes]

@@ -54,6 +54,8 @@ class JobDriver(Driver):
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with turn:
+            if self._sharded:
+                feed.warn_of_shared_noise()
             self.survey.refresh()
             mode = self.survey.mode(torch.is_grad_enabled())
             if self.survey.wants_audit(mode):

@@ -16,9 +16,15 @@ from torchrelay.parallel.watch import Slot, is_simple
 
 
 def adopt_weights(job: Job, module: nn.Module, device: torch.device) -> None:
+    constants = [
+        (f"{path}.{name}".lstrip("."), value)
+        for path, layer in module.named_modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, Tensor) and value.is_leaf
+    ]
     named = {
         name: tensor
-        for name, tensor in (*module.named_parameters(), *module.named_buffers())
+        for name, tensor in (*module.named_parameters(), *module.named_buffers(), *constants)
         if not nn.parameter.is_lazy(tensor) and is_mirrorable(tensor)
     }
     forms = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in named.items()]
@@ -38,7 +44,12 @@ class JobState:
 
     def check_drift(self) -> None:
         """Refuse weights that differ by more than rounding, and put an end to that much."""
-        named = {slot: tensor for slot, tensor in self._survey.watch.tensors.items() if slot.table != "__dict__"}
+        survey = self._survey
+        named = {
+            slot: tensor
+            for slot, tensor in survey.watch.tensors.items()
+            if slot.table != "__dict__" or (tensor.is_leaf and slot not in survey.written)
+        }
         tensors = list(named.values())
         with self.job.linked(self.device) as link:
             fingerprints = link.share("a check of the weights", fingerprint(tensors))
@@ -88,5 +99,5 @@ def _is_state(slot: Slot, value: Any) -> bool:
 
 def _overwrite(targets: list[Tensor], values: Tensors) -> None:
     for target, value in zip(targets, values, strict=True):
-        if value is not None and value is not target:
+        if value is not None and value is not target and not torch.equal(target, value):
             target.data.copy_(value)

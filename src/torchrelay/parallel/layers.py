@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from torchrelay._errors import TorchrelayError
 from torchrelay._job import replica
 from torchrelay.parallel.batch_norm import whole_batch_norm
 from torchrelay.parallel.context import current, uncompiled
@@ -33,62 +34,93 @@ def _batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     if not training:
-        return _stock["batch_norm"](input, running_mean, running_var, weight, bias, False, momentum, eps)
-    return uncompiled(_training_batch_norm)(input, running_mean, running_var, weight, bias, momentum, eps)
+        return _stock["functional"](input, running_mean, running_var, weight, bias, False, momentum, eps)
+    return uncompiled(_in_training)(input, running_mean, running_var, weight, bias, momentum, eps)
 
 
-def _training_batch_norm(
-    x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, momentum: Any, eps: Any
+def _torch_batch_norm(
+    input: Tensor,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
 ) -> Tensor:
+    """Also reached by a `batch_norm` that was imported from `functional` by name."""
+    if training and current.link is not None:
+        return _in_training(input, running_mean, running_var, weight, bias, momentum, eps)
+    return _stock["torch"](input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled)
+
+
+def _in_training(x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, momentum: Any, eps: Any) -> Tensor:
     if current.link is None:
-        return _stock["batch_norm"](x, mean, variance, weight, bias, True, momentum, eps)
-    return whole_batch_norm(f"the batch norm in {_calling_layer()}", x, mean, variance, weight, bias, momentum, eps)
+        return _stock["functional"](x, mean, variance, weight, bias, True, momentum, eps)
+    layer, name = _calling_layer()
+    place = f"the batch norm in {name}"
+    if isinstance(layer, _BatchNorm) or _spans_the_batch(current.link, place, x):
+        return whole_batch_norm(place, x, mean, variance, weight, bias, momentum, eps)
+    return _stock["torch"](x, weight, bias, mean, variance, True, momentum, eps, torch.backends.cudnn.enabled)
 
 
-def _calling_layer() -> str:
+def _spans_the_batch(link: Link, place: str, x: Tensor) -> bool:
+    """Instance norm is often written as a batch norm of `x.view(1, rows * channels, ...)`, where no samples meet."""
+    lengths, rows = zip(*filter(None, link.share(place, (len(x), replica.rows))), strict=True)
+    if len(rows) > 1 and set(lengths) == set(rows) == {1}:
+        raise TorchrelayError(
+            f"With one row on each replica, {place} could be meant for the batch or for each sample. Use "
+            "nn.BatchNorm or F.instance_norm, which say which, or pass more rows than there are replicas."
+        )
+    return len(rows) == 1 or set(lengths) != {1}
+
+
+def _calling_layer() -> tuple[Any, str]:
     frame: Any = sys._getframe(2)
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",):
-            name = current.layer_names.get(id(frame.f_locals.get("self")))
-            if name is not None:
-                return f"layer {name!r}" if name else "the module's own forward"
+            layer = frame.f_locals.get("self")
+            if (name := current.layer_names.get(id(layer))) is not None:
+                return layer, f"layer {name!r}" if name else "the module's own forward"
         frame = frame.f_back
-    return "a function"
+    return None, "a function"
 
 
 def _sync_batch_norm(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
     # Its own forward refuses the CPU, and would talk to the default process group.
-    return (_stock["forward"] if current.link is None else _BatchNorm.forward)(self, input)
+    return (_stock["sync"] if current.link is None else _BatchNorm.forward)(self, input)
 
 
 def _embedding_renorm(weight: Tensor, input: Tensor, max_norm: float, norm_type: float) -> Any:
     """`max_norm` rescales the rows that the batch looks up, so every replica must know them all."""
     if current.link is not None:
-        shares = current.link.share(f"the max_norm embedding in {_calling_layer()}", input.unique().tolist())
+        shares = current.link.share(f"the max_norm embedding in {_calling_layer()[1]}", input.unique().tolist())
         input = torch.tensor([row for rows in shares for row in rows or ()], dtype=torch.long, device=input.device)
-    return _stock["_no_grad_embedding_renorm_"](weight, input, max_norm, norm_type)
+    return _stock["renorm"](weight, input, max_norm, norm_type)
 
 
-_REPLACEMENTS = (
-    (functional, "batch_norm", _batch_norm),
-    (functional, "_no_grad_embedding_renorm_", _embedding_renorm),
-    (nn.SyncBatchNorm, "forward", _sync_batch_norm),
-)
+_REPLACEMENTS = {
+    "functional": (functional, "batch_norm", _batch_norm),
+    "torch": (torch, "batch_norm", _torch_batch_norm),
+    "sync": (nn.SyncBatchNorm, "forward", _sync_batch_norm),
+    "renorm": (functional, "_no_grad_embedding_renorm_", _embedding_renorm),
+}
 
 
 @contextmanager
 def as_replica(link: Link, layer_names: dict[int, str], rows: int) -> Iterator[None]:
     """Make this thread a replica. Autograd stays on it too, where it would otherwise use a thread for each GPU."""
-    for owner, name, replacement in _REPLACEMENTS:
+    for key, (owner, name, replacement) in _REPLACEMENTS.items():
         if (found := getattr(owner, name)) is not replacement:
-            _stock[name] = found
+            _stock[key] = found
     try:
         current.link, current.layer_names, replica.rows = link, layer_names, rows
-        for owner, name, replacement in _REPLACEMENTS:
+        for owner, name, replacement in _REPLACEMENTS.values():
             setattr(owner, name, replacement)
         with torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
         current.link = replica.rows = None
-        for owner, name, _ in _REPLACEMENTS:
-            setattr(owner, name, _stock[name])
+        for key, (owner, name, _) in _REPLACEMENTS.items():
+            setattr(owner, name, _stock[key])

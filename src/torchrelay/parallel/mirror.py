@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.parallel import memory, pickling
+from torchrelay.parallel import memory
 from torchrelay.parallel.survey import Survey
-from torchrelay.parallel.watch import Slot, Watch
+from torchrelay.parallel.watch import Slot
+from torchrelay.parallel.writes import versions
 
 keys = itertools.count()  # for everything that workers keep for the caller
 
@@ -61,12 +62,8 @@ def as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _versions(tensors: list[Tensor]) -> list[int]:
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
-
-
 class Mirror:
-    """The caller's side. It holds on to all that the workers know by `id`, so that no id is reused meanwhile."""
+    """Holds on to all that the workers know by `id`, so that no id is reused meanwhile."""
 
     def __init__(self, survey: Survey, *, can_share: bool) -> None:
         self.key = next(keys)
@@ -98,19 +95,19 @@ class Mirror:
 
     def changed_in_place(self) -> list[int]:
         """Since the last pass. The workers tell their own autograd, which then objects wherever one device's would."""
-        before, self._versions = self._versions, _versions(self._tensors)
+        before, self._versions = self._versions, versions(self._tensors)
         return [id(t) for t, old, new in zip(self._tensors, before, self._versions, strict=True) if old != new]
 
     def check_writes(self, written: set[Slot]) -> None:
-        """After a forward pass, which is known to have `written` to these slots, and perhaps to others."""
-        changed = set(self.changed_in_place())
+        """After a forward pass, in which some replica has `written` to these slots."""
+        self.changed_in_place()  # The workers have made the same changes.
         watch = self._survey.watch
-        slots = [s for s, t in watch.tensors.items() if id(t) in changed or s in written] if changed or written else []
-        touched = {watch.tensors[s].untyped_storage()._cdata: s for s in slots if watch.get(s) is watch.tensors[s]}
+        in_place = [slot for slot in written if slot in watch.tensors and watch.get(slot) is watch.tensors[slot]]
+        touched = {watch.tensors[slot].untyped_storage()._cdata: slot for slot in in_place}
         self._cleared = (self._cleared | self._untried) - touched.keys()
         if passed := self._untried & self._cleared:
             memory.share([storage for key, storage in self._storages.items() if key in passed])
-        self._survey.written.update(slot for slot in touched.values() if slot.table == "_parameters")
+        self._survey.written.update(touched.values())
         for key in self._shared & touched.keys():
             raise TorchrelayError(
                 f"forward wrote to the parameter {str(touched[key])!r}, which it had left alone until now, so the "
@@ -132,7 +129,7 @@ class Mirror:
         self.contents = [as_bytes(storage) for key, storage in storages.items() if key not in homes]
         self._shared = set(homes)
         self._tensors, self._storages = tensors, storages
-        self._marks, self._versions = marks(tensors), _versions(tensors)
+        self._marks, self._versions = marks(tensors), versions(tensors)
         places = {key: (arena.key, offset) for key, (arena, offset) in homes.items()}
         return Layout(
             {key: StorageEntry(s.nbytes(), s.device.type == "cpu", places.get(key)) for key, s in storages.items()},
@@ -152,78 +149,3 @@ def _entry(tensor: Tensor, storage: UntypedStorage) -> TensorEntry:
     geometry = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
     kind = tensor.requires_grad, not tensor.is_leaf, isinstance(tensor, nn.Parameter)
     return TensorEntry(storage._cdata, tensor.dtype, *geometry, *kind)
-
-
-def _refuse_computed(gradient: Tensor | None) -> None:
-    if gradient is not None:
-        raise TorchrelayError(
-            "forward uses a tensor that was computed from trainable ones before the call, and is kept in a container, "
-            "a closure or a global, so its gradient has no way back. Pass it as an argument."
-        )
-
-
-class Copy:
-    """A worker's side."""
-
-    module: nn.Module
-    rules: Any
-    watch: Watch
-
-    def __init__(self, device: torch.device) -> None:
-        self.trainable: list[Tensor] = []
-        self._device = device
-        self._layout = Layout({}, {})
-        self._storages: dict[int, Tensor] = {}
-        self._tensors: dict[int, Tensor] = {}
-        self._marks: list[Any] = []
-
-    def apply(self, update: Update, contents: list[Any], arenas: dict[int, memory.Arena]) -> None:
-        self.note_changed(update.changed)
-        if update.layout is not None or marks(list(self._tensors.values())) != self._marks:
-            self._bind(update.layout or self._layout, arenas)
-        if contents:
-            own = [self._storages[key] for key, entry in self._layout.storages.items() if entry.home is None]
-            torch._foreach_copy_(own, contents)
-        if update.snapshot is not None:
-            self.module, self.rules, objects = pickling.open_snapshot(update.snapshot, self._tensors)
-            self.watch = Watch(self.module, objects)
-        elif update.slots:
-            for slot, (is_tensor, value) in update.slots.items():
-                self.watch.put(slot, self._tensors[value] if is_tensor else value)
-            self.watch.refresh()
-
-    def note_changed(self, keys: list[int]) -> None:
-        if keys:
-            torch.autograd.graph.increment_version([self._tensors[key] for key in keys])
-
-    def _bind(self, layout: Layout, arenas: dict[int, memory.Arena]) -> None:
-        storages = {}
-        for key, entry in layout.storages.items():
-            if self._layout.storages.get(key) == entry and self._storages[key].untyped_storage().nbytes() == entry.size:
-                storages[key] = self._storages[key]
-            elif entry.home is not None:
-                storages[key] = as_bytes(arenas[entry.home[0]].storage(entry.home[1], entry.size))
-            else:
-                storages[key] = torch.empty(
-                    entry.size, dtype=torch.uint8, device="cpu" if entry.on_cpu else self._device
-                )
-        self._tensors = {
-            key: self._tensor(key, entry, storages[entry.storage]) for key, entry in layout.tensors.items()
-        }
-        self._layout, self._storages = layout, storages
-        self._marks = marks(list(self._tensors.values()))
-        self.trainable = [self._tensors[k] for k, e in layout.tensors.items() if e.requires_grad and not e.computed]
-
-    def _tensor(self, key: int, entry: TensorEntry, flat: Tensor) -> Tensor:
-        data = torch.empty(0, dtype=entry.dtype, device=flat.device)
-        data.set_(flat.untyped_storage(), entry.offset, entry.shape, entry.strides)
-        tensor = self._tensors.get(key)
-        if tensor is None:
-            tensor = nn.Parameter(data, requires_grad=False) if entry.is_parameter else data
-        else:
-            tensor.detach_() if not tensor.is_leaf else tensor.requires_grad_(False)
-            tensor.data = data
-        tensor.requires_grad_(entry.requires_grad)
-        if entry.computed and not tensor._backward_hooks:
-            tensor.register_hook(_refuse_computed)
-        return tensor

@@ -19,6 +19,7 @@ from torch.nn.utils import parametrize
 
 from torchrelay._errors import TorchrelayError
 from torchrelay.parallel import ambient, attachment, trees
+from torchrelay.parallel.ambient import Binding
 
 # The module's own hooks run around the parallel call, in the caller.
 _ROOT_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -36,13 +37,21 @@ class Snapshot:
     data: bytes
     tensors: list[Tensor]
     objects: list[Any]
-    code: list[Any]  # the classes and functions that went by value
-    settings: list[tuple[Any, str, Any]]
+    code: list[Any]  # the layers' classes, and the classes and functions that went by value
+    bindings: list[Binding]
 
 
 def is_mirrorable(value: Any) -> bool:
     """Whether a storage, a shape and strides are all there is to this tensor's numbers."""
     return trees.is_plain_tensor(value) and not (value.is_sparse or value.is_conj() or value.is_neg())
+
+
+class _Globals:
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def __reduce__(self) -> Any:
+        return vars, (self._module,)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -58,8 +67,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
             return importlib.import_module, (value.__name__,)  # torch.backends.cudnn and its like
         reduced = super().reducer_override(value)
-        if reduced is not NotImplemented and isinstance(value, type | FunctionType):
-            self.code.append(value)
+        if reduced is NotImplemented or not isinstance(value, type | FunctionType):
+            return reduced
+        if isinstance(value, FunctionType) and ambient.is_library(
+            home := sys.modules.get(value.__globals__.get("__name__", ""))
+        ):
+            # A closure that a library made, such as a hook, must see the library's own globals and not copies.
+            make, (code, _, *arguments), (attributes, slots), *rest = reduced
+            return make, (code, _Globals(home), *arguments), (attributes, slots | {"__globals__": {}}), *rest
+        self.code.append(value)
         return reduced
 
     def reduce_module(self, module: nn.Module) -> Any:
@@ -106,8 +122,11 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, key: int) -> Tensor:
         return self._tensors[key]
 
-    def finish(self) -> None:
-        _ids_by_class.update({cls: key for key, cls in self.load().items()})
+    def finish(self) -> list[type]:
+        """The classes that came by value."""
+        classes = self.load()
+        _ids_by_class.update({cls: key for key, cls in classes.items()})
+        return list(classes.values())
 
 
 class _ReplyPickler(_Pickler):
@@ -118,11 +137,14 @@ class _ReplyPickler(_Pickler):
 
 
 def take_snapshot(module: nn.Module, combine: Any) -> Snapshot:
-    settings = ambient.imported_settings({type(layer) for layer in module.modules()})
+    classes = list({base: None for layer in module.modules() for base in type(layer).__mro__})
     pickler = _ModulePickler(module)
     try:
-        pickler.dump((module, combine, settings))
-        pickler.dump([(tensor, vars(tensor)) for tensor in pickler.tensors.values() if vars(tensor)])
+        pickler.dump((module, combine))
+        functions = [item for item in pickler.code if isinstance(item, FunctionType)]
+        bindings, watched = ambient.bindings([cls for cls in classes if cls not in pickler.code], functions)
+        pickler.dump((bindings, ambient.registries()))
+        pickler.dump([(tensor, vars(tensor)) for tensor in pickler.tensors.values()])
         data = pickler.finish()
     except Exception as error:
         raise TorchrelayError(
@@ -130,19 +152,21 @@ def take_snapshot(module: nn.Module, combine: Any) -> Snapshot:
             "parallelized module, or leave it out in the owner's __getstate__."
         ) from error
     objects = [item for _, item in pickler.memo.copy().values()]
-    return Snapshot(data, list(pickler.tensors.values()), objects, pickler.code, settings)
+    return Snapshot(data, list(pickler.tensors.values()), objects, [*{*pickler.code, *classes}], bindings + watched)
 
 
-def open_snapshot(data: bytes, tensors: Mapping[int, Tensor]) -> tuple[nn.Module, Any, list[Any]]:
-    """The module, its `combine` rules, and all the objects that they consist of."""
+def open_snapshot(data: bytes, tensors: Mapping[int, Tensor]) -> tuple[nn.Module, Any, list[Binding], list[Any]]:
+    """The module, its `combine` rules, what must be bound while it runs, and all the objects that they consist of."""
     unpickler = _Unpickler(data, tensors)
-    module, combine, settings = unpickler.load()
+    module, combine = unpickler.load()
+    bindings, registries = unpickler.load()
+    ambient.fill_registries(registries)
     for tensor, attributes in unpickler.load():
         vars(tensor).update(attributes)
-    unpickler.finish()
-    for owner, name, value in settings:
-        setattr(owner, name, value)
-    return module, combine, list(unpickler.memo.copy().values())
+    # The next pickle that holds one of these classes will give it methods that see that pickle's globals.
+    for cls in unpickler.finish():
+        bindings += [Binding(cls, name, value) for name, value in vars(cls).items()]
+    return module, combine, bindings, list(unpickler.memo.copy().values())
 
 
 def dump_order(value: Any) -> bytes:

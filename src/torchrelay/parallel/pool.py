@@ -1,6 +1,7 @@
 """The worker processes, which all parallelized modules share, and the teams that they form."""
 
 import atexit
+import ctypes
 import os
 import pickle
 import signal
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.parallel import memory, rendezvous
+from torchrelay.parallel import ambient, memory, rendezvous
 from torchrelay.parallel.channel import Channel, ChannelClosedError, as_ready
 from torchrelay.parallel.cores import core_count, rest_threads
 from torchrelay.parallel.link import Link
@@ -35,7 +36,7 @@ class Worker:
         descriptors = (theirs.fileno(), callers_outbox.descriptor, self.outbox.descriptor)
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, *map(str, descriptors), *import_path()],
+                [sys.executable, "-c", _START, *map(str, descriptors), *ambient.import_path()],
                 pass_fds=descriptors,
                 env=_environment(home, device),
                 stdin=subprocess.DEVNULL,
@@ -168,6 +169,14 @@ class Pool:
         self.outbox: memory.Outbox
         self._workers: dict[tuple[int, torch.device, torch.device], Worker] = {}
         self._teams: dict[Any, Team] = {}
+        self._sources: dict[str, Any] = {}
+
+    def follow_reloads(self) -> None:
+        """End workers that may have imported an older version of one of the user's files."""
+        sources = {name: module.__spec__ for name, module in ambient.users_modules().items()}
+        if any(self._sources.get(name, spec) is not spec for name, spec in sources.items()):
+            self.close()
+        self._sources |= sources
 
     def team(self, devices: tuple[torch.device, ...]) -> Team:
         """The team with a replica on each of `devices`, the first being the caller's."""
@@ -187,7 +196,7 @@ class Pool:
     def close(self) -> None:
         """End every worker. The next call that needs one starts it anew."""
         workers, teams = list(self._workers.values()), list(self._teams.values())
-        self.forget()
+        self._forget()
         for worker in workers:
             worker.process.kill()
         for team in teams:
@@ -195,8 +204,14 @@ class Pool:
         for worker in workers:
             worker.process.wait()
 
-    def forget(self) -> None:
-        """All that a forked child may do: the workers are its parent's, and must see their sockets close with it."""
+    def leave_to_parent(self) -> None:
+        """In a forked child. The workers must see their sockets close when the parent dies."""
+        for team in self._teams.values():
+            # Never destroy it here: a process group would wait for threads that the fork has left behind.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(team))
+        self._forget()
+
+    def _forget(self) -> None:
         for team in self._teams.values():
             team.disbanded = True
         for worker in self._workers.values():
@@ -204,10 +219,6 @@ class Pool:
         if self._workers:
             self.outbox.close()
         self._workers, self._teams = {}, {}
-
-
-def import_path() -> list[str]:
-    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
 
 
 def _environment(home: torch.device, device: torch.device) -> dict[str, str]:
@@ -225,4 +236,4 @@ def _environment(home: torch.device, device: torch.device) -> dict[str, str]:
 pool = Pool()
 atexit.register(pool.close)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool.forget)
+    os.register_at_fork(after_in_child=pool.leave_to_parent)

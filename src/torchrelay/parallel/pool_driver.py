@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from torchrelay.parallel import backward_pass, forward_pass, pickling, settings
+from torchrelay.parallel import ambient, backward_pass, forward_pass, pickling, settings
 from torchrelay.parallel.backward_pass import LocalGraph, Order
 from torchrelay.parallel.context import plumbing, turn
 from torchrelay.parallel.driver import Driver, Pass
 from torchrelay.parallel.forward_pass import Task
 from torchrelay.parallel.mirror import Mirror, keys
-from torchrelay.parallel.pool import Team, import_path, pool
+from torchrelay.parallel.pool import Team, pool
 from torchrelay.parallel.settings import Modes
 from torchrelay.parallel.split import Shard, Splitter
 from torchrelay.parallel.survey import Survey
@@ -47,18 +47,21 @@ class PoolDriver(Driver):
     def _run(self, shards: list[Shard | None], modes: Modes) -> tuple[Pass, Any]:
         survey = self.survey
         orders = [_order_for(shard) for shard in shards[1:]]
+        if (slots := survey.refresh()) is None:
+            pool.follow_reloads()
         team = pool.team(self.devices)
         if self._mirror is None or team is not self._team:
             self._team, self._mirror = team, Mirror(survey, can_share=team.transport.shares_memory)
             weakref.finalize(self._mirror, team.garbage.append, self._mirror.key).atexit = False
-            survey.outdated = True
-        slots = survey.refresh()
+            if slots is not None:
+                survey.outdated = True
+                slots = survey.refresh()
         mirror, mode = self._mirror, survey.mode(modes.grad)
         update = mirror.update(slots, new_mode=survey.is_new(mode))
         trainable = survey.trainable()
         call = self.describe_call(modes, trainable, _threads(team), audit=mirror.on_trial or survey.wants_audit(mode))
         parts = _Parts(team, mirror)
-        surroundings = None if update.snapshot is None else (import_path(), os.getcwd())
+        surroundings = None if update.snapshot is None else (ambient.import_path(), os.getcwd())
         command = Forward(
             mirror.key, parts.key, update, list(mirror.arenas), surroundings, settings.read_switches(), call
         )

@@ -1,6 +1,7 @@
 """Under `torchrun`, loads only this rank's rows of each batch, and fetches the other ranks' rows on request."""
 
 import pickle
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -38,6 +39,16 @@ class _Feed:
     batch: Any = None
     rows: int = 0
     order: int | None = None  # identifies the whole batch; None until there has been one
+    generators: Any = None  # how they stood when the batch was given, until a sharded module has taken it
+
+    def warn_of_shared_noise(self) -> None:
+        if self.generators not in (None, _generator_marks()):
+            warnings.warn(
+                "Random numbers were drawn between shard(loader) and the module. Every rank has the same generators, "
+                "so noise drawn there for its rows repeats on the other ranks. Draw it in forward or in the dataset.",
+                stacklevel=1,
+            )
+        self.generators = None
 
     def is_empty(self, tensors: Sequence[Tensor]) -> bool:
         return self.order is not None and self.rows == 0 and any(tensor.numel() == 0 for tensor in tensors)
@@ -90,7 +101,7 @@ def gather(value: _Batch, *, combine: Any = 0) -> _Batch:
     combining.check_rules(combine)
     if (job := current_job()) is None:
         return value
-    tensors = trees.extract(value)[1]
+    everything, tensors = trees.extract(value)
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
     with job.linked(torch.device("cpu")) as link:
 
@@ -103,7 +114,7 @@ def gather(value: _Batch, *, combine: Any = 0) -> _Batch:
                 raise TorchrelayError(
                     "gather is for labels, and carries no gradient. A module's output is whole already."
                 )
-            if feed.is_empty(tensors) or (feed.rows == 0 and not tensors):
+            if feed.is_empty(tensors) or not everything.leaves:
                 return None, link.transport.pack([])
             skeleton, pieces, values = combining.take_apart(value, combine, None, loose_lists=True)
             hollow, parts = trees.extract(values)
@@ -144,7 +155,7 @@ class _Shards(Generic[_Batch]):
     def __iter__(self) -> Iterator[_Batch]:
         self._job.adopt_generators(getattr(self._loader, "generator", None))
         for batch, rows, order in map(self._cut, self._loader) if self._rows is None else self._rows:
-            feed.batch, feed.rows, feed.order = batch, rows, order
+            feed.batch, feed.rows, feed.order, feed.generators = batch, rows, order, _generator_marks()
             yield batch
 
     def _cut(self, whole: Any) -> tuple[Any, int, int]:
@@ -180,6 +191,13 @@ class _Rows(Dataset[Any]):
         if name == "dataset" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.dataset, name)
+
+
+def _generator_marks() -> list[int]:
+    on_gpu = (
+        [torch.cuda.default_generators[torch.cuda.current_device()].get_offset()] if torch.cuda.is_initialized() else []
+    )
+    return randomness.current_seeds() + on_gpu
 
 
 def _same(value: Any) -> Any:

@@ -189,9 +189,9 @@ def _check_whole(leaf: Leaf, rows: int) -> None:
     if isinstance(value, PackedSequence):
         return
     if type(value) in (list, tuple):
-        if rule is not None and len(value) == rows > 1:
+        if rule is not None and rows > 1 and _has_length(value, rows):
             raise TorchrelayError(
-                f"{path} has as many entries as the batch has rows ({rows}), so it may or may not have one for each "
+                f"{path} is or holds a list as long as the batch ({rows}), so it may or may not have one for each "
                 f"sample. Say which: split={{{name!r}: 'items'}} cuts it, and split={{{name!r}: None}} sends it whole."
             )
         for inner in trees.extract(value)[0].objects():
@@ -209,6 +209,11 @@ def _check_whole(leaf: Leaf, rows: int) -> None:
                 f"{path} is a {type(value).__name__} that holds a tensor needing a gradient, which the replicas could "
                 "not return. Pass the tensor as an argument, or make the object a child of the module."
             )
+
+
+def _has_length(value: Any, length: int) -> bool:
+    """Also inside it: `default_collate` turns each sample's pair of words into a pair of lists."""
+    return type(value) in (list, tuple) and (len(value) == length or any(_has_length(item, length) for item in value))
 
 
 def _tensors_inside(value: Any) -> Iterator[Tensor]:

@@ -1,16 +1,14 @@
 """A caller's up-to-date knowledge of its module: the tensors in it, and what `forward` does to its state."""
 
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.parallel import trees
 from torchrelay.parallel.context import current
 from torchrelay.parallel.pickling import take_snapshot
-from torchrelay.parallel.watch import Changes, Slot, Watch, is_simple
+from torchrelay.parallel.watch import ELSEWHERE, Changes, Slot, Watch, is_simple, tensors_in
 
 _AUDIT_EVERY = 100
 
@@ -25,6 +23,7 @@ class Survey:
         self.snapshot = b""
         self.written: set[Slot] = set()  # by forward, ever
         self.disputed: set[Slot] = set()  # written differently by different replicas
+        self._warned: set[Slot] = set()
         self._must_pickle = must_pickle
         self.outdated = True
         self._stray: set[Slot] = set()
@@ -67,20 +66,22 @@ class Survey:
         self._calls += 1
         self.outdated |= copies_changed
         for slot in set().union(*writes):
-            self.written.add(slot)
-            self._stray.add(slot)
-            marks = [write.get(slot, "unwritten") for write in writes]
-            if slot not in self.disputed and len({mark for mark in marks if mark is not None}) > 1:
-                self.disputed.add(slot)
+            if slot != ELSEWHERE:
+                self.written.add(slot)
+                self._stray.add(slot)
+            marks = {write.get(slot, "unwritten") for write in writes}
+            if slot not in self._warned and len(marks - {None}) > 1:
+                self._warned.add(slot)
+                self.disputed |= {slot} - {ELSEWHERE}
                 warnings.warn(
-                    f"The replicas wrote different values to {str(slot)!r} in forward. The module keeps the first "
+                    f"The replicas wrote different values to {slot.describe()} in forward. The module keeps the first "
                     "replica's, which covers only its rows. Return the value from forward to get the whole batch's.",
                     stacklevel=2,
                 )
-        for slot, value in own.slots.items():
-            if slot in self.disputed or not isinstance(value, Tensor):
-                _guard([value], f"{str(slot)!r}")
-        _guard(own.arrivals, "a tensor that a hook or forward stored")
+        for slot, value in [*own.slots.items(), (ELSEWHERE, own.arrivals)]:
+            for tensor in tensors_in(value):
+                if tensor.grad_fn is not None:
+                    refuse_outside_gradients(tensor, slot.describe())
 
     def _start_over(self) -> None:
         self.outdated = True
@@ -92,7 +93,7 @@ class Survey:
             self._pickled, self.watch = [], Watch(self.module, [])
         else:
             self.snapshot, self._pickled = snapshot.data, snapshot.tensors
-            self.watch = Watch(self.module, snapshot.objects, snapshot.code, snapshot.settings)
+            self.watch = Watch(self.module, snapshot.objects, snapshot.code, snapshot.bindings)
         self.outdated = False
 
 
@@ -107,14 +108,3 @@ def refuse_outside_gradients(tensor: Tensor, what: str) -> None:
             )
 
     tensor.register_hook(check)
-
-
-def _guard(values: Iterable[Any], what: str) -> None:
-    for value in values:
-        try:
-            _, tensors = trees.extract(value)
-        except RecursionError:  # a container that holds itself
-            continue
-        for tensor in tensors:
-            if tensor.grad_fn is not None:
-                refuse_outside_gradients(tensor, what)

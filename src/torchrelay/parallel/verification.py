@@ -2,10 +2,11 @@
 
 import copy
 import math
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -105,6 +106,8 @@ def _judge(module: nn.Module, arguments: Any, *, widen: bool) -> VerifyReport:
     differences = [*outputs.values(), *buffers.values(), *gradients.values()]
     error = max((difference.error for difference in differences), default=0.0)
     faults = [difference for difference in differences if difference.error > difference.tolerance]
+    if not faults and not any(len(replicas) > 1 for _, replicas in spread.traces):
+        return VerifyReport(True, None, error, "One replica did all the work. Use more rows or devices to compare.")
     if not faults:
         return VerifyReport(True, None, error, f"Outputs, gradients and buffers agree with one device, to {error:.1e}.")
 
@@ -176,9 +179,21 @@ def _named_tensors(output: Any) -> dict[str, Tensor]:
 
 @contextmanager
 def _undone_afterwards(module: nn.Module, widen: bool) -> Iterator[None]:
-    tables = [table for layer in module.modules() for table in (vars(layer), layer._parameters, layer._buffers)]
-    values = [value for table in tables for value in table.values()]
-    containers: list[Any] = [*tables, *(value for value in values if type(value) in (list, dict, set))]
+    tables: list[Any] = [
+        table for layer in module.modules() for table in (vars(layer), layer._parameters, layer._buffers)
+    ]
+    values: list[Any] = [value for table in tables for value in table.values()]
+    found = {id(table): table for table in tables}
+    for value in values:  # This grows as it goes, to take in nested state.
+        inner = (
+            vars(value)
+            if type(value) is SimpleNamespace or (is_dataclass(value) and hasattr(value, "__dict__"))
+            else value
+        )
+        if type(inner) in (list, dict, set, OrderedDict) and id(inner) not in found:
+            found[id(inner)] = inner
+            values.extend(inner.values() if isinstance(inner, dict) else inner)
+    containers = list(found.values())
     contents = [copy.copy(container) for container in containers]
     tensors: list[Any] = [t for t in values if trees.is_plain_tensor(t) and not t.is_sparse]
     saved = [(tensor.data, tensor.detach().clone()) for tensor in tensors]

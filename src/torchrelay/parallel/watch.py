@@ -37,6 +37,12 @@ class Slot(NamedTuple):
     def __str__(self) -> str:
         return f"{self.layer}.{self.name}" if self.layer else self.name
 
+    def describe(self) -> str:
+        return repr(str(self)) if self.table else "a list or dict that the module or one of its hooks holds"
+
+
+ELSEWHERE = Slot("", "", "")
+
 
 class Changes(NamedTuple):
     slots: dict[Slot, Any]  # those that hold another value now
@@ -48,11 +54,18 @@ def is_simple(value: Any) -> bool:
     return type(value) in trees.SCALARS or is_mirrorable(value)
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    try:
+        return trees.extract(value)[1]
+    except RecursionError:  # a container that holds itself
+        return []
+
+
 class Watch:
-    """Watches the layers of `module`, the `objects` in it, and the globals that `code` and `settings` refer to."""
+    """Watches the layers of `module`, the `objects` in it, `code` with its globals, and `bindings`."""
 
     def __init__(
-        self, module: nn.Module, objects: list[Any], code: Iterable[Any] = (), settings: Iterable[Any] = ()
+        self, module: nn.Module, objects: list[Any], code: Iterable[Any] = (), bindings: Iterable[Any] = ()
     ) -> None:
         self.layers = dict(module.named_modules())
         self.layer_names = {id(layer): name for name, layer in self.layers.items()}
@@ -62,7 +75,7 @@ class Watch:
             for table in ("_parameters", "_buffers", "__dict__")
             if isinstance(found := getattr(layer, table), dict)
         }
-        self._references = [(vars(owner), name) for owner, name, _ in settings]
+        self._references = [(vars(owner), name) for owner, name, _ in bindings]
         self._classes = [vars(item) for item in code if isinstance(item, type)]
         functions = [item for item in code if isinstance(item, FunctionType)]
         self._references += [(f.__globals__, name) for f in functions for name in ambient.global_names(f.__code__)]
@@ -113,7 +126,9 @@ class Watch:
                 # A __getstate__ may have given the pickler copies of these.
                 found |= {id(value): value for value in attributes.values() if isinstance(value, dict | list | set)}
                 found[id(attributes)] = attributes
-        for key in chain(map(id, self._tables.values()), self.layer_names):
+        # A library's globals, which one of its closures has brought along, are the library's business.
+        namespaces = [key for key, item in found.items() if type(item) is dict and "__builtins__" in item]
+        for key in chain(map(id, self._tables.values()), self.layer_names, namespaces):
             found.pop(key, None)
         self._empty: list[
             Any

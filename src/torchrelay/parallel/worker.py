@@ -17,7 +17,8 @@ from torchrelay.parallel.channel import Channel, ChannelClosedError, as_ready
 from torchrelay.parallel.context import plumbing
 from torchrelay.parallel.forward_pass import Call, Task
 from torchrelay.parallel.link import Link
-from torchrelay.parallel.mirror import Copy, Update
+from torchrelay.parallel.mirror import Update
+from torchrelay.parallel.module_copy import Copy
 from torchrelay.parallel.shared_memory import SharedMemory
 from torchrelay.parallel.split import Shard
 from torchrelay.parallel.transport import Tensors, Transport
