@@ -311,6 +311,17 @@ def test_a_second_backward():
         loss.backward()
 
 
+def test_functional_batch_norm_with_one_row_on_each_replica():
+    def forward(self, x):
+        return nn.functional.batch_norm(x, None, None, self.weight, training=True)
+
+    x, model = torch.randn(2, 3, 4), Lambda(forward, weight=nn.Parameter(torch.randn(3)))
+    expected = model(x)
+    torch.testing.assert_close(tr.parallelize(model, 2)(x), expected)
+    with refused("for the batch or for each sample"):
+        tr.parallelize(Lambda(forward, weight=None), 2)(x)
+
+
 def test_one_value_per_channel():
     with pytest.raises(ValueError, match="more than 1 value per channel"):
         tr.parallelize(normed(), 2)(torch.randn(1, 4))

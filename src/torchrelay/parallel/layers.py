@@ -60,7 +60,8 @@ def _in_training(x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, mo
         return _stock["functional"](x, mean, variance, weight, bias, True, momentum, eps)
     layer, name = _calling_layer()
     place = f"the batch norm in {name}"
-    if isinstance(layer, _BatchNorm) or _spans_the_batch(current.link, place, x):
+    is_layer = isinstance(layer, _BatchNorm) or isinstance(weight, nn.Parameter) or x.dim() == 2
+    if is_layer or _spans_the_batch(current.link, place, x):
         return whole_batch_norm(place, x, mean, variance, weight, bias, momentum, eps)
     return _stock["torch"](x, weight, bias, mean, variance, True, momentum, eps, torch.backends.cudnn.enabled)
 
