@@ -10,6 +10,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 _HEADER = "| Case | Ours | Limit | Peer | Peer's cost | Ratio | Range |\n| --- | --: | --: | --- | --: | --: | --: |"
+_CHART_END = 16
 _SCALES = {"s": (("s", 1), ("ms", 1e-3), ("µs", 1e-6)), "B": (("MiB", 2**20),)}
 
 
@@ -43,13 +44,15 @@ def draw_chart():
     for name, body in re.findall(r"<!-- ([^/].*?) -->(.*?)<!-- /\1 -->", PAGE.read_text(), re.DOTALL):
         for cells in (line.split(" | ") for line in body.splitlines()):
             if len(cells) == 7 and cells[1].endswith("s") and cells[1][0].isdigit():
-                lines.setdefault(f"{name}: {cells[3]}", []).append(float(cells[5]))
+                lines.setdefault(f"{name}: {cells[3]}", []).append(min(float(cells[5]), _CHART_END))
     figure, axes = pyplot.subplots(figsize=(9, 1 + 0.3 * len(lines)), layout="constrained")
     for position, ratios in enumerate(lines.values()):
         colours = ["#1b6ca8" if ratio >= 1 else "#d1603d" for ratio in ratios]
         axes.scatter(ratios, [position] * len(ratios), c=colours, alpha=0.7, linewidths=0, clip_on=False)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlabel="The peer's time over ours; each dot is a row. Right of the line, we are faster.")
+    axes.set(xscale="log", xlabel=f"The peer's time over ours, cut off at {_CHART_END}. Each dot is a row.")
+    axes.set_xticks([0.5, 1, 2, 4, 8, _CHART_END])
+    axes.minorticks_off()
     axes.set_yticks(range(len(lines)), list(lines))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.grid(axis="y", alpha=0.3)
