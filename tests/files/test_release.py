@@ -247,7 +247,7 @@ def test_from_pretrained_gives_the_same_logits(tmp_path):
     assert sorted(report.dropped) == ["optimizer.pt", "trainer_state.json"]
     check(report.output, model)
 
-    source = saved({"model": torch.nn.DataParallel(model).state_dict(), "step": 5}, tmp_path / "last.pt")
+    source = saved({"model": torch.nn.DataParallel(model).cpu().state_dict(), "step": 5}, tmp_path / "last.pt")
     folder = tr.release(source, config_from=base, dtype="bfloat16", max_shard_size="2KB").output
     shards = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].values()
     assert len(set(shards)) > 2

@@ -19,7 +19,7 @@ from torchrelay.cli import main
 
 @pytest.fixture
 def source(tmp_path):
-    model = torch.nn.DataParallel(tied_network())
+    model = torch.nn.DataParallel(tied_network()).cpu()  # Where there is one GPU, the wrapper moves it there.
     tree = {"model": model.state_dict(), "optimizer": adam_state(model), "epoch": 12, "loss": torch.tensor(0.5)}
     return saved({**tree, "cache": torch.zeros(1000, dtype=torch.int8)[:10]}, tmp_path / "last.pt")
 

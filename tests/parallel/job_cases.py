@@ -87,6 +87,19 @@ def drifted_weights():
 
 
 @check
+def attributes_that_differ_between_ranks():
+    def forward(self, x):
+        self.counts["calls"] += 1
+        return x * self.scale
+
+    model = tr.parallelize(Lambda(forward, scale=1.0 + RANK, counts={"calls": 0}))
+    with pytest.warns(UserWarning, match="'scale' differs between ranks"):
+        model(torch.randn(6, 4))
+    with pytest.warns(UserWarning, match="left some ranks without rows"):
+        model(torch.randn(1, 4))
+
+
+@check
 def different_modes():
     model, x = tr.parallelize(mlp()), torch.randn(6, 4)
     model(x)

@@ -1,13 +1,18 @@
 """Builds small Torch7 networks, and compares modules with recorded results."""
 
+from pathlib import Path
+
 import numpy as np
+import pytest
 import torch
 
 from tests.corpus import CORPUS, corpus_files
 from torchrelay import torch7
 
 TORCH7 = CORPUS / "torch7"
-RECORDED = corpus_files("torch7/[mp]*/*.npz")
+# Networks that real Torch7 wrote, with its results. A few of the corpus's are kept here too.
+_OWN = sorted((Path(__file__).parent / "recorded").glob("*.npz"))
+RECORDED = corpus_files("torch7/[mp]*/*.npz") if CORPUS.is_dir() else [pytest.param(p, id=p.stem) for p in _OWN]
 
 
 def random(*shape, seed=0, dtype=np.float32):

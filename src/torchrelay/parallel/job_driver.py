@@ -1,6 +1,7 @@
 """Runs a module's passes on the ranks of a job. Every rank is a caller, and gets the whole batch's results."""
 
 import pickle
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -94,6 +95,12 @@ class JobDriver(Driver):
         active = [rank for rank, report in enumerate(outcome.reports) if report.pieces is not None]
         if not active:
             raise TorchrelayError("No rank was given any rows. Skip empty batches.")
+        if len(active) < job.size and outcome.reports[active[0]].restructured:
+            warnings.warn(
+                "forward added an attribute or changed a list, dict or object in the module, in a call that left some "
+                "ranks without rows, and those may have missed it. Keep such state in a buffer, or drop tiny batches.",
+                stacklevel=1,
+            )
         if outcome.graph.idle:
             outcome.skeleton = pickle.loads(remarks[active[0]].skeleton)
         inputs: list[Tensors] = [

@@ -1,5 +1,6 @@
 """Keeps the ranks' own copies of a module alike. Gradients do most of that; this covers the start, and buffers."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torchrelay._errors import TorchrelayError
 from torchrelay.parallel import trees
 from torchrelay.parallel.agreement import WEIGHT_TOLERANCE, dissent, fingerprint
 from torchrelay.parallel.job import Job, fetch
+from torchrelay.parallel.link import Link
 from torchrelay.parallel.pickling import is_mirrorable
 from torchrelay.parallel.survey import Survey
 from torchrelay.parallel.transport import Tensors
@@ -62,6 +64,25 @@ class JobState:
                     "the rank."
                 )
             _overwrite(tensors, reference)
+            self._compare_numbers(link)
+
+    def _compare_numbers(self, link: Link) -> None:
+        """Only a warning, since a number may differ on purpose and play no part in forward, as a rank's own does."""
+        numbers = {
+            str(slot): repr(value)
+            for path, layer in self._survey.watch.layers.items()
+            for name, value in vars(layer).items()
+            if isinstance(value, int | float) and (slot := Slot(path, "__dict__", name)) not in self._survey.disputed
+        }
+        if len(set(link.share("a check of the attributes", fingerprint([], [repr(numbers)])))) == 1:
+            return
+        everyones = link.share("a comparison of the attributes", numbers)
+        for name in numbers:
+            if len({theirs.get(name) for theirs in everyones}) > 1:
+                warnings.warn(
+                    f"The attribute {name!r} differs between ranks. If forward uses it, set it alike on all of them.",
+                    stacklevel=1,
+                )
 
     def follow(self, leader: int, *, everything: bool) -> None:
         """Adopt the leader's value of buffers that ranks write differently.
