@@ -19,6 +19,7 @@ from torchrelay.parallel.backward_pass import Key, Order
 from torchrelay.parallel.context import current, plumbing
 from torchrelay.parallel.settings import Modes
 from torchrelay.parallel.transport import Tensors
+from torchrelay.parallel.writes import versions
 
 
 class Parts(Protocol):
@@ -51,7 +52,7 @@ def connect(
     inputs = spread.inputs()
     if not (inputs and any(flags)):
         return sums, outputs
-    spread.versions = [tensor._version for tensor in inputs[len(spread.shared) :]]
+    spread.versions = versions(inputs[len(spread.shared) :])
     sizes = [count, *map(len, outputs)]
     results = iter(_Node.apply(spread, sizes, flags, list(chain(sums, *outputs)), *inputs))
     return list(islice(results, count)), [list(islice(results, size)) for size in sizes[1:]]
@@ -117,7 +118,7 @@ def _will_run(node: Any) -> bool:
 
 
 def _differentiate(spread: Spread, order: Order, seeds: list[Tensors]) -> tuple[Tensors, list[Tensors]]:
-    if order.modes.grad and spread.versions != [t._version for t in spread.inputs()[len(spread.shared) :]]:
+    if order.modes.grad and spread.versions != versions(spread.inputs()[len(spread.shared) :]):
         raise TorchrelayError(
             "An argument of a parallelized module was modified by an inplace operation after the call, so its "
             "gradient cannot be differentiated. Change a clone of it instead."

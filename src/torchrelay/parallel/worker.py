@@ -105,7 +105,9 @@ class _Worker:
         self, link: Link, command: Forward, own: Any, contents: Tensors, tensors: Tensors, descriptors: list[int]
     ) -> None:
         arenas = {key: memory.open_arena(key, fd) for key, fd in zip(command.arenas, descriptors, strict=True)}
-        copy = self._kept.setdefault(command.copy, Copy(link.transport.device))
+        if command.copy not in self._kept:
+            self._kept[command.copy] = Copy(link.transport.device)
+        copy = self._kept[command.copy]
         if command.call.threads not in (None, torch.get_num_threads()):
             torch.set_num_threads(command.call.threads or 1)
 
