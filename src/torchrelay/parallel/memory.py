@@ -3,6 +3,7 @@
 Such a file has no name, so nothing can outlive the processes, and a container's small /dev/shm does not limit it.
 """
 
+import ctypes
 import itertools
 import mmap
 import os
@@ -18,6 +19,7 @@ from torchrelay.parallel.packing import Spot, aligned, view_at
 
 CAN_MOVE = hasattr(UntypedStorage, "_swap_data_ptr_")  # torch 2.11 cannot, and so copies parameters on every call.
 _MOST_CACHED_VIEWS = 4096
+_MAP_FIXED = 0x10  # on Linux and macOS alike; the mmap module lacks it
 
 
 def anonymous_file() -> int:
@@ -126,6 +128,22 @@ def share(storages: Sequence[UntypedStorage]) -> None:
         storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
         if not other.resizable():
             arena.former_homes.append(other)  # A NumPy view of it must not be left dangling.
+
+
+def _keep_writes_private() -> None:
+    """In a forked child, whose changes to its model must not reach the parent's weights."""
+    for arena in list(_arenas.values()):
+        remap = ctypes.CDLL(None, use_errno=True).mmap
+        remap.restype = ctypes.c_void_p
+        remap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+        if remap(arena.address, len(arena), access, flags, arena.descriptor, 0) != arena.address:
+            raise OSError(ctypes.get_errno(), "This process still shares the parameters of its parent")
+    _arenas.clear()  # The files no longer show what this process has, so its own workers must not open them.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_writes_private)
 
 
 def _private_file_mappings() -> list[range]:
