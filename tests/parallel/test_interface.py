@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import multiprocessing
 import pickle
 import random
 import re
@@ -71,6 +72,26 @@ def test_parameters_move_to_shared_memory_and_buffers_do_not():
     assert all(memory.locate(parameter.untyped_storage()) for parameter in model.parameters())
     assert not any(memory.locate(buffer.untyped_storage()) for buffer in model.buffers())
     assert all(parameter.untyped_storage().nbytes() == parameter.nbytes for parameter in model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_changes_only_its_own_weights():
+    model, x = tr.parallelize(nn.Linear(4, 1, bias=False), 2), torch.ones(4, 4)
+    for _ in range(2):
+        step(model, x)
+    before = model.weight.detach().clone()
+
+    def child():
+        torch.set_num_threads(1)
+        assert torch.equal(model.weight, before)
+        nn.init.ones_(model.weight)
+        assert all(model(x).eq(4).all() for _ in range(3))
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(120)
+    assert process.exitcode == 0
+    assert torch.equal(model.weight, before) and tr.verify(model, x).ok
 
 
 @needs_sharing
@@ -148,6 +169,20 @@ def test_compile_and_export():
     torch.testing.assert_close(inner(x), expected)
     model = tr.parallelize(mlp(), 2)
     torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
+
+
+def test_a_compiler_that_first_looks_at_torch_inside_a_replica():
+    def compile_afresh(self, x):
+        torch.compiler.reset()
+        torch._dynamo.trace_rules.clear_lru_cache()  # as in a new process, or after init_process_group
+        return torch.compile(self.net, backend="aot_eager")(x)
+
+    reference, x = normed(), torch.randn(5, 4)
+    model = tr.parallelize(Lambda(compile_afresh, net=copy.deepcopy(reference)), 2)
+    try:
+        torch.testing.assert_close(model(x), reference(x))
+    finally:
+        torch._dynamo.trace_rules.clear_lru_cache()
 
 
 def test_threads_take_turns():

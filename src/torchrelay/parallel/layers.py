@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -58,12 +59,19 @@ def _torch_batch_norm(
 def _in_training(x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, momentum: Any, eps: Any) -> Tensor:
     if current.link is None:
         return _stock["functional"](x, mean, variance, weight, bias, True, momentum, eps)
+    _stay_out_of_graphs(x)
     layer, name = _calling_layer()
     place = f"the batch norm in {name}"
     is_layer = isinstance(layer, _BatchNorm) or isinstance(weight, nn.Parameter) or x.dim() == 2
     if is_layer or _spans_the_batch(current.link, place, x):
         return whole_batch_norm(place, x, mean, variance, weight, bias, momentum, eps)
     return _stock["torch"](x, weight, bias, mean, variance, True, momentum, eps, torch.backends.cudnn.enabled)
+
+
+def _stay_out_of_graphs(x: Tensor) -> None:
+    """If `torch.compile` first looks at torch's functions while ours stand in, it takes them for graph operations."""
+    if is_fake(x):
+        raise NotImplementedError("Replicas cannot meet inside a compiled graph.")  # It breaks the graph here.
 
 
 def _spans_the_batch(link: Link, place: str, x: Tensor) -> bool:
