@@ -1,22 +1,24 @@
-"""Finds what a module's code depends on besides its attributes: globals, class attributes and patched methods.
+"""Finds what a module's code depends on besides its attributes: globals, class attributes and patched functions.
 
-A worker imports the user's files afresh, so it would otherwise miss a `config.SCALE = 2` that the script has run.
+A worker imports every file afresh, so it would otherwise miss a `config.SCALE = 2` or an `F.gelu = mine` that the
+script has run.
 """
 
 import dis
+import enum
 import functools
-import inspect
-import os
-import site
 import sys
-import sysconfig
-from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from torchrelay.parallel import trees
+from torch import nn
 
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+from torchrelay.parallel import origins, trees
+
 # Libraries' globals that a module's constructor fills and its forward reads. A worker never runs the constructor.
 _REGISTRIES = [("transformers.utils.output_capturing", "_CAN_RECORD_REGISTRY")]
 
@@ -26,6 +28,21 @@ class Binding(NamedTuple):
     name: str
     value: Any
 
+    @property
+    def home(self) -> Any:
+        return sys.modules.get(self.owner.__module__) if isinstance(self.owner, type) else self.owner
+
+
+@dataclass
+class Surroundings:
+    settings: list[Binding] = field(default_factory=list)  # plain data in the user's files
+    patches: list[Binding] = field(default_factory=list)  # code that a worker must be sent
+    imported: list[Binding] = field(default_factory=list)  # code that a worker should find, or can import
+
+    def watched(self) -> list[Binding]:
+        reloads = [Binding(module, "__spec__", None) for module in origins.users_modules().values()]
+        return [*self.settings, *self.patches, *self.imported, *reloads]
+
 
 @functools.lru_cache(maxsize=4096)
 def global_names(code: CodeType) -> frozenset[str]:
@@ -33,52 +50,19 @@ def global_names(code: CodeType) -> frozenset[str]:
     return frozenset(names.union(*(global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))))
 
 
-def is_library(module: Any) -> bool:
-    return (path := _file_of(module)) is not None and path.startswith(_LIBRARY_FOLDERS)
-
-
-def users_modules() -> dict[str, ModuleType]:
-    """The imported files that belong to no installed library."""
-    return {name: module for name, module in list(sys.modules.items()) if _is_users(module)}
-
-
-def import_path() -> list[str]:
-    """`sys.path`, and the folders that were on it only for a moment, as `torch.hub` has them."""
-    entries = [entry for entry in sys.path if isinstance(entry, str)]
-    for name, module in users_modules().items():
-        if "." not in name:
-            folder = os.path.dirname(_file_of(module) or "")
-            entries.append(os.path.dirname(folder) if hasattr(module, "__path__") else folder)
-    return list(dict.fromkeys(map(os.path.abspath, entries)))
-
-
-def bindings(classes: Iterable[type], functions: Iterable[FunctionType]) -> tuple[list[Binding], list[Binding]]:
-    """What to set in a worker, so that the imported `classes` and the `functions` find there what they do here.
-
-    The second list has what a worker imports as it is, and so needs watching only: for a reload, or a later patch.
-    """
-    found = []
-    watched = [Binding(module, "__spec__", None) for module in users_modules().values()]
-    pending = list(functions)
-    for cls in classes:
-        home = sys.modules.get(cls.__module__)
-        for name, value in vars(cls).items():
-            if _is_patch(value, home) or (_is_users(home) and _is_setting(name, value)):
-                found.append(Binding(cls, name, value))
-            if isinstance(value, FunctionType | staticmethod | classmethod) and _is_users(home):
-                pending.append(inspect.unwrap(value))  # type: ignore[arg-type]
-    seen = set()
-    while pending:
-        if isinstance(function := pending.pop(), FunctionType) and function not in seen:
-            seen.add(function)
-            for binding in _globals_read(function):
-                owner, name, value = binding
-                if _is_users(owner) and (_is_setting(name, value) or _is_patch(value, owner)):
-                    found.append(binding)
-                elif isinstance(value, FunctionType):
-                    pending.append(inspect.unwrap(value))
-                    watched += [binding] if _is_users(owner) else []
-    return list({(id(binding.owner), binding.name): binding for binding in found}.values()), watched
+def surroundings(classes: list[type], code: Iterable[Any], can_send: Callable[[Any], bool]) -> Surroundings:
+    """What the layers' imported `classes` and any other `code` may read, which must be in a worker what it is here."""
+    found = Surroundings()
+    for binding in _reach(classes, code):
+        _, name, value = binding
+        own = origins.is_users(binding.home)
+        if not _is_code(value):
+            found.settings += [binding] if own and _is_setting(name, value) else []
+        elif origins.is_patch(value, binding.home) or (own and _is_nameless(value) and can_send(value)):
+            found.patches.append(binding)
+        else:
+            found.imported.append(binding)
+    return found
 
 
 def registries() -> list[tuple[ModuleType, str, dict[Any, Any]]]:
@@ -91,34 +75,88 @@ def fill_registries(contents: list[tuple[ModuleType, str, dict[Any, Any]]]) -> N
         dict.update(getattr(home, name), entries)
 
 
-def _globals_read(function: FunctionType) -> Iterator[Binding]:
-    """The function's own, and what it may name as `module.name` in the user's files. Libraries are not followed."""
+def _reach(classes: list[type], code: Iterable[Any]) -> list[Binding]:
+    """Follow the names in the code, from file to file, and return those that lie in files that a worker imports."""
+    reached: dict[tuple[int, str], Binding] = {}
+    unnamed: dict[str, list[Binding]] = defaultdict(list)  # A library class's attribute counts once code names it.
+    named = {"forward"}
+    pending: list[Any] = [*code, *classes]
+    seen: set[int] = set()
+    while pending:
+        item = origins.innermost(pending.pop())
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        read: list[Binding] = []
+        if isinstance(item, FunctionType) and _is_followed(item):
+            names = _all_names(item.__code__)
+            read += _globals_read(item, names)
+            read += [binding for name in names - named for binding in unnamed.pop(name, ())]
+            named |= names
+            pending += _enclosed(item)
+        elif isinstance(item, type) and not isinstance(item, enum.EnumType):
+            home = sys.modules.get(item.__module__)
+            if (own := origins.is_users(home)) or item in classes:
+                for name, value in vars(item).items():
+                    counts = own or name in named or (_is_code(value) and origins.is_patch(value, home))
+                    (read if counts else unnamed[name]).append(Binding(item, name, value))
+        pending += [binding.value for binding in read if _is_code(binding.value)]
+        reached |= {(id(binding.owner), binding.name): binding for binding in read if _is_tracked(binding.home)}
+    return list(reached.values())
+
+
+def _is_tracked(module: Any) -> bool:
+    return origins.is_users(module) or origins.is_third_party(module)
+
+
+def _is_followed(function: FunctionType) -> bool:
+    """Python's own code computes nothing for a model, nor does PyTorch's beyond its layers and their functions."""
+    name = origins.author(function)
+    if origins.package_of(name) == "torch":
+        return name.startswith(("torch.nn.", "torch._jit_internal", "torch.utils._contextlib"))
+    return origins.file_of(home := sys.modules.get(name)) is None or _is_tracked(home)
+
+
+@functools.lru_cache(maxsize=4096)
+def _all_names(code: CodeType) -> frozenset[str]:
+    """Of globals and attributes alike."""
+    return frozenset(code.co_names).union(*(_all_names(c) for c in code.co_consts if isinstance(c, CodeType)))
+
+
+def _globals_read(function: FunctionType, names: frozenset[str]) -> Iterator[Binding]:
+    """The function's own, and whatever it may name as `package.module.name`."""
     namespace = function.__globals__
-    home = sys.modules.get(namespace.get("__name__", ""))
-    for name in () if is_library(home) else global_names(function.__code__) & namespace.keys():
-        yield Binding(home, name, value := namespace[name])
-        if _is_users(value):
-            inside = vars(value)
-            yield from (Binding(value, inner, inside[inner]) for inner in inside.keys() & function.__code__.co_names)
+    home = sys.modules.get(origins.author(function))
+    pending = [Binding(home, name, namespace[name]) for name in global_names(function.__code__) & namespace.keys()]
+    entered = set()
+    while pending:
+        yield (binding := pending.pop())
+        if _is_tracked(module := binding.value) and module not in entered:
+            entered.add(module)
+            pending += [Binding(module, name, vars(module)[name]) for name in names & vars(module).keys()]
 
 
-def _file_of(module: Any) -> str | None:
-    path = vars(module).get("__file__") if type(module) is ModuleType and module.__name__ != "__main__" else None
-    return path if isinstance(path, str) and os.path.isabs(path) else None
+def _enclosed(function: FunctionType) -> Iterator[Any]:
+    """What a decorator has wrapped."""
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # of an empty cell
+            yield cell.cell_contents
 
 
-def _is_users(module: Any) -> bool:
-    return _file_of(module) is not None and not is_library(module) and module.__name__.partition(".")[0] != "torchrelay"
+def _is_code(value: Any) -> bool:
+    return callable(origins.innermost(value))
 
 
-def _is_patch(value: Any, home: Any) -> bool:
-    """Whether `value` is a function that the script has put into something that a worker imports."""
-    return isinstance(value, FunctionType) and value.__globals__.get("__name__") == "__main__" and bool(_file_of(home))
+def _is_nameless(value: Any) -> bool:
+    """Whether a callable was made at run time, so that its name does not say which one it is."""
+    if isinstance(value, FunctionType):
+        return "<" in value.__qualname__ and not origins.is_library(sys.modules.get(value.__module__))
+    return isinstance(value, functools.partial | MethodType | nn.Module)
 
 
 def _is_setting(name: str, value: Any) -> bool:
     """Plain data, or an object that consists of it."""
-    if name.startswith("__") or callable(value) or isinstance(value, ModuleType):
+    if name.startswith("__") or isinstance(value, ModuleType):
         return False
     attributes = getattr(value, "__dict__", None)
     try:

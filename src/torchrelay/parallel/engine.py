@@ -1,5 +1,6 @@
 """Decides, for each call of a parallelized module, where it runs."""
 
+import warnings
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay.parallel import combine as combining
@@ -19,6 +22,7 @@ from torchrelay.parallel.job_state import adopt_weights
 from torchrelay.parallel.pool_driver import PoolDriver
 from torchrelay.parallel.split import Splitter
 from torchrelay.parallel.survey import Survey
+from torchrelay.parallel.tracing import HeldStill
 
 Devices = int | str | Sequence[int | str | torch.device]
 
@@ -92,12 +96,27 @@ class Engine:
                 "A module with sharded=True cannot set up lazy layers, be traced or run under torch.func, since this "
                 "rank has only some of the rows. Make this call inside `with torchrelay.local(module):`."
             )
+        if not alone and self.job is None and (interceptor := _interceptor()):
+            warnings.warn(
+                f"A parallelized module runs on one device while {interceptor} is active, since the other replicas "
+                "would not run it. Hooks that are registered on the layers themselves do run on every replica.",
+                stacklevel=1,
+            )
+            return True
         return alone
 
     def _home(self, arguments: Any) -> torch.device:
         for tensor in chain(self._module.parameters(), self._module.buffers()):
             return tensor.device
         return next((t.device for t in trees.extract(arguments)[1] if not t.is_cpu), torch.device("cpu"))
+
+
+def _interceptor() -> str | None:
+    """What steps into every layer or operation of this process, if anything does, and so may change their results."""
+    if nn.modules.module._has_any_global_hook():
+        return "a global module hook"
+    modes = *torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
+    return next((type(mode).__name__ for mode in modes if not isinstance(mode, DeviceContext | HeldStill)), None)
 
 
 def _parse(devices: Devices) -> int | str | list[torch.device]:

@@ -1,13 +1,12 @@
 """A worker's copy of a module, which a `Mirror` in the caller keeps up to date."""
 
-from types import FunctionType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.parallel import memory, pickling
+from torchrelay.parallel import memory, patches, pickling
 from torchrelay.parallel.ambient import Binding
 from torchrelay.parallel.mirror import Layout, TensorEntry, Update, as_bytes, marks
 from torchrelay.parallel.watch import Watch
@@ -21,27 +20,16 @@ def _refuse_computed(gradient: Tensor | None) -> None:
         )
 
 
-_patched: dict[tuple[Any, str], Any] = {}  # in a worker: what each binding of a function replaced
-
-
-def _bind_all(bindings: list[Binding]) -> None:
-    """Set what the copy that is about to run needs, and undo patches that it does not have."""
-    wanted = {(owner, name): value for owner, name, value in bindings}
-    for (owner, name), value in (_patched | wanted).items():
-        if (found := vars(owner).get(name)) is not value:
-            if isinstance(found, FunctionType) and found.__globals__.get("__name__") != "__main__":
-                _patched.setdefault((owner, name), found)
-            setattr(owner, name, value)
-
-
 class Copy:
     module: nn.Module
     rules: Any
     watch: Watch
+    _in_force: ClassVar[list[Binding]] = []  # the settings of the copy that ran last
 
     def __init__(self, device: torch.device) -> None:
         self.trainable: list[Tensor] = []
-        self._bindings: list[Binding] = []
+        self._settings: list[Binding] = []
+        self._patches: list[Binding] = []
         self._device = device
         self._layout = Layout({}, {})
         self._storages: dict[int, Tensor] = {}
@@ -49,22 +37,36 @@ class Copy:
         self._marks: list[Any] = []
 
     def apply(self, update: Update, contents: list[Any], arenas: dict[int, memory.Arena]) -> None:
-        self.note_changed(update.changed)
+        self._note_changed(update.changed)
         if update.layout is not None or marks(list(self._tensors.values())) != self._marks:
             self._bind(update.layout or self._layout, arenas)
         if contents:
             own = [self._storages[key] for key, entry in self._layout.storages.items() if entry.home is None]
             torch._foreach_copy_(own, contents)
         if update.snapshot is not None:
-            self.module, self.rules, self._bindings, objects = pickling.open_snapshot(update.snapshot, self._tensors)
+            opened = pickling.open_snapshot(update.snapshot, self._tensors)
+            self.module, self.rules, self._settings, self._patches, objects = opened
             self.watch = Watch(self.module, objects)
         elif update.slots:
             for slot, (is_tensor, value) in update.slots.items():
                 self.watch.put(slot, self._tensors[value] if is_tensor else value)
             self.watch.refresh()
-        _bind_all(self._bindings)
+        self._surround()
 
-    def note_changed(self, keys: list[int]) -> None:
+    def resume(self, changed: list[int]) -> None:
+        """Before a backward pass, in which activation checkpointing runs the module's code again."""
+        self._note_changed(changed)
+        if Copy._in_force is not self._settings:
+            self._surround()
+
+    def _surround(self) -> None:
+        patches.enforce(self._patches)
+        for owner, name, value in self._settings:
+            if vars(owner).get(name) is not value:
+                setattr(owner, name, value)
+        Copy._in_force = self._settings
+
+    def _note_changed(self, keys: list[int]) -> None:
         if keys:
             torch.autograd.graph.increment_version([self._tensors[key] for key in keys])
 

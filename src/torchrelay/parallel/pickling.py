@@ -1,6 +1,7 @@
 """Pickles a module for the workers, less its tensors, which travel on their own."""
 
 import copyreg
+import functools
 import importlib
 import io
 import pickle
@@ -10,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.parallel import ambient, attachment, trees
+from torchrelay.parallel import ambient, attachment, origins, patches, trees
 from torchrelay.parallel.ambient import Binding
 
 # The module's own hooks run around the parallel call, in the caller.
@@ -41,6 +42,16 @@ class Snapshot:
     bindings: list[Binding]
 
 
+class Opened(NamedTuple):
+    """A snapshot, as a worker has it."""
+
+    module: nn.Module
+    combine: Any
+    settings: list[Binding]  # to be set whenever it runs, as the next are
+    patches: list[Binding]
+    objects: list[Any]  # all that it consists of
+
+
 def is_mirrorable(value: Any) -> bool:
     """Whether a storage, a shape and strides are all there is to this tensor's numbers."""
     return trees.is_plain_tensor(value) and not (value.is_sparse or value.is_conj() or value.is_neg())
@@ -58,7 +69,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
-        self.code: list[Any] = []
+        self.code: list[Any] = []  # the classes and functions that went by value
+        self.named: list[Any] = []  # and those that went by name
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, nn.Module):
@@ -66,12 +78,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return self.reduce_module(value)
         if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
             return importlib.import_module, (value.__name__,)  # torch.backends.cudnn and its like
-        reduced = super().reducer_override(value)
-        if reduced is NotImplemented or not isinstance(value, type | FunctionType):
+        if isinstance(value, FunctionType) and origins.is_patch(value, sys.modules.get(value.__module__)):
+            reduced = self._dynamic_function_reduce(value)  # By name, a worker would get the function that it wraps.
+        else:
+            reduced = super().reducer_override(value)
+        if not isinstance(value, type | FunctionType):
             return reduced
-        if isinstance(value, FunctionType) and ambient.is_library(
-            home := sys.modules.get(value.__globals__.get("__name__", ""))
-        ):
+        if reduced is NotImplemented:
+            self.named.append(value)
+            return reduced
+        if isinstance(value, FunctionType) and origins.is_library(home := sys.modules.get(origins.author(value))):
             # A closure that a library made, such as a hook, must see the library's own globals and not copies.
             make, (code, _, *arguments), (attributes, slots), *rest = reduced
             return make, (code, _Globals(home), *arguments), (attributes, slots | {"__globals__": {}}), *rest
@@ -137,13 +153,15 @@ class _ReplyPickler(_Pickler):
 
 
 def take_snapshot(module: nn.Module, combine: Any) -> Snapshot:
-    classes = list({base: None for layer in module.modules() for base in type(layer).__mro__})
+    classes = [*{base: None for layer in module.modules() for base in type(layer).__mro__}, Tensor]
     pickler = _ModulePickler(module)
     try:
         pickler.dump((module, combine))
         functions = [item for item in pickler.code if isinstance(item, FunctionType)]
-        bindings, watched = ambient.bindings([cls for cls in classes if cls not in pickler.code], functions)
-        pickler.dump((bindings, ambient.registries()))
+        imported = [cls for cls in classes if cls not in pickler.code]
+        around = ambient.surroundings(imported, functions + pickler.named, functools.partial(_can_send, module))
+        described = [Binding(owner, name, patches.describe(value)) for owner, name, value in around.imported]
+        pickler.dump((around.settings, around.patches, described, ambient.registries()))
         pickler.dump([(tensor, vars(tensor)) for tensor in pickler.tensors.values()])
         data = pickler.finish()
     except Exception as error:
@@ -152,21 +170,21 @@ def take_snapshot(module: nn.Module, combine: Any) -> Snapshot:
             "parallelized module, or leave it out in the owner's __getstate__."
         ) from error
     objects = [item for _, item in pickler.memo.copy().values()]
-    return Snapshot(data, list(pickler.tensors.values()), objects, [*{*pickler.code, *classes}], bindings + watched)
+    return Snapshot(data, list(pickler.tensors.values()), objects, [*{*pickler.code, *classes}], around.watched())
 
 
-def open_snapshot(data: bytes, tensors: Mapping[int, Tensor]) -> tuple[nn.Module, Any, list[Binding], list[Any]]:
-    """The module, its `combine` rules, what must be bound while it runs, and all the objects that they consist of."""
+def open_snapshot(data: bytes, tensors: Mapping[int, Tensor]) -> Opened:
+    patches.enforce([])  # Names in the pickle mean what they do after a plain import.
     unpickler = _Unpickler(data, tensors)
     module, combine = unpickler.load()
-    bindings, registries = unpickler.load()
+    settings, sent, described, registries = unpickler.load()
     ambient.fill_registries(registries)
     for tensor, attributes in unpickler.load():
         vars(tensor).update(attributes)
     # The next pickle that holds one of these classes will give it methods that see that pickle's globals.
     for cls in unpickler.finish():
-        bindings += [Binding(cls, name, value) for name, value in vars(cls).items()]
-    return module, combine, bindings, list(unpickler.memo.copy().values())
+        settings += [Binding(cls, name, value) for name, value in vars(cls).items()]
+    return Opened(module, combine, settings, sent + patches.missing(described), list(unpickler.memo.copy().values()))
 
 
 def dump_order(value: Any) -> bytes:
@@ -217,6 +235,14 @@ class _ShallowPickler(_ModulePickler):
         return 0 if id(value) in self._layers else super().persistent_id(value)
 
 
+def _can_send(module: nn.Module, value: Any) -> bool:
+    try:
+        _ShallowPickler(module).dump(value)
+    except Exception:
+        return False
+    return True
+
+
 def _culprit(module: nn.Module, combine: Any) -> str:
     suspects: list[tuple[str, Any]] = [("The `combine` rule", combine)]
     for path, layer in module.named_modules():
@@ -234,9 +260,4 @@ def _culprit(module: nn.Module, combine: Any) -> str:
                 names = ambient.global_names(method.__code__) & method.__globals__.keys()
                 suspects += [(f"The global {n!r} in {method.__qualname__}", method.__globals__[n]) for n in names]
         suspects.append((f"The class {cls.__qualname__}, or something that its methods use,", cls))
-    for description, value in suspects:
-        try:
-            _ShallowPickler(module).dump(value)
-        except Exception:
-            return description
-    return "The module"
+    return next((description for description, value in suspects if not _can_send(module, value)), "The module")

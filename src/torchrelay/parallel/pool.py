@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.parallel import ambient, memory, rendezvous
+from torchrelay.parallel import memory, origins, rendezvous
 from torchrelay.parallel.channel import Channel, ChannelClosedError, as_ready
 from torchrelay.parallel.cores import core_count, rest_threads
 from torchrelay.parallel.link import Link
@@ -36,7 +36,7 @@ class Worker:
         descriptors = (theirs.fileno(), callers_outbox.descriptor, self.outbox.descriptor)
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, *map(str, descriptors), *ambient.import_path()],
+                [sys.executable, "-c", _START, *map(str, descriptors), *origins.import_path()],
                 pass_fds=descriptors,
                 env=_environment(home, device),
                 stdin=subprocess.DEVNULL,
@@ -173,7 +173,7 @@ class Pool:
 
     def follow_reloads(self) -> None:
         """End workers that may have imported an older version of one of the user's files."""
-        sources = {name: module.__spec__ for name, module in ambient.users_modules().items()}
+        sources = {name: module.__spec__ for name, module in origins.users_modules().items()}
         if any(self._sources.get(name, spec) is not spec for name, spec in sources.items()):
             self.close()
         self._sources |= sources

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchrelay.parallel import ambient, backward_pass, forward_pass, pickling, settings
+from torchrelay.parallel import backward_pass, forward_pass, origins, pickling, settings
 from torchrelay.parallel.backward_pass import LocalGraph, Order
 from torchrelay.parallel.context import plumbing, turn
 from torchrelay.parallel.driver import Driver, Pass
@@ -61,10 +61,8 @@ class PoolDriver(Driver):
         trainable = survey.trainable()
         call = self.describe_call(modes, trainable, _threads(team), audit=mirror.on_trial or survey.wants_audit(mode))
         parts = _Parts(team, mirror)
-        surroundings = None if update.snapshot is None else (ambient.import_path(), os.getcwd())
-        command = Forward(
-            mirror.key, parts.key, update, list(mirror.arenas), surroundings, settings.read_switches(), call
-        )
+        folders = None if update.snapshot is None else (origins.import_path(), os.getcwd())
+        command = Forward(mirror.key, parts.key, update, list(mirror.arenas), folders, settings.read_switches(), call)
         descriptors = [arena.descriptor for arena in mirror.arenas.values()]
         task = Task(self._forward, survey.combine, survey.watch, trainable, shards[0])
         with team.command("forward", command, orders, mirror.contents, descriptors) as link:

@@ -31,7 +31,7 @@ class Forward(NamedTuple):
     graph: int
     update: Update
     arenas: list[int]
-    surroundings: tuple[list[str], str] | None  # the import path and the working folder, sent with each snapshot
+    folders: tuple[list[str], str] | None  # the import path and the working folder, sent with each snapshot
     switches: list[Any]
     call: Call
 
@@ -112,9 +112,9 @@ class _Worker:
             torch.set_num_threads(command.call.threads or 1)
 
         def prepare() -> Task:
-            if command.surroundings is not None:
-                sys.path[:] = command.surroundings[0]
-                os.chdir(command.surroundings[1])
+            if command.folders is not None:
+                sys.path[:] = command.folders[0]
+                os.chdir(command.folders[1])
             copy.apply(command.update, contents, arenas)
             contents.clear()
             shard = None
@@ -129,7 +129,7 @@ class _Worker:
             self._kept[command.graph] = outcome.graph
 
     def _backward(self, link: Link, command: Backward, needs_gradient: list[bool], seeds: Tensors) -> None:
-        self._kept[command.copy].note_changed(command.changed)
+        self._kept[command.copy].resume(command.changed)
         graph: LocalGraph = self._kept[command.graph]
         outcome = backward_pass.run(link, command.order, graph, _requiring(seeds, needs_gradient))
         if command.order.modes.grad:

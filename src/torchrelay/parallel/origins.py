@@ -1,0 +1,80 @@
+"""Where code comes from: the script, the user's own files, an installed library or Python itself."""
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+
+
+def file_of(module: Any) -> str | None:
+    """The file that a worker would import `module` from."""
+    path = vars(module).get("__file__") if type(module) is ModuleType and module.__name__ != "__main__" else None
+    return path if isinstance(path, str) and os.path.isabs(path) else None
+
+
+def package_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def is_library(module: Any) -> bool:
+    return (path := file_of(module)) is not None and path.startswith(_LIBRARY_FOLDERS)
+
+
+def is_users(module: Any) -> bool:
+    return file_of(module) is not None and not is_library(module) and package_of(module.__name__) != "torchrelay"
+
+
+def is_third_party(module: Any) -> bool:
+    """A library other than Python's own and this one."""
+    if not is_library(module):
+        return False
+    return (package := package_of(module.__name__)) not in sys.stdlib_module_names and package != "torchrelay"
+
+
+def innermost(value: Any) -> Any:
+    """The callable inside a method, a property or a partial."""
+    while True:
+        if isinstance(value, staticmethod | classmethod | MethodType):
+            value = value.__func__
+        elif isinstance(value, property):
+            value = value.fget
+        elif isinstance(value, functools.partial):
+            value = value.func
+        else:
+            return value
+
+
+def author(value: Any) -> str:
+    """The module that has a callable's code, whatever `functools.wraps` has made it claim."""
+    value = innermost(value)
+    if isinstance(value, FunctionType):
+        return str(value.__globals__.get("__name__"))
+    return str((value if isinstance(value, type) else type(value)).__module__)
+
+
+def is_patch(value: Any, home: Any) -> bool:
+    """Whether a worker that imports the module `home` is sure not to find `value` in it."""
+    if file_of(home) is None:
+        return False
+    name = author(value)
+    return name == "__main__" or (is_library(home) and is_users(sys.modules.get(name)))
+
+
+def users_modules() -> dict[str, ModuleType]:
+    """The imported files that belong to no installed library."""
+    return {name: module for name, module in list(sys.modules.items()) if is_users(module)}
+
+
+def import_path() -> list[str]:
+    """`sys.path`, and the folders that were on it only for a moment, as `torch.hub` has them."""
+    entries = [entry for entry in sys.path if isinstance(entry, str)]
+    for name, module in users_modules().items():
+        if "." not in name:
+            folder = os.path.dirname(file_of(module) or "")
+            entries.append(os.path.dirname(folder) if hasattr(module, "__path__") else folder)
+    return list(dict.fromkeys(map(os.path.abspath, entries)))

@@ -1,0 +1,164 @@
+"""Workers import every file afresh, and must still run the code that the caller would."""
+
+import functools
+import sys
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import torchrelay as tr
+from tests.parallel.models import Lambda, step
+
+here = sys.modules[__name__]
+ACTIVATION = torch.tanh
+
+
+class Options:
+    gain = 1.0
+
+
+class Gained(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * Options.gain
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * Options.gain
+
+
+def scaled_by(factor):
+    return lambda x: x * factor
+
+
+SCALE = scaled_by(1)
+
+
+def serialized(function):
+    lock = threading.Lock()
+
+    def call(x):
+        with lock:
+            return function(x)
+
+    return call
+
+
+GUARDED = serialized(torch.cos)
+
+
+def body(self, x):
+    return GUARDED(SCALE(ACTIVATION(Gained.apply(self.net(x))))).sin()
+
+
+def network():
+    return Lambda(body, net=nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 3)))
+
+
+def doubled(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return 2 * function(*args, **kwargs)
+
+    return wrapper
+
+
+def agrees(model, x):
+    """Checks the replicas against one device, and returns the output."""
+    with tr.local(model):
+        expected = step(model, x)
+    torch.testing.assert_close(step(model, x), expected, rtol=0, atol=1e-10)
+    return expected[0]
+
+
+PATCHES = {
+    "a lambda in a library": (functional, "gelu", lambda x, approximate: -x),
+    "a wrapper of a builtin": (functional, "gelu", doubled(functional.gelu)),
+    "a wrapper of a function": (functional, "relu", doubled(functional.relu)),
+    "a library's function under another name": (functional, "relu", functional.silu),
+    "a builtin that a library's function calls": (torch, "relu", torch.sigmoid),
+    "a wrapper of a layer's method": (nn.Linear, "forward", doubled(nn.Linear.forward)),
+    "another layer's method": (nn.ReLU, "forward", nn.Tanh.forward),
+    "a tensor's method": (torch.Tensor, "sin", lambda x: x.cos()),
+    "a builtin in the user's file": (here, "ACTIVATION", torch.sigmoid),
+    "a partial in the user's file": (here, "ACTIVATION", functools.partial(functional.leaky_relu, negative_slope=3)),
+    "a layer in the user's file": (here, "ACTIVATION", nn.Softplus(2)),
+    "another closure of the same code": (here, "SCALE", scaled_by(3)),
+    "an attribute of a class that is no layer": (Options, "gain", 2.0),
+}
+
+
+@pytest.mark.parametrize("patch", PATCHES.values(), ids=PATCHES)
+def test_a_patch_takes_effect_and_ends(patch):
+    model, x = tr.parallelize(network(), 2), torch.randn(6, 4)
+    plain = agrees(model, x)
+    with pytest.MonkeyPatch.context() as patcher:
+        patcher.setattr(*patch)
+        assert not torch.allclose(agrees(model, x), plain)
+    assert torch.equal(agrees(model, x), plain)
+
+
+def test_a_patch_outlasts_another_modules_call(monkeypatch):
+    model = Lambda(lambda self, x: checkpoint(self.net, x, use_reentrant=False), net=network())
+    model, other, x = tr.parallelize(model, 2), tr.parallelize(nn.Linear(4, 3), 2), torch.randn(6, 4)
+    monkeypatch.setattr(functional, "relu", doubled(functional.relu))
+    with tr.local(model):
+        expected = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+    loss = model(x).sum()
+    other(x)
+    torch.testing.assert_close(torch.autograd.grad(loss, list(model.parameters())), expected, rtol=0, atol=1e-10)
+
+
+def test_a_function_held_from_before_the_patch(monkeypatch):
+    model = Lambda(lambda self, x: self.stock(self.net(x)), stock=functional.relu, net=network())
+    monkeypatch.setattr(functional, "relu", doubled(functional.relu))
+    agrees(tr.parallelize(model, 2), torch.randn(6, 4))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [(functional, "gelu", functools.partial(functional.gelu, approximate="tanh")), (here, "body", doubled(body))],
+)
+def test_a_patch_that_cannot_be_sent_is_named(owner, name, value):
+    model, x = tr.parallelize(Lambda(lambda self, x: body(self, x), net=network().net), 2), torch.randn(6, 4)
+    with pytest.MonkeyPatch.context() as patcher:
+        patcher.setattr(owner, name, value)
+        with pytest.raises(tr.TorchrelayError, match=f"{owner.__name__}.{name} has been replaced"):
+            model(x)
+    agrees(model, x)
+
+
+class Negating(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return -result if func is functional.gelu else result
+
+
+@pytest.mark.parametrize(
+    "interceptor",
+    [Negating, lambda: nn.modules.module.register_module_forward_hook(lambda layer, args, output: 2 * output)],
+)
+def test_what_intercepts_every_call_gets_one_device(interceptor):
+    model, x = tr.parallelize(network(), 2), torch.randn(6, 4)
+    plain = agrees(model, x)
+    with interceptor(), pytest.warns(UserWarning, match="runs on one device while"):
+        assert not torch.allclose(agrees(model, x), plain)
+
+
+def test_a_count_of_operations_covers_the_whole_batch():
+    model = tr.parallelize(nn.Linear(4, 3), 2)
+    with FlopCounterMode(display=False) as counter, pytest.warns(UserWarning, match="runs on one device while"):
+        model(torch.randn(6, 4))
+    assert counter.get_total_flops() == 2 * 6 * 4 * 3
+
+
+def test_a_default_device_is_no_interceptor():
+    model = tr.parallelize(Lambda(lambda self, x: torch.full((len(x),), len(x))), 2)
+    with torch.device("cpu"):
+        assert model(torch.zeros(6)).tolist() == [3] * 6
