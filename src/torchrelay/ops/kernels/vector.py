@@ -95,7 +95,7 @@ def to_normalizers(sums: Pointer, count: int, logarithms: bool) -> None:
 @inlined
 def input_gradient(y: Vector, grad: Vector, total: Vector, logarithms: bool) -> Vector:
     """The gradient for output `y`. `total` sums `grad` for a log-softmax, and `grad * y` for a softmax."""
-    return grad - exp(y) * total if logarithms else y * (grad - total)
+    return multiply_add(exp(y), 0.0 - total, grad) if logarithms else y * (grad - total)
 
 
 @inlined
