@@ -75,20 +75,28 @@ def _forward_tile(work: Work, x: Pointer, out: Pointer, count: int) -> None:
 
 @inlined
 def _backward_tile(work: Work, y: Pointer, grad: Pointer, out: Pointer, count: int) -> None:
+    # With exponentials to compute, the second pass has time to fetch the next tile. Without them only the memory
+    # counts, and what is fetched so early is evicted before its use, so each pass looks just one plane ahead.
     sums = work.scratch
     _fill(sums, count, 0.0)
     for at in range(0, work.channels * work.stride, work.stride):
         for i in range(0, count, LANES):
-            prefetch(out, at + i)
             term = read(grad, at + i, at + count)
-            if not work.log:
+            if work.log:
+                prefetch(out, at + i)
+            else:
+                prefetch(y, at + work.stride + i)
+                prefetch(grad, at + work.stride + i)
                 term = term * read(y, at + i, at + count)
             store(sums, i, load(sums, i) + term)
     # Backwards, because the last planes are the likeliest to be still in the cache.
     for at in range((work.channels - 1) * work.stride, -1, -work.stride):
         for i in range(0, count, LANES):
-            prefetch(y, at + count + i)
-            prefetch(grad, at + count + i)
+            if work.log:
+                prefetch(y, at + count + i)
+                prefetch(grad, at + count + i)
+            else:
+                prefetch(out, at - work.stride + i)
             y_part, grad_part = read(y, at + i, at + count), read(grad, at + i, at + count)
             write(out, at + i, at + count, vector.input_gradient(y_part, grad_part, load(sums, i), work.log))
 
