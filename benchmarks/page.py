@@ -78,7 +78,10 @@ def _cost(values, unit):
 
 
 def _processor():
-    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    details = Path("/proc/cpuinfo").read_text()
+    found = re.search(r"model name\s*: (.*)", details)
     cores = len(os.sched_getaffinity(0))
     model = found[1] if found else platform.machine()
+    # A virtual machine gives one name to several generations, whose kernels differ much in speed.
+    model += ", AVX-512" if "avx512f" in details else ", AVX2" if "avx2" in details else ""
     return f"{cores} cores ({model}), Python {platform.python_version()}, torch {version('torch')}"
