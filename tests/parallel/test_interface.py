@@ -452,9 +452,16 @@ def uses_outsider(self, x):
     return x * OUTSIDER
 
 
+def hides_outsider(self, x):
+    return x * globals()["OUTSIDER"]
+
+
 def test_a_parameter_of_no_module():
+    x = torch.randn(4, 4, dtype=OUTSIDER.dtype)
+    (gradient,) = torch.autograd.grad(tr.parallelize(Lambda(uses_outsider), 2)(x).sum(), OUTSIDER)
+    torch.testing.assert_close(gradient, x.sum(0))
     with refused("not part of the module"):
-        tr.parallelize(Lambda(uses_outsider), 2)(torch.randn(4, 4))
+        tr.parallelize(Lambda(hides_outsider), 2)(x)
 
 
 @needs_sharing

@@ -1,9 +1,11 @@
 """Workers import every file afresh, and must still run the code that the caller would."""
 
+import enum
 import functools
 import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -100,6 +102,63 @@ def test_a_patch_takes_effect_and_ends(patch):
     plain = agrees(model, x)
     with pytest.MonkeyPatch.context() as patcher:
         patcher.setattr(*patch)
+        assert not torch.allclose(agrees(model, x), plain)
+    assert torch.equal(agrees(model, x), plain)
+
+
+class Sign(enum.Enum):
+    PLUS, MINUS = 1, -1
+
+
+class Stage:
+    def __init__(self):
+        self.factor, self.function = 1.0, torch.tanh
+
+
+def stretched(x):
+    return x * STRETCH
+
+
+SIGN = Sign.PLUS
+STAGE = Stage()
+TABLE = np.ones(3)
+STRETCH = 1.0
+FUNCTIONS = {"last": stretched}
+BACKEND = torch
+UNSET = object()  # must keep its identity
+LOCKS = [threading.Lock()]  # cannot be sent
+
+
+def softmax(x, dim):
+    return x
+
+
+def reads_data(self, x, option=UNSET):
+    from tests.parallel.test_patches import Options as Imported
+
+    assert option is UNSET
+    with LOCKS[0]:
+        x = STAGE.function(self.net(x) * STAGE.factor) * SIGN.value * torch.from_numpy(TABLE)
+    return BACKEND.softmax(FUNCTIONS["last"](x), 1) * Imported.gain
+
+
+CHANGES = {
+    "an enum": lambda patcher: patcher.setattr(here, "SIGN", Sign.MINUS),
+    "an object that holds a function": lambda patcher: patcher.setattr(STAGE, "factor", 2.0),
+    "an array": lambda patcher: patcher.setattr(here, "TABLE", np.arange(3.0)),
+    "a table of functions": lambda patcher: patcher.setitem(FUNCTIONS, "last", torch.sin),
+    "what a function in a table reads": lambda patcher: patcher.setattr(here, "STRETCH", 2.0),
+    "a module": lambda patcher: patcher.setattr(here, "BACKEND", here),
+    "what a local import finds": lambda patcher: patcher.setattr(Options, "gain", 2.0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_data_in_the_users_file_is_followed(change):
+    model, x = tr.parallelize(Lambda(reads_data, net=nn.Linear(4, 3)), 2), torch.randn(6, 4)
+    plain = agrees(model, x)
+    with pytest.MonkeyPatch.context() as patcher:
+        change(patcher)
         assert not torch.allclose(agrees(model, x), plain)
     assert torch.equal(agrees(model, x), plain)
 

@@ -8,19 +8,21 @@ import dis
 import enum
 import functools
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import is_dataclass
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from torchrelay.parallel import origins, trees
 
 # Libraries' globals that a module's constructor fills and its forward reads. A worker never runs the constructor.
 _REGISTRIES = [("transformers.utils.output_capturing", "_CAN_RECORD_REGISTRY")]
+_DATA = (*trees.SCALARS, dict, list, tuple, set, frozenset, deque, enum.Enum, np.ndarray, np.generic, Tensor)
 
 
 class Binding(NamedTuple):
@@ -33,36 +35,74 @@ class Binding(NamedTuple):
         return sys.modules.get(self.owner.__module__) if isinstance(self.owner, type) else self.owner
 
 
-@dataclass
 class Surroundings:
-    settings: list[Binding] = field(default_factory=list)  # plain data in the user's files
-    patches: list[Binding] = field(default_factory=list)  # code that a worker must be sent
-    imported: list[Binding] = field(default_factory=list)  # code that a worker should find, or can import
+    """What a module's code may read in imported files, found by following the names in it from file to file.
+
+    `classes` are those of its layers, and `code` the other functions and classes that it holds. `code_in` gives those
+    that some value holds, or `None` if the value cannot be sent.
+    """
+
+    def __init__(self, classes: list[type], code: Iterable[Any], code_in: Callable[[Any], list[Any] | None]) -> None:
+        self.settings: list[Binding] = []  # data in the user's files
+        self.patches: list[Binding] = []  # code that a worker must be sent
+        self.imported: list[Binding] = []  # code that a worker should find, or can import
+        self._classes = classes
+        self._code_in = code_in
+        self._named = {"forward"}
+        self._unnamed: dict[str, list[Binding]] = defaultdict(list)  # library classes' attributes, until they are named
+        self._pending: list[Any] = [*code, *classes]
+        seen, reached = {}, set()
+        while self._pending:
+            if id(item := origins.innermost(self._pending.pop())) not in seen:
+                seen[id(item)] = item
+                for binding in self._read_by(item):
+                    if (place := (id(binding.owner), binding.name)) not in reached:
+                        reached.add(place)
+                        self._sort(binding)
 
     def watched(self) -> list[Binding]:
         reloads = [Binding(module, "__spec__", None) for module in origins.users_modules().values()]
         return [*self.settings, *self.patches, *self.imported, *reloads]
+
+    def _read_by(self, item: Any) -> Iterator[Binding]:
+        if isinstance(item, FunctionType) and _is_followed(item):
+            names = _all_names(item.__code__)
+            yield from _globals_read(item, names)
+            for name in names - self._named:
+                yield from self._unnamed.pop(name, ())
+            self._named |= names
+            self._pending += _enclosed(item)
+        elif isinstance(item, type) and not isinstance(item, enum.EnumType):
+            home = sys.modules.get(item.__module__)
+            if (own := origins.is_users(home)) or item in self._classes:
+                for name, value in list(vars(item).items()):
+                    if own or name in self._named or (_is_code(value) and origins.is_patch(value, home)):
+                        yield Binding(item, name, value)
+                    else:
+                        self._unnamed[name].append(Binding(item, name, value))
+
+    def _sort(self, binding: Binding) -> None:
+        _, name, value = binding
+        own = origins.is_users(binding.home)
+        if _is_code(value):
+            self._pending.append(value)
+            if _is_tracked(binding.home):
+                is_sent = origins.is_patch(value, binding.home) or (own and _is_nameless(value) and self._take(value))
+                (self.patches if is_sent else self.imported).append(binding)
+        elif own and not name.startswith("__") and _is_data(value) and self._take(value):
+            self.settings.append(binding)
+
+    def _take(self, value: Any) -> bool:
+        """Follow the code in a value, if it can be sent. If not, a worker makes do with what it has imported."""
+        code = self._code_in(value)
+        self._pending += code or ()
+        return code is not None
 
 
 @functools.lru_cache(maxsize=4096)
 def global_names(code: CodeType) -> frozenset[str]:
     names = {op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     return frozenset(names.union(*(global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))))
-
-
-def surroundings(classes: list[type], code: Iterable[Any], can_send: Callable[[Any], bool]) -> Surroundings:
-    """What the layers' imported `classes` and any other `code` may read, which must be in a worker what it is here."""
-    found = Surroundings()
-    for binding in _reach(classes, code):
-        _, name, value = binding
-        own = origins.is_users(binding.home)
-        if not _is_code(value):
-            found.settings += [binding] if own and _is_setting(name, value) else []
-        elif origins.is_patch(value, binding.home) or (own and _is_nameless(value) and can_send(value)):
-            found.patches.append(binding)
-        else:
-            found.imported.append(binding)
-    return found
 
 
 def registries() -> list[tuple[ModuleType, str, dict[Any, Any]]]:
@@ -73,36 +113,6 @@ def registries() -> list[tuple[ModuleType, str, dict[Any, Any]]]:
 def fill_registries(contents: list[tuple[ModuleType, str, dict[Any, Any]]]) -> None:
     for home, name, entries in contents:
         dict.update(getattr(home, name), entries)
-
-
-def _reach(classes: list[type], code: Iterable[Any]) -> list[Binding]:
-    """Follow the names in the code, from file to file, and return those that lie in files that a worker imports."""
-    reached: dict[tuple[int, str], Binding] = {}
-    unnamed: dict[str, list[Binding]] = defaultdict(list)  # A library class's attribute counts once code names it.
-    named = {"forward"}
-    pending: list[Any] = [*code, *classes]
-    seen: set[int] = set()
-    while pending:
-        item = origins.innermost(pending.pop())
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        read: list[Binding] = []
-        if isinstance(item, FunctionType) and _is_followed(item):
-            names = _all_names(item.__code__)
-            read += _globals_read(item, names)
-            read += [binding for name in names - named for binding in unnamed.pop(name, ())]
-            named |= names
-            pending += _enclosed(item)
-        elif isinstance(item, type) and not isinstance(item, enum.EnumType):
-            home = sys.modules.get(item.__module__)
-            if (own := origins.is_users(home)) or item in classes:
-                for name, value in vars(item).items():
-                    counts = own or name in named or (_is_code(value) and origins.is_patch(value, home))
-                    (read if counts else unnamed[name]).append(Binding(item, name, value))
-        pending += [binding.value for binding in read if _is_code(binding.value)]
-        reached |= {(id(binding.owner), binding.name): binding for binding in read if _is_tracked(binding.home)}
-    return list(reached.values())
 
 
 def _is_tracked(module: Any) -> bool:
@@ -124,16 +134,22 @@ def _all_names(code: CodeType) -> frozenset[str]:
 
 
 def _globals_read(function: FunctionType, names: frozenset[str]) -> Iterator[Binding]:
-    """The function's own, and whatever it may name as `package.module.name`."""
+    """The function's own, and whatever it may name as `package.module.name` or import from the user's files."""
     namespace = function.__globals__
     home = sys.modules.get(origins.author(function))
-    pending = [Binding(home, name, namespace[name]) for name in global_names(function.__code__) & namespace.keys()]
+    own = [Binding(home, name, namespace[name]) for name in global_names(function.__code__) & namespace.keys()]
+    yield from own
+    pending = [binding.value for binding in own]
+    if not origins.is_library(home):
+        spellings = (spelling for name in names for spelling in (name, f"{namespace.get('__package__')}.{name}"))
+        pending += filter(origins.is_users, map(sys.modules.get, spellings))
     entered = set()
     while pending:
-        yield (binding := pending.pop())
-        if _is_tracked(module := binding.value) and module not in entered:
+        if _is_tracked(module := pending.pop()) and module not in entered:
             entered.add(module)
-            pending += [Binding(module, name, vars(module)[name]) for name in names & vars(module).keys()]
+            for name in names & vars(module).keys():
+                yield Binding(module, name, value := vars(module)[name])
+                pending.append(value)
 
 
 def _enclosed(function: FunctionType) -> Iterator[Any]:
@@ -154,13 +170,15 @@ def _is_nameless(value: Any) -> bool:
     return isinstance(value, functools.partial | MethodType | nn.Module)
 
 
-def _is_setting(name: str, value: Any) -> bool:
-    """Plain data, or an object that consists of it."""
-    if name.startswith("__") or isinstance(value, ModuleType):
-        return False
-    attributes = getattr(value, "__dict__", None)
+def _is_data(value: Any) -> bool:
+    """As opposed to a sentinel, or to a library's object that stands for a resource, such as a logger or a file."""
+    if isinstance(value, _DATA) or origins.file_of(value):
+        return True
+    if isinstance(value, ModuleType) or not isinstance(attributes := getattr(value, "__dict__", None), dict):
+        return is_dataclass(value)
+    if not origins.is_library(sys.modules.get(origins.author(value))):
+        return bool(attributes)
     try:
-        hollow, _ = trees.extract(attributes if attributes and not isinstance(value, dict) else value)
+        return bool(attributes) and all(isinstance(leaf, _DATA) for leaf in trees.extract(attributes)[0].leaves)
     except RecursionError:
         return False
-    return all(isinstance(leaf, trees.SCALARS) for leaf in hollow.leaves)

@@ -159,7 +159,7 @@ def take_snapshot(module: nn.Module, combine: Any) -> Snapshot:
         pickler.dump((module, combine))
         functions = [item for item in pickler.code if isinstance(item, FunctionType)]
         imported = [cls for cls in classes if cls not in pickler.code]
-        around = ambient.surroundings(imported, functions + pickler.named, functools.partial(_can_send, module))
+        around = ambient.Surroundings(imported, functions + pickler.named, functools.partial(_code_in, module))
         described = [Binding(owner, name, patches.describe(value)) for owner, name, value in around.imported]
         pickler.dump((around.settings, around.patches, described, ambient.registries()))
         pickler.dump([(tensor, vars(tensor)) for tensor in pickler.tensors.values()])
@@ -235,12 +235,16 @@ class _ShallowPickler(_ModulePickler):
         return 0 if id(value) in self._layers else super().persistent_id(value)
 
 
-def _can_send(module: nn.Module, value: Any) -> bool:
+def _code_in(module: nn.Module, value: Any) -> list[Any] | None:
+    """The functions and classes that `value` holds, or `None` if it cannot be sent."""
+    if type(value) in trees.SCALARS:
+        return []
+    pickler = _ShallowPickler(module)
     try:
-        _ShallowPickler(module).dump(value)
+        pickler.dump(value)
     except Exception:
-        return False
-    return True
+        return None
+    return pickler.code + pickler.named
 
 
 def _culprit(module: nn.Module, combine: Any) -> str:
@@ -260,4 +264,4 @@ def _culprit(module: nn.Module, combine: Any) -> str:
                 names = ambient.global_names(method.__code__) & method.__globals__.keys()
                 suspects += [(f"The global {n!r} in {method.__qualname__}", method.__globals__[n]) for n in names]
         suspects.append((f"The class {cls.__qualname__}, or something that its methods use,", cls))
-    return next((description for description, value in suspects if not _can_send(module, value)), "The module")
+    return next((description for description, value in suspects if _code_in(module, value) is None), "The module")
