@@ -86,7 +86,7 @@ class Surroundings:
         own = origins.is_users(binding.home)
         if _is_code(value):
             self._pending.append(value)
-            if _is_tracked(binding.home):
+            if origins.is_tracked(binding.home):
                 is_sent = origins.is_patch(value, binding.home) or (own and _is_nameless(value) and self._take(value))
                 (self.patches if is_sent else self.imported).append(binding)
         elif own and not name.startswith("__") and _is_data(value) and self._take(value):
@@ -115,16 +115,12 @@ def fill_registries(contents: list[tuple[ModuleType, str, dict[Any, Any]]]) -> N
         dict.update(getattr(home, name), entries)
 
 
-def _is_tracked(module: Any) -> bool:
-    return origins.is_users(module) or origins.is_third_party(module)
-
-
 def _is_followed(function: FunctionType) -> bool:
     """Python's own code computes nothing for a model, nor does PyTorch's beyond its layers and their functions."""
     name = origins.author(function)
     if origins.package_of(name) == "torch":
         return name.startswith(("torch.nn.", "torch._jit_internal", "torch.utils._contextlib"))
-    return origins.file_of(home := sys.modules.get(name)) is None or _is_tracked(home)
+    return origins.file_of(home := sys.modules.get(name)) is None or origins.is_tracked(home)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -145,7 +141,7 @@ def _globals_read(function: FunctionType, names: frozenset[str]) -> Iterator[Bin
         pending += filter(origins.is_users, map(sys.modules.get, spellings))
     entered = set()
     while pending:
-        if _is_tracked(module := pending.pop()) and module not in entered:
+        if origins.is_tracked(module := pending.pop()) and module not in entered:
             entered.add(module)
             for name in names & vars(module).keys():
                 yield Binding(module, name, value := vars(module)[name])

@@ -35,7 +35,7 @@ def limited_threads(count: int | None) -> Iterator[None]:
 
 def rest_threads() -> None:
     """OpenMP's threads spin for milliseconds after their last task, on cores that another process now needs."""
-    if pause := _c_function("omp_pause_resource_all"):
+    if pause := c_function("omp_pause_resource_all"):
         pause(_OMP_PAUSE_SOFT)
 
 
@@ -43,12 +43,12 @@ def rest_threads() -> None:
 def keep_freed_memory() -> None:
     """Have glibc reuse freed tensors' pages. It would return them after each step, and fault them in on the next."""
     chosen_by_user = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
-    if not chosen_by_user and (mallopt := _c_function("mallopt")):
+    if not chosen_by_user and (mallopt := c_function("mallopt")):
         mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BLOCK)
 
 
 @functools.cache
-def _c_function(name: str) -> Any:
+def c_function(name: str) -> Any:
     """From the libraries that torch itself is linked with, or `None`."""
-    return getattr(ctypes.CDLL(torch._C.__file__), name, None)
+    return getattr(ctypes.CDLL(torch._C.__file__, use_errno=True), name, None)

@@ -15,6 +15,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor, UntypedStorage
 
+from torchrelay.parallel.cores import c_function
 from torchrelay.parallel.packing import Spot, aligned, view_at
 
 CAN_MOVE = hasattr(UntypedStorage, "_swap_data_ptr_")  # torch 2.11 cannot, and so copies parameters on every call.
@@ -132,17 +133,17 @@ def share(storages: Sequence[UntypedStorage]) -> None:
 
 def _keep_writes_private() -> None:
     """In a forked child, whose changes to its model must not reach the parent's weights."""
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
     for arena in list(_arenas.values()):
-        remap = ctypes.CDLL(None, use_errno=True).mmap
-        remap.restype = ctypes.c_void_p
-        remap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
-        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-        if remap(arena.address, len(arena), access, flags, arena.descriptor, 0) != arena.address:
+        if _mmap(arena.address, len(arena), access, flags, arena.descriptor, 0) != arena.address:
             raise OSError(ctypes.get_errno(), "This process still shares the parameters of its parent")
     _arenas.clear()  # The files no longer show what this process has, so its own workers must not open them.
 
 
 if hasattr(os, "register_at_fork"):
+    _mmap = c_function("mmap")
+    _mmap.restype = ctypes.c_void_p
+    _mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
     os.register_at_fork(after_in_child=_keep_writes_private)
 
 

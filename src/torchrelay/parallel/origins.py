@@ -29,10 +29,10 @@ def is_users(module: Any) -> bool:
     return file_of(module) is not None and not is_library(module) and package_of(module.__name__) != "torchrelay"
 
 
-def is_third_party(module: Any) -> bool:
-    """A library other than Python's own and this one."""
+def is_tracked(module: Any) -> bool:
+    """One of the user's files, or of a library other than Python's own and this one."""
     if not is_library(module):
-        return False
+        return is_users(module)
     return (package := package_of(module.__name__)) not in sys.stdlib_module_names and package != "torchrelay"
 
 
