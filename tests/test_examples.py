@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 
-from tests.parallel.launch import agent, finish
+from tests.support.jobs import agent, finish
 
 
 def run(*arguments):

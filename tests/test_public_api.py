@@ -10,9 +10,9 @@ import pytest
 import torchrelay as tr
 from torchrelay.cli import main
 from torchrelay.cli.release_model import _OPTIONS as LUA_OPTIONS
-from torchrelay.ops.tuning.report import TuneReport
 from torchrelay.parallel.verification import VerifyReport
 from torchrelay.torch7._export import ConvertReport
+from torchrelay.tuning.report import TuneReport
 from torchrelay.weights.comparing import DiffReport
 from torchrelay.weights.inspecting import InspectReport
 from torchrelay.weights.releasing import ReleaseReport

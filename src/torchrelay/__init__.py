@@ -7,38 +7,80 @@ quickly and work without PyTorch.
 import importlib as _importlib
 import typing as _typing
 
-from torchrelay._errors import TorchrelayError
+from torchrelay._errors import (
+    DamagedFileError,
+    FormatError,
+    MismatchError,
+    Preempted,
+    TorchrelayError,
+    TorchrelayWarning,
+    UsageError,
+    WorkerError,
+)
+from torchrelay._job import is_main_process
+from torchrelay._moved import forward_moved_modules as _forward_moved_modules
 from torchrelay._optional import needs_extra as _needs_extra
 
 if _typing.TYPE_CHECKING:
     from torchrelay import torch7
     from torchrelay.checkpoint import Checkpoints, RandomState, load, save
-    from torchrelay.ops import SpatialSoftmax, spatial_softmax, tune
-    from torchrelay.parallel import Join, Mean, gather, local, parallelize, shard, unparallelize, verify
+    from torchrelay.data import DataLoader, gather, shard
+    from torchrelay.parallel import (
+        Join,
+        Mean,
+        VerifyReport,
+        all_sum,
+        local,
+        parallelize,
+        shutdown,
+        unparallelize,
+        verify,
+    )
+    from torchrelay.softmax import SpatialSoftmax, spatial_softmax
     from torchrelay.sync import AsyncOptimizer, LocalSGD, ModelSync
-    from torchrelay.weights import diff, inspect, release
+    from torchrelay.torch7 import ConvertReport
+    from torchrelay.tuning import TuneReport, tune
+    from torchrelay.weights import DiffReport, InspectReport, ReleaseReport, average, diff, inspect, release
 
 __version__ = "0.1.0"
 
 __all__ = [
     "AsyncOptimizer",
     "Checkpoints",
+    "ConvertReport",
+    "DamagedFileError",
+    "DataLoader",
+    "DiffReport",
+    "FormatError",
+    "InspectReport",
     "Join",
     "LocalSGD",
     "Mean",
+    "MismatchError",
     "ModelSync",
+    "Preempted",
     "RandomState",
+    "ReleaseReport",
     "SpatialSoftmax",
     "TorchrelayError",
+    "TorchrelayWarning",
+    "TuneReport",
+    "UsageError",
+    "VerifyReport",
+    "WorkerError",
+    "all_sum",
+    "average",
     "diff",
     "gather",
     "inspect",
+    "is_main_process",
     "load",
     "local",
     "parallelize",
     "release",
     "save",
     "shard",
+    "shutdown",
     "spatial_softmax",
     "torch7",
     "tune",
@@ -48,11 +90,26 @@ __all__ = [
 
 _PACKAGES = {
     "checkpoint": ("Checkpoints", "RandomState", "load", "save"),
-    "ops": ("SpatialSoftmax", "spatial_softmax", "tune"),
-    "parallel": ("Join", "Mean", "gather", "local", "parallelize", "shard", "unparallelize", "verify"),
+    "data": ("DataLoader", "gather", "shard"),
+    "parallel": (
+        "Join",
+        "Mean",
+        "VerifyReport",
+        "all_sum",
+        "local",
+        "parallelize",
+        "shutdown",
+        "unparallelize",
+        "verify",
+    ),
+    "softmax": ("SpatialSoftmax", "spatial_softmax"),
     "sync": ("AsyncOptimizer", "LocalSGD", "ModelSync"),
-    "weights": ("diff", "inspect", "release"),
+    "torch7": ("ConvertReport",),
+    "tuning": ("TuneReport", "tune"),
+    "weights": ("DiffReport", "InspectReport", "ReleaseReport", "average", "diff", "inspect", "release"),
 }
+
+_forward_moved_modules()
 
 
 def __getattr__(name: str) -> _typing.Any:

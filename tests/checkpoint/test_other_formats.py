@@ -11,7 +11,7 @@ from torch import nn
 import torchrelay as tr
 from tests.checkpoint.helpers import Net, Tied, assert_same, data_parallel, flip_bit, raw, states, trained
 from tests.checkpoint.test_modules import Vocabulary
-from tests.corpus import corpus_files
+from tests.support.corpus import corpus_files
 
 
 def module_like(tensors):

@@ -18,8 +18,8 @@ from torch import nn
 
 import torchrelay as tr
 from tests.checkpoint.helpers import assert_same
-from torchrelay.formats import limits
-from torchrelay.formats.dtypes import DTYPES
+from torchrelay.formats.core import limits
+from torchrelay.formats.core.dtypes import DTYPES
 
 atoms = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()) | st.binary()
 keys = st.recursive(atoms, lambda inner: st.tuples(inner, inner) | st.frozensets(inner, max_size=3), max_leaves=4)

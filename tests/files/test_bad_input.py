@@ -29,11 +29,11 @@ from tests.files.support import (
     with_aliases,
     with_pickle,
 )
-from torchrelay.formats import limits
-from torchrelay.formats.assembled import TiledTensor
-from torchrelay.formats.dtypes import DTYPES
-from torchrelay.formats.storage import Memory, Storage
-from torchrelay.formats.tensor import StridedTensor
+from torchrelay.formats.core import limits
+from torchrelay.formats.core.assembled import TiledTensor
+from torchrelay.formats.core.dtypes import DTYPES
+from torchrelay.formats.core.storage import Memory, Storage
+from torchrelay.formats.core.tensor import StridedTensor
 
 
 def safetensors_bytes(header, data=b""):

@@ -4,8 +4,8 @@ import pytest
 from safetensors.torch import load_file
 
 import torchrelay as tr
-from tests.corpus import corpus_files
 from tests.files.support import assert_same, command, with_aliases
+from tests.support.corpus import corpus_files
 
 CAUSES = {
     "damaged_bytes": ["checksum mismatch", "head.weight"],

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import torchrelay as tr
 from tests.files.support import adam_state, assert_refused, assert_same, network, released, saved
-from torchrelay.formats import storage, tensor
+from torchrelay.formats.core import storage, tensor
 
 MESHES = ["rows_3", "rows_11", "columns_3", "replicated_2", "hybrid_2x3", "grid_3x2", "rows_twice_2x2"]
 INDEX = "model.safetensors.index.json"

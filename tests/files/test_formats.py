@@ -20,8 +20,8 @@ from safetensors.torch import save_file
 
 import torchrelay as tr
 from tests.files.support import assert_same, bytes_of, network, released, repacked, save_tar, saved
-from torchrelay.formats import storage, tensor
-from torchrelay.formats.dtypes import DTYPES
+from torchrelay.formats.core import storage, tensor
+from torchrelay.formats.core.dtypes import DTYPES
 from torchrelay.formats.source import open_source
 
 ORDINARY = [name for name, dtype in DTYPES.items() if dtype.kind != "packed"]

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, load_model, save_file
 import torchrelay as tr
 from tests.files.support import assert_refused, assert_same, metadata_of, network, released, saved, tied_network
 from torchrelay import _atomic
-from torchrelay.formats.storage import File
+from torchrelay.formats.core.storage import File
 
 OUTPUTS = ["out.safetensors", "out.pt", "out"]
 
@@ -186,7 +186,7 @@ def test_source_overwritten_meanwhile(tmp_path, monkeypatch):
 
 _STOPS_MIDWAY = """
 import sys, time, torchrelay as tr
-from torchrelay.formats.storage import Storage
+from torchrelay.formats.core.storage import Storage
 chunks = Storage.chunks
 def stop(self, *arguments):
     if self.label.startswith("tensor"):

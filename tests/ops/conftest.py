@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests.ops.models import switched_on
-from torchrelay.ops import softmax
-from torchrelay.ops.tuning import runner
+from torchrelay.softmax import spatial as softmax
+from torchrelay.tuning import runner
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import torchrelay as tr
-from torchrelay.ops import kernels
-from torchrelay.ops.kernels import launcher, threads
+from torchrelay.softmax import kernels
+from torchrelay.softmax.kernels import launcher, threads
 
 # (samples, channels, stride), for each kind of kernel. None is a multiple of the vector's length.
 GEOMETRIES = [(3, 19, 1501), (4001, 19, 1), (7, 9001, 1), (3, 2, 15001), (30001, 3, 1)]
@@ -115,7 +115,7 @@ def test_forked_children_and_the_end_of_the_interpreter():
         fork()  # before the kernels are imported
         first_use = threading.Thread(target=works)
         first_use.start()
-        while "torchrelay.ops.kernels" not in sys.modules:
+        while "torchrelay.softmax.kernels" not in sys.modules:
             time.sleep(0.001)
         fork()  # while they are
         first_use.join()
@@ -126,7 +126,7 @@ def test_forked_children_and_the_end_of_the_interpreter():
         )
         print(*loader)
 
-        from torchrelay.ops.kernels import threads
+        from torchrelay.softmax.kernels import threads
         threads._openmp_parallel = None
         print(works(), flush=True)
         fork()  # with the pool's threads running
@@ -138,7 +138,7 @@ def test_forked_children_and_the_end_of_the_interpreter():
 def test_a_second_process_loads_from_the_cache():
     tr.spatial_softmax(torch.zeros(100000, 2))
     output = run_script("""
-        from torchrelay.ops.kernels import compiler, narrow
+        from torchrelay.softmax.kernels import compiler, narrow
         print(compiler.compiled(narrow.kernel(2, True, False)).cache_hits)
     """)
     assert output.split() == ["1"]

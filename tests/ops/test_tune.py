@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchrelay as tr
 from tests.ops.models import CUDNN, LAYOUT, SOFTMAX, images, network, switched_on
-from torchrelay.ops.tuning import search
+from torchrelay.tuning import search
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 

@@ -49,7 +49,7 @@ def test_tune_before_and_after_parallelize(clock, tune_first):
 JOB = """
 import sys, torch, torchrelay as tr
 from tests.ops.models import images, network
-from torchrelay.ops.tuning.runner import Runner
+from torchrelay.tuning.runner import Runner
 
 rank = int(sys.argv[1])
 torch.set_num_threads(1)

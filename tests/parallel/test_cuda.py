@@ -9,8 +9,8 @@ import torch
 
 import torchrelay as tr
 from tests.parallel import cases
-from tests.parallel.launch import agent, finish
 from tests.parallel.models import Lambda, convnet, normed, step
+from tests.support.jobs import agent, finish
 from torchrelay.parallel import pool, rendezvous
 
 pytestmark = pytest.mark.cuda

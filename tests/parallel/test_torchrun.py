@@ -7,8 +7,8 @@ import torch
 
 import torchrelay as tr
 from tests.parallel import cases, job_cases, restartable
-from tests.parallel.launch import agent, finish, free_port
 from tests.parallel.models import normed
+from tests.support.jobs import agent, finish, free_port
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ import pytest
 
 import torchrelay as tr
 from tests.sync.support import PATIENCE, fill, pulled, uniform, until, value_of
+from torchrelay.sync.barrier import Barrier
 from torchrelay.sync.locks import Region
-from torchrelay.sync.meetings import Barrier
 
 
 def increment(store, times):

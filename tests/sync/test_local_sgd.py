@@ -20,8 +20,8 @@ from tests.sync.support import (
     until,
     value_of,
 )
+from torchrelay.sync.barrier import Meeting
 from torchrelay.sync.locks import Region
-from torchrelay.sync.meetings import Meeting
 
 SGD = partial(optim.SGD, lr=0.1)
 

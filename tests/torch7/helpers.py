@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.corpus import CORPUS, corpus_files
+from tests.support.corpus import CORPUS, corpus_files
 from torchrelay import torch7
 
 TORCH7 = CORPUS / "torch7"

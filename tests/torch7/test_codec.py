@@ -16,11 +16,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from tests.corpus import corpus_files, needs_corpus
+from tests.support.corpus import corpus_files, needs_corpus
 from tests.torch7.helpers import TORCH7, layer, linear, longs, on_gpu, random, saved, sequential
 from torchrelay import TorchrelayError, torch7
-from torchrelay.formats.torch7 import values as lua
-from torchrelay.formats.torch7.reader import load_document
+from torchrelay.formats.t7 import values as lua
+from torchrelay.formats.t7.reader import load_document
 
 ENCODINGS = [{}, {"long_size": 4}, {"mode": "ascii"}]
 

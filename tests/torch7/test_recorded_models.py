@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.corpus import needs_corpus
+from tests.support.corpus import needs_corpus
 from tests.torch7.helpers import RECORDED, TORCH7, assert_matches_recording, leaves, nested
 from torchrelay import torch7
 

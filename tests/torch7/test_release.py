@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import torchrelay as tr
-from tests.corpus import needs_corpus
+from tests.support.corpus import needs_corpus
 from tests.torch7.helpers import (
     CUDNN_LAYERS,
     RECORDED,
@@ -20,7 +20,7 @@ from tests.torch7.helpers import (
     sequential,
 )
 from torchrelay import TorchrelayError, torch7
-from torchrelay.formats.torch7 import values as lua
+from torchrelay.formats.t7 import values as lua
 
 
 def released(folder, value):

@@ -12,10 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from torchrelay._errors import UsageError
-from torchrelay.checkpoint import memory, modules, objects, optimizers
-from torchrelay.checkpoint.random_state import Generator, RandomState
-from torchrelay.formats.collector import collector_paused
-from torchrelay.formats.dtypes import DTYPES
+from torchrelay.checkpoint import memory
+from torchrelay.checkpoint.items import module as modules
+from torchrelay.checkpoint.items import optimizer as optimizers
+from torchrelay.checkpoint.items import stateful as objects
+from torchrelay.checkpoint.items.rng import Generator, RandomState
+from torchrelay.formats.core.collector import collector_paused
+from torchrelay.formats.core.dtypes import DTYPES
 from torchrelay.formats.native import values, writer
 from torchrelay.formats.native.schema import Item
 from torchrelay.formats.native.values import Encoder, Keys, unstorable

@@ -10,18 +10,19 @@ from torch import Tensor, nn
 
 from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._names import bare_names
-from torchrelay.checkpoint import objects, optimizers
-from torchrelay.checkpoint.modules import ModuleTarget, plan_tensor
+from torchrelay.checkpoint.items import optimizer as optimizers
+from torchrelay.checkpoint.items import stateful as objects
+from torchrelay.checkpoint.items.module import ModuleTarget, plan_tensor
+from torchrelay.checkpoint.items.rng import RandomState
 from torchrelay.checkpoint.plan import Plan
-from torchrelay.checkpoint.random_state import RandomState
 from torchrelay.checkpoint.rebuilding import is_plain
 from torchrelay.checkpoint.transfer import Transfer
+from torchrelay.formats.core.tensor import LazyTensor
+from torchrelay.formats.core.tree import Contents, descendants
 from torchrelay.formats.native import Checkpoint
 from torchrelay.formats.native.schema import Item
 from torchrelay.formats.source import open_source
-from torchrelay.formats.tensor import LazyTensor
-from torchrelay.formats.tree import Contents, descendants
-from torchrelay.weights.choose import Weights, candidates, choose_weights
+from torchrelay.weights.select.choose import Weights, candidates, choose_weights
 
 
 class _LeftOutError(TorchrelayError, KeyError):

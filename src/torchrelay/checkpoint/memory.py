@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import Tensor
 
-from torchrelay.formats.dtypes import DType
-from torchrelay.formats.tensor import Shape, blocks
+from torchrelay.formats.core.dtypes import DType
+from torchrelay.formats.core.tensor import Shape, blocks
 
 _CPU_BLOCK_BYTES = 1 << 20  # stays in the processor's cache from one use to the next
 _DEVICE_BLOCK_BYTES = 16 << 20  # a transfer costs a round trip, so there are fewer

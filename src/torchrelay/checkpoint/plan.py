@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torchrelay._errors import TorchrelayError
 from torchrelay.checkpoint.transfer import Transfer
-from torchrelay.formats.tree import Contents
+from torchrelay.formats.core.tree import Contents
 
 _LISTED = 20
 

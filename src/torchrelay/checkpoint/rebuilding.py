@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from torchrelay.checkpoint import memory
-from torchrelay.formats import limits
-from torchrelay.formats.dtypes import DType
+from torchrelay.formats.core import limits
+from torchrelay.formats.core.dtypes import DType
+from torchrelay.formats.core.tensor import LazyTensor
+from torchrelay.formats.core.tree import Inert
 from torchrelay.formats.native.values import DEPTH, Device, LazyArray, Size
-from torchrelay.formats.tensor import LazyTensor
-from torchrelay.formats.tree import Inert
 
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 _Leaf = int | float | complex | str | bytes | bytearray | range | Path | np.generic | LazyTensor | DType | None

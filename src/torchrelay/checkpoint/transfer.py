@@ -17,8 +17,8 @@ from torch import Tensor
 from torchrelay._errors import TorchrelayError
 from torchrelay.checkpoint import memory
 from torchrelay.checkpoint.rebuilding import is_plain, rebuild
+from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.native.values import Keys, spelled
-from torchrelay.formats.tensor import LazyTensor
 
 _MOST_THREADS = 8
 

@@ -6,7 +6,7 @@ import click
 
 from torchrelay.cli import common
 from torchrelay.weights import release
-from torchrelay.weights.cast import TARGETS
+from torchrelay.weights.edits.cast import TARGETS
 
 
 @click.command("release")

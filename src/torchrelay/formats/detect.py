@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from torchrelay.formats import compression, foreign, native, safetensors, storage
+from torchrelay.formats import foreign, native, safetensors
+from torchrelay.formats.core import compression, storage
+from torchrelay.formats.core.storage import Bytes, Files
+from torchrelay.formats.core.tree import Contents
 from torchrelay.formats.pytorch import archive, legacy
-from torchrelay.formats.storage import Bytes, Files
-from torchrelay.formats.tree import Contents
 
 HEAD_BYTES = 512
 Reader = Callable[[Bytes, Files], Contents]
@@ -38,13 +39,13 @@ def _read_safetensors(file: Bytes, _: Files) -> Contents:
 
 
 def _is_torch7(head: bytes) -> bool:
-    from torchrelay.formats import torch7
+    from torchrelay.formats import t7 as torch7
 
     return not head.startswith(bytes(64)) and torch7.matches(head)  # zeros would pass for Lua's nil
 
 
 def _read_torch7(file: Bytes, _: Files) -> Contents:
-    from torchrelay.formats import torch7
+    from torchrelay.formats import t7 as torch7
 
     return torch7.read(file)
 

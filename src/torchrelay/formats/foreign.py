@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from torchrelay._errors import TorchrelayError
+from torchrelay._errors import DamagedFileError, TorchrelayError
 from torchrelay._text import size_text
-from torchrelay.formats.storage import DamagedError, truncated
+from torchrelay.formats.core.storage import truncated
 
 _ORIGINAL = "Name the PyTorch checkpoint that it was made from"
 _UNPACK = "Unpack it, and name the checkpoint inside"
@@ -35,7 +35,7 @@ _STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50
 def refusal(name: str, head: bytes) -> TorchrelayError:
     """The error for a file that starts with `head`, and that no reader takes."""
     if not head:
-        return DamagedError(
+        return DamagedFileError(
             f"{name} is empty: it has 0 bytes. Copy or download it again, or use an earlier checkpoint."
         )
     if re.match(rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)", head):

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.formats import limits, storage
-from torchrelay.formats.collector import collector_paused
-from torchrelay.formats.dtypes import DTYPES, DType
-from torchrelay.formats.storage import Bytes, Storage, damaged
-from torchrelay.formats.tensor import Shape, StridedTensor, checked_shape
-from torchrelay.formats.tree import Contents, Unread
+from torchrelay.formats.core import limits, storage
+from torchrelay.formats.core.collector import collector_paused
+from torchrelay.formats.core.dtypes import DTYPES, DType
+from torchrelay.formats.core.storage import Bytes, Storage, damaged
+from torchrelay.formats.core.tensor import Shape, StridedTensor, checked_shape
+from torchrelay.formats.core.tree import Contents, Unread
 
 _BY_CODE = {dtype.code: dtype for dtype in DTYPES.values() if dtype.code}
 _METADATA = "__metadata__"

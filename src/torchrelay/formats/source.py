@@ -7,12 +7,12 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchrelay._errors import UsageError
+from torchrelay._errors import DamagedFileError, UsageError
 from torchrelay.formats import folders
+from torchrelay.formats.core.storage import Files, unreadable
+from torchrelay.formats.core.tensor import LazyTensor
+from torchrelay.formats.core.tree import Contents, descendants
 from torchrelay.formats.native.folder import step_path, steps
-from torchrelay.formats.storage import DamagedError, Files, unreadable
-from torchrelay.formats.tensor import LazyTensor
-from torchrelay.formats.tree import Contents, descendants
 
 StrPath = str | os.PathLike[str]
 _URL = re.compile(r"[a-z][a-z0-9+]+:/", re.IGNORECASE)  # a Path has lost the second slash
@@ -41,14 +41,14 @@ def open_source(source: StrPath, *, describe_only: bool = False) -> Iterator[Con
 
 
 def _newest_good(paths: list[Path], files: Files, describe_only: bool) -> Contents:
-    errors: list[DamagedError] = []
+    errors: list[DamagedFileError] = []
     for path in paths:
         try:
             contents = folders.read_member(path, files)
             for node in () if describe_only else descendants(contents.weight_sets):
                 if isinstance(node, LazyTensor):
                     node.verify()
-        except DamagedError as error:
+        except DamagedFileError as error:
             errors.append(error)
             files.close(path)
             continue

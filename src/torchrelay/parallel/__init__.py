@@ -2,7 +2,6 @@
 
 from torchrelay.parallel.api import local, parallelize, unparallelize
 from torchrelay.parallel.combine import Join, Mean
-from torchrelay.parallel.sharding import gather, shard
-from torchrelay.parallel.verification import verify
+from torchrelay.parallel.verification import VerifyReport, verify
 
-__all__ = ["Join", "Mean", "gather", "local", "parallelize", "shard", "unparallelize", "verify"]
+__all__ = ["Join", "Mean", "VerifyReport", "local", "parallelize", "unparallelize", "verify"]

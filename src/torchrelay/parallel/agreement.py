@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from torchrelay.parallel import trees
+from torchrelay._torch import trees
 from torchrelay.parallel.digests import digests
 from torchrelay.parallel.job import fetch
 from torchrelay.parallel.link import Link

@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from torchrelay.parallel import origins, trees
+from torchrelay._torch import trees
+from torchrelay.parallel import origins
 
 # Libraries' globals that a module's constructor fills and its forward reads. A worker never runs the constructor.
 _REGISTRIES = [("transformers.utils.output_capturing", "_CAN_RECORD_REGISTRY")]

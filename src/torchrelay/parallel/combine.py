@@ -11,8 +11,8 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from torchrelay._errors import TorchrelayError, UsageError
-from torchrelay.parallel import trees
-from torchrelay.parallel.trees import Leaf, Skeleton
+from torchrelay._torch import trees
+from torchrelay._torch.trees import Leaf, Skeleton
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._torch import trees
 from torchrelay.parallel import combine as combining
-from torchrelay.parallel import trees
 from torchrelay.parallel.context import current
 from torchrelay.parallel.cores import keep_freed_memory
 from torchrelay.parallel.job import current_job, in_job

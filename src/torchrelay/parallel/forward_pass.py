@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.parallel import combine, randomness, tracing, trees
+from torchrelay._torch import trees
+from torchrelay._torch.trees import Hollow, Skeleton
+from torchrelay.parallel import combine, randomness, tracing
 from torchrelay.parallel.backward_pass import Key, LocalGraph
 from torchrelay.parallel.cores import limited_threads
 from torchrelay.parallel.layers import as_replica
@@ -20,7 +22,6 @@ from torchrelay.parallel.settings import Modes
 from torchrelay.parallel.split import Shard
 from torchrelay.parallel.survey import refuse_outside_gradients
 from torchrelay.parallel.transport import Tensors
-from torchrelay.parallel.trees import Hollow, Skeleton
 from torchrelay.parallel.watch import Changes, Slot, Watch
 from torchrelay.parallel.writes import Writes, warning_if_changed
 

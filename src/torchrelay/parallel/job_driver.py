@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.parallel import backward_pass, forward_pass, trees
+from torchrelay._torch import trees
+from torchrelay.data.sharding import feed
+from torchrelay.parallel import backward_pass, forward_pass
 from torchrelay.parallel.agreement import ACTIVATION_TOLERANCE, Fingerprint, dissent, fingerprint
 from torchrelay.parallel.backward_pass import LocalGraph, Order
 from torchrelay.parallel.context import turn
@@ -21,7 +23,6 @@ from torchrelay.parallel.job import Job
 from torchrelay.parallel.job_state import JobState
 from torchrelay.parallel.link import Link
 from torchrelay.parallel.settings import Modes
-from torchrelay.parallel.sharding import feed
 from torchrelay.parallel.split import Shard, Splitter
 from torchrelay.parallel.survey import Survey
 from torchrelay.parallel.transport import Tensors

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.parallel import trees
+from torchrelay._torch import trees
 from torchrelay.parallel.agreement import WEIGHT_TOLERANCE, dissent, fingerprint
 from torchrelay.parallel.job import Job, fetch
 from torchrelay.parallel.link import Link

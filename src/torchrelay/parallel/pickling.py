@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.parallel import ambient, attachment, origins, patches, trees
+from torchrelay._torch import trees
+from torchrelay.parallel import ambient, attachment, origins, patches
 from torchrelay.parallel.ambient import Binding
 
 # The module's own hooks run around the parallel call, in the caller.

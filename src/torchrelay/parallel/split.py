@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from torchrelay._errors import TorchrelayError, UsageError
-from torchrelay.parallel import trees
-from torchrelay.parallel.trees import Hollow, Leaf, Skeleton
+from torchrelay._torch import trees
+from torchrelay._torch.trees import Hollow, Leaf, Skeleton
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 

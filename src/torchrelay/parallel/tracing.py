@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchrelay.parallel import trees
+from torchrelay._torch import trees
 
 # What each random operation gives instead. Any constant would do that keeps the layer's output alive.
 _CONSTANTS = {

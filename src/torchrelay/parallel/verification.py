@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.parallel import randomness, tracing, trees
+from torchrelay._torch import trees
+from torchrelay.parallel import randomness, tracing
 from torchrelay.parallel.api import engines_in, local
 from torchrelay.parallel.context import current
 from torchrelay.parallel.leaves import borrowed, take_gradient

@@ -19,7 +19,8 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from torchrelay.parallel import ambient, trees
+from torchrelay._torch import trees
+from torchrelay.parallel import ambient
 from torchrelay.parallel.pickling import is_mirrorable
 
 _MISSING = object()

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.parallel import trees
+from torchrelay._torch import trees
 from torchrelay.parallel.digests import digests
 from torchrelay.parallel.watch import ELSEWHERE, Changes, Slot, Watch, tensors_in
 

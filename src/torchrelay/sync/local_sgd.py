@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 
 from torchrelay._errors import UsageError
 from torchrelay.sync.arguments import check_timeout, whole
+from torchrelay.sync.barrier import Barrier, Meeting
 from torchrelay.sync.locks import LockFile, Mutex, Region, held_by_this_thread
 from torchrelay.sync.master import Master, ledger_key
-from torchrelay.sync.meetings import Barrier, Meeting
+from torchrelay.sync.state_file import Tree, private_copy
 from torchrelay.sync.store import ModelSync
-from torchrelay.sync.trees import Tree, private_copy
 from torchrelay.sync.wrapper import Wrapper
 
 # Both change in the same push as the weights, so a round whose last worker is killed is applied once or redone.

@@ -23,7 +23,7 @@ from torchrelay.sync.binding import Binding
 from torchrelay.sync.folder import Folder, Word
 from torchrelay.sync.layout import Layout, copy, flat_size, require_module, views
 from torchrelay.sync.locks import LockFile, Mutex, Region, attempts
-from torchrelay.sync.trees import Tree, TreeFile
+from torchrelay.sync.state_file import Tree, TreeFile
 
 _PART = "part-"
 _LEDGER_WORDS = 248  # pairs of a key and a count, ended by a zero key

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from torchrelay._errors import UsageError
 from torchrelay.sync.master import ledger_key
-from torchrelay.sync.trees import Number, Tree, private_copy
+from torchrelay.sync.state_file import Number, Tree, private_copy
 
 _CPU = torch.device("cpu")
 

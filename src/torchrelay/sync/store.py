@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from torchrelay._errors import TorchrelayError, UsageError, WaitTimeoutError
 from torchrelay.sync.arguments import check_timeout, whole
+from torchrelay.sync.barrier import Barrier
 from torchrelay.sync.folder import Folder, store_path
 from torchrelay.sync.layout import Layout, bare_tensors
 from torchrelay.sync.locks import Region, attempts, held_by_this_thread
 from torchrelay.sync.master import Master
-from torchrelay.sync.meetings import Barrier
 from torchrelay.sync.state import State
 
 _handles: "weakref.WeakSet[ModelSync]" = weakref.WeakSet()

@@ -9,9 +9,9 @@ import typing as _typing
 from torchrelay._optional import needs_extra as _needs_extra
 
 if _typing.TYPE_CHECKING:
-    from torchrelay.formats.torch7.reader import load
-    from torchrelay.formats.torch7.values import Function, Key, Object, Storage, TdsCounter, TdsHash, TdsVec
-    from torchrelay.formats.torch7.writer import save
+    from torchrelay.formats.t7.reader import load
+    from torchrelay.formats.t7.values import Function, Key, Object, Storage, TdsCounter, TdsHash, TdsVec
+    from torchrelay.formats.t7.writer import save
     from torchrelay.torch7._build import load_module
     from torchrelay.torch7._converters import register
     from torchrelay.torch7._export import convert
@@ -32,8 +32,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "load": "formats.torch7.reader",
-    "save": "formats.torch7.writer",
+    "load": "formats.t7.reader",
+    "save": "formats.t7.writer",
     "load_module": "torch7._build",
     "register": "torch7._converters",
     "convert": "torch7._export",
@@ -44,7 +44,7 @@ def __getattr__(name: str) -> _typing.Any:
     if name not in __all__:
         raise AttributeError(f"module 'torchrelay.torch7' has no attribute {name!r}")
     with _needs_extra(f"torchrelay.torch7.{name}"):
-        home = _importlib.import_module(f"torchrelay.{_HOMES.get(name, 'formats.torch7.values')}")
+        home = _importlib.import_module(f"torchrelay.{_HOMES.get(name, 'formats.t7.values')}")
     value = globals()[name] = getattr(home, name)
     return value
 

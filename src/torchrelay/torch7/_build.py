@@ -10,18 +10,18 @@ from torch import nn
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._text import listed
-from torchrelay.formats import limits
+from torchrelay.formats.core import limits
 from torchrelay.formats.source import StrPath, as_path
-from torchrelay.formats.torch7.reader import Document, load_document
-from torchrelay.formats.torch7.values import Array, Object, entries
+from torchrelay.formats.t7.reader import Document, load_document
+from torchrelay.formats.t7.values import Array, Object, entries
 from torchrelay.torch7._converters import find_converter, is_registered
 from torchrelay.torch7._layers.containers import Overwrite, copy_input, copy_output
 from torchrelay.torch7._layers.weighted import Arrangement, Tied
 from torchrelay.torch7._lua_layer import Fields, LuaLayer
 from torchrelay.torch7._overwrites import find_overwrites
-from torchrelay.weights.torch7.network import Network, find_networks
-from torchrelay.weights.torch7.sharing import identity
-from torchrelay.weights.torch7.structure import LayerError, has_own_forward, is_layer, matrix_takers
+from torchrelay.weights.lua_nn.network import Network, find_networks
+from torchrelay.weights.lua_nn.sharing import identity
+from torchrelay.weights.lua_nn.structure import LayerError, has_own_forward, is_layer, matrix_takers
 
 
 def load_module(path: StrPath, key: str | None = None) -> nn.Module:

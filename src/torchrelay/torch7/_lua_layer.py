@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
-from torchrelay.formats.torch7.values import Array, Object, sequence
-from torchrelay.weights.torch7.structure import LayerError
+from torchrelay.formats.t7.values import Array, Object, sequence
+from torchrelay.weights.lua_nn.structure import LayerError
 
 if TYPE_CHECKING:
     from torchrelay.torch7._build import Builder

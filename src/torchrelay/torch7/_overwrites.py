@@ -10,10 +10,10 @@ The network is run on symbols. Taking two tensors for the same memory when they 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torchrelay.formats import limits
-from torchrelay.formats.torch7.values import Object
-from torchrelay.weights.torch7.network import Network
-from torchrelay.weights.torch7.structure import LayerError, family, graph_steps
+from torchrelay.formats.core import limits
+from torchrelay.formats.t7.values import Object
+from torchrelay.weights.lua_nn.network import Network
+from torchrelay.weights.lua_nn.structure import LayerError, family, graph_steps
 
 # In Torch7 and here, these return the memory that they were given.
 _VIEWS = frozenset(

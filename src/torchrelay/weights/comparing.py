@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._text import counted, listed, printable
+from torchrelay.formats.core.tensor import LazyTensor
+from torchrelay.formats.core.tree import Contents
 from torchrelay.formats.source import StrPath, open_source
-from torchrelay.formats.tensor import LazyTensor
-from torchrelay.formats.tree import Contents
-from torchrelay.weights.choose import NoMatchError, check_prefix, choose_weights, without_prefix
-from torchrelay.weights.progress import Advance, progress_bar
+from torchrelay.weights.report.progress import Advance, progress_bar
+from torchrelay.weights.select.choose import NoMatchError, check_prefix, choose_weights, without_prefix
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -11,16 +11,16 @@ from typing import Any
 from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._names import removed_segments
 from torchrelay._text import counted, printable, size_text
-from torchrelay.formats import limits
+from torchrelay.formats.core import limits
+from torchrelay.formats.core.storage import Storage
+from torchrelay.formats.core.tensor import LazyTensor, StridedTensor
+from torchrelay.formats.core.tree import Contents, Unread, children, dotted, is_container, key_text
 from torchrelay.formats.source import StrPath, open_source
-from torchrelay.formats.storage import Storage
-from torchrelay.formats.tensor import LazyTensor, StridedTensor
-from torchrelay.formats.tree import Contents, Unread, children, dotted, is_container, key_text
-from torchrelay.weights.candidates import Candidate, is_module, is_optimizer
-from torchrelay.weights.checking import Check, check_tensors
-from torchrelay.weights.choose import TOP_LEVEL, candidates, tied_names, unwrapped
-from torchrelay.weights.parts import Ledger, Part, other_files, source_size, stored_size
-from torchrelay.weights.progress import progress_bar
+from torchrelay.weights.report.checking import Check, check_tensors
+from torchrelay.weights.report.parts import Ledger, Part, other_files, source_size, stored_size
+from torchrelay.weights.report.progress import progress_bar
+from torchrelay.weights.select.candidates import Candidate, is_module, is_optimizer
+from torchrelay.weights.select.choose import TOP_LEVEL, candidates, tied_names, unwrapped
 
 Scalar = bool | int | float | str
 _SHOWN = 12  # of any list, when printed
@@ -101,7 +101,7 @@ def inspect(source: StrPath, *, check: bool = False, depth: int = 2, progress: b
                 renamed = [pair for pair in unwrapped(candidate, notes).items() if pair[0] != pair[1]]
                 wrappers.update(dict.fromkeys(segment for pair in renamed for segment in removed_segments(*pair)))
         if contents.is_torch7:
-            from torchrelay.weights import torch7
+            from torchrelay.weights import lua_nn as torch7
 
             with _noting(notes):
                 layers = torch7.layers(contents)

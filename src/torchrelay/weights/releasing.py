@@ -10,17 +10,18 @@ from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._names import bare_names, removed_segments
 from torchrelay._text import counted, listed, printable, size_text
 from torchrelay.formats import safetensors
-from torchrelay.formats.dtypes import DType
+from torchrelay.formats.core.dtypes import DType
+from torchrelay.formats.core.tensor import LazyTensor
+from torchrelay.formats.core.tree import Contents
 from torchrelay.formats.safetensors import Streamed
 from torchrelay.formats.source import StrPath, as_path, open_source
-from torchrelay.formats.tensor import LazyTensor
-from torchrelay.formats.tree import Contents
-from torchrelay.weights import outputs, pretrained
-from torchrelay.weights.cast import cast, target_dtype
-from torchrelay.weights.choose import BARE_KEY, TOP_LEVEL, Weights, choose_weights, tied_names
-from torchrelay.weights.parts import left_out, source_size
-from torchrelay.weights.pretrained import Companions
-from torchrelay.weights.progress import Advance, progress_bar
+from torchrelay.weights.edits.cast import cast, target_dtype
+from torchrelay.weights.output import pretrained
+from torchrelay.weights.output import target as outputs
+from torchrelay.weights.output.pretrained import Companions
+from torchrelay.weights.report.parts import left_out, source_size
+from torchrelay.weights.report.progress import Advance, progress_bar
+from torchrelay.weights.select.choose import BARE_KEY, TOP_LEVEL, Weights, choose_weights, tied_names
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ def release_torch7(source: StrPath, output: StrPath, *, force: bool = False, pro
 
 
 def _release_torch7(source: Path, contents: Contents, output: Path, *, force: bool, progress: bool) -> ReleaseReport:
-    from torchrelay.weights import torch7
+    from torchrelay.weights import lua_nn as torch7
 
     if not contents.is_torch7:
         raise TorchrelayError(

@@ -4,14 +4,15 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.formats import detect, limits
-from torchrelay.formats.assembled import TiledTensor
-from torchrelay.formats.dtypes import DType
+from torchrelay.formats import detect
+from torchrelay.formats.core import limits
+from torchrelay.formats.core.assembled import TiledTensor
+from torchrelay.formats.core.dtypes import DType
+from torchrelay.formats.core.storage import File, Files, Storage, damaged, well_formed
+from torchrelay.formats.core.tensor import LazyTensor, Shape, checked_shape
+from torchrelay.formats.core.tree import Contents, Unread, key_text
 from torchrelay.formats.folders.shards import open_inside
 from torchrelay.formats.pytorch.unpickle import Pickles
-from torchrelay.formats.storage import File, Files, Storage, damaged, well_formed
-from torchrelay.formats.tensor import LazyTensor, Shape, checked_shape
-from torchrelay.formats.tree import Contents, Unread, key_text
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

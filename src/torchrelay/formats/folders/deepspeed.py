@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.formats import detect, storage
-from torchrelay.formats.assembled import JoinedTensor
-from torchrelay.formats.dtypes import DTYPES
+from torchrelay.formats import detect
+from torchrelay.formats.core import storage
+from torchrelay.formats.core.assembled import JoinedTensor
+from torchrelay.formats.core.dtypes import DTYPES
+from torchrelay.formats.core.storage import File, Files, damaged, well_formed
+from torchrelay.formats.core.tensor import LazyTensor, StridedTensor, checked_shape
+from torchrelay.formats.core.tree import Contents, Unread, key_text
 from torchrelay.formats.folders.shards import missing, path_inside
-from torchrelay.formats.storage import File, Files, damaged, well_formed
-from torchrelay.formats.tensor import LazyTensor, StridedTensor, checked_shape
-from torchrelay.formats.tree import Contents, Unread, key_text
 
 _MODEL = re.compile(r"(?:zero_pp_rank_([0-9]+)_)?mp_rank_00_model_states\.pt", re.IGNORECASE)
 _OPTIMIZER = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]+)_mp_rank_00_optim_states\.pt", re.IGNORECASE)

@@ -7,9 +7,9 @@ from pathlib import Path
 from torchrelay._errors import TorchrelayError
 from torchrelay._text import listed
 from torchrelay.formats import detect
+from torchrelay.formats.core.storage import Files
+from torchrelay.formats.core.tree import Contents
 from torchrelay.formats.folders import dcp, deepspeed, ranks, shards
-from torchrelay.formats.storage import Files
-from torchrelay.formats.tree import Contents
 
 _SUFFIX = re.compile(r"(\.(safetensors|bin|pt|pth|ckpt|th|t7|pkl|tar|gz))+(\.index(\.\w+)?\.json)?$", re.IGNORECASE)
 _TRAINING_STATE = re.compile(

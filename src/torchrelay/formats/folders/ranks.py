@@ -8,11 +8,11 @@ from typing import Any
 from torchrelay._errors import TorchrelayError
 from torchrelay._text import listed
 from torchrelay.formats import detect
+from torchrelay.formats.core.storage import Files, well_formed
+from torchrelay.formats.core.tensor import LazyTensor
+from torchrelay.formats.core.tree import Contents, dotted, key_text
 from torchrelay.formats.folders.shards import missing
 from torchrelay.formats.pytorch.distributed import Share, join
-from torchrelay.formats.storage import Files, well_formed
-from torchrelay.formats.tensor import LazyTensor
-from torchrelay.formats.tree import Contents, dotted, key_text
 
 # The rank follows that word, or else ends the name.
 _RANK = [re.compile(r"(?<=rank)[-_.]?([0-9]+)", re.IGNORECASE), re.compile(r"([0-9]+)$")]

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from torchrelay._errors import TorchrelayError
+from torchrelay._errors import DamagedFileError, TorchrelayError
 from torchrelay._text import listed
-from torchrelay.formats import detect, limits, safetensors, storage
-from torchrelay.formats.storage import DamagedError, File, Files, damaged
-from torchrelay.formats.tree import Contents
+from torchrelay.formats import detect, safetensors
+from torchrelay.formats.core import limits, storage
+from torchrelay.formats.core.storage import File, Files, damaged
+from torchrelay.formats.core.tree import Contents
 
 NUMBERED = re.compile(r"-([0-9]{1,6})-of-([0-9]{1,6})", re.IGNORECASE)
 _JSON_OBJECT = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{[\s\0]*\"")
@@ -74,8 +75,8 @@ def open_inside(index: File, name: str, files: Files) -> File:
     return files.open(path)
 
 
-def missing(folder: Path, shard: str) -> DamagedError:
-    return DamagedError(
+def missing(folder: Path, shard: str) -> DamagedFileError:
+    return DamagedFileError(
         f"{folder} is incomplete: shard {shard} is missing. Copy every shard into the folder; another machine of the "
         "job may have it."
     )

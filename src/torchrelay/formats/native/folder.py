@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from torchrelay.formats.core.storage import unreadable
 from torchrelay.formats.native.schema import VERSION, VERSION_KEY
-from torchrelay.formats.storage import unreadable
 
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})\.safetensors")
 _OPENING = f'{{"__metadata__":{{"{VERSION_KEY}":"{VERSION}"'.encode()

@@ -11,13 +11,13 @@ import xxhash
 
 from torchrelay._errors import TorchrelayError
 from torchrelay.formats import safetensors
-from torchrelay.formats.collector import collector_paused
-from torchrelay.formats.dtypes import DTYPES
+from torchrelay.formats.core.collector import collector_paused
+from torchrelay.formats.core.dtypes import DTYPES
+from torchrelay.formats.core.storage import Checksum, Files, damaged
+from torchrelay.formats.core.tensor import StridedTensor
+from torchrelay.formats.core.tree import Contents
 from torchrelay.formats.native.schema import CHECKSUM_KEY, MANIFEST_KEY, VERSION, VERSION_KEY, Item, Kind, stored_form
 from torchrelay.formats.native.values import decode
-from torchrelay.formats.storage import Checksum, Files, damaged
-from torchrelay.formats.tensor import StridedTensor
-from torchrelay.formats.tree import Contents
 
 
 @dataclass(eq=False)

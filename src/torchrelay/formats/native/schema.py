@@ -2,9 +2,9 @@
 
 from typing import Any, Literal, NamedTuple
 
-from torchrelay.formats.dtypes import DTYPES, DType
+from torchrelay.formats.core.dtypes import DTYPES, DType
+from torchrelay.formats.core.tensor import Shape
 from torchrelay.formats.safetensors import Described
-from torchrelay.formats.tensor import Shape
 
 VERSION = 1
 VERSION_KEY = "torchrelay.checkpoint"

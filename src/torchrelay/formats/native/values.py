@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.formats.dtypes import DTYPES, DType
-from torchrelay.formats.tensor import Shape, StridedTensor
+from torchrelay.formats.core.dtypes import DTYPES, DType
+from torchrelay.formats.core.tensor import Shape, StridedTensor
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -9,8 +9,9 @@ import xxhash
 
 from torchrelay._atomic import atomic_file
 from torchrelay._errors import TorchrelayError
-from torchrelay.formats import limits, safetensors
-from torchrelay.formats.collector import collector_paused
+from torchrelay.formats import safetensors
+from torchrelay.formats.core import limits
+from torchrelay.formats.core.collector import collector_paused
 from torchrelay.formats.native.schema import CHECKSUM_KEY, MANIFEST_KEY, VERSION, VERSION_KEY, stored_form
 from torchrelay.formats.safetensors import Layout, Streamed
 

@@ -5,13 +5,14 @@ import zipfile
 from typing import Any
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.formats import foreign, limits, safetensors, storage
-from torchrelay.formats.compression import Crc32, Inflated
+from torchrelay.formats import foreign, safetensors
+from torchrelay.formats.core import limits, storage
+from torchrelay.formats.core.compression import Crc32, Inflated
+from torchrelay.formats.core.storage import Bytes, Checksum, Files, Storage, damaged, truncated
+from torchrelay.formats.core.tensor import StridedTensor
+from torchrelay.formats.core.tree import Contents
 from torchrelay.formats.pytorch.rebuild import storage_dtype
 from torchrelay.formats.pytorch.unpickle import Pickles
-from torchrelay.formats.storage import Bytes, Checksum, Files, Storage, damaged, truncated
-from torchrelay.formats.tensor import StridedTensor
-from torchrelay.formats.tree import Contents
 
 METADATA_MEMBER = "torchrelay.json"  # what a safetensors release keeps in its header
 LOCAL_HEADER = struct.Struct("<4s22xHH")

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchrelay.formats.assembled import TiledTensor
-from torchrelay.formats.dtypes import DType
-from torchrelay.formats.storage import damaged
-from torchrelay.formats.tensor import LazyTensor, Shape
-from torchrelay.formats.tree import Inert, Unread
+from torchrelay.formats.core.assembled import TiledTensor
+from torchrelay.formats.core.dtypes import DType
+from torchrelay.formats.core.storage import damaged
+from torchrelay.formats.core.tensor import LazyTensor, Shape
+from torchrelay.formats.core.tree import Inert, Unread
 
 _NAME_THE_FOLDER = "Name the folder that holds every rank's file"
 

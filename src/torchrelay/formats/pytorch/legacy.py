@@ -7,12 +7,12 @@ import struct
 from typing import Any
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.formats import limits, storage
+from torchrelay.formats.core import limits, storage
+from torchrelay.formats.core.storage import Bytes, Storage, damaged, truncated, well_formed
+from torchrelay.formats.core.tensor import StridedTensor
+from torchrelay.formats.core.tree import Contents, key_text
 from torchrelay.formats.pytorch.rebuild import storage_dtype
 from torchrelay.formats.pytorch.unpickle import Pickles
-from torchrelay.formats.storage import Bytes, Storage, damaged, truncated, well_formed
-from torchrelay.formats.tensor import StridedTensor
-from torchrelay.formats.tree import Contents, key_text
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _TAR_MEMBERS = ("storages", "tensors", "pickle")

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torchrelay.formats.dtypes import DTYPES, DType
+from torchrelay.formats.core.dtypes import DTYPES, DType
+from torchrelay.formats.core.tensor import StridedTensor
+from torchrelay.formats.core.tree import Inert, Unread
 from torchrelay.formats.pytorch import distributed
-from torchrelay.formats.tensor import StridedTensor
-from torchrelay.formats.tree import Inert, Unread
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.formats import limits, storage
-from torchrelay.formats.collector import collector_paused
-from torchrelay.formats.dtypes import DTYPES
+from torchrelay.formats.core import limits, storage
+from torchrelay.formats.core.collector import collector_paused
+from torchrelay.formats.core.dtypes import DTYPES
+from torchrelay.formats.core.storage import Bytes, damaged, truncated, well_formed
+from torchrelay.formats.core.tree import Inert, Skipped, children, descendants, is_container
 from torchrelay.formats.pytorch import rebuild
 from torchrelay.formats.pytorch.rebuild import Global, Instance, Table
-from torchrelay.formats.storage import Bytes, damaged, truncated, well_formed
-from torchrelay.formats.tree import Inert, Skipped, children, descendants, is_container
 
 _LOADED_BYTES = 1 << 20  # longer strings are skipped
 _KEY_PARTS = 1000

@@ -8,10 +8,10 @@ import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from typing import BinaryIO
 
+from torchrelay.formats.core.tensor import row_major
 from torchrelay.formats.pytorch.archive import LOCAL_HEADER, METADATA_MEMBER
 from torchrelay.formats.pytorch.rebuild import STORAGE_CLASSES
 from torchrelay.formats.safetensors import Described, Streamed
-from torchrelay.formats.tensor import row_major
 
 BYTES_PER_TENSOR = 400  # generously: its part of the pickle and its two zip headers, less its name
 _CLASSES = {dtype: name for name, dtype in STORAGE_CLASSES.items()}

@@ -6,7 +6,7 @@ from torch import nn
 
 from torchrelay.torch7._layers import containers as layers
 from torchrelay.torch7._lua_layer import Fields
-from torchrelay.weights.torch7.structure import LayerError, graph_steps
+from torchrelay.weights.lua_nn.structure import LayerError, graph_steps
 
 
 def _sequential(lua: Fields) -> nn.Module:

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import nn
 
-from torchrelay.formats.torch7.values import is_tensor
+from torchrelay.formats.t7.values import is_tensor
 from torchrelay.torch7._layers import pointwise as layers
 from torchrelay.torch7._lua_layer import Fields
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from torchrelay.torch7._layers import weighted as layers
 from torchrelay.torch7._lua_layer import Fields
-from torchrelay.weights.torch7.structure import LayerError
+from torchrelay.weights.lua_nn.structure import LayerError
 
 _KINDS: dict[str, tuple[Any, dict[str, str]]] = {
     "CUDNN_LSTM": (layers.LSTM, {}),

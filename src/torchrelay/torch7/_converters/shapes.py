@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from torch import nn
 
-from torchrelay.formats.torch7.values import sequence
+from torchrelay.formats.t7.values import sequence
 from torchrelay.torch7._layers import shapes as layers
 from torchrelay.torch7._lua_layer import Fields
 from torchrelay.torch7._sharded import Squeeze, View
-from torchrelay.weights.torch7.structure import LayerError
+from torchrelay.weights.lua_nn.structure import LayerError
 
 
 def _reduce(operation: str, lua: Fields) -> nn.Module:

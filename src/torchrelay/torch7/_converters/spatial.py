@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from torchrelay.formats.torch7.values import Object
+from torchrelay.formats.t7.values import Object
 from torchrelay.torch7._layers import spatial as layers
 from torchrelay.torch7._lua_layer import Fields
-from torchrelay.weights.torch7.structure import LayerError
+from torchrelay.weights.lua_nn.structure import LayerError
 
 
 def _windows(lua: Fields, axes: str) -> tuple[Any, Any, Any]:

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from torchrelay.formats.torch7.values import Object, placement
+from torchrelay.formats.t7.values import Object, placement
 from torchrelay.torch7._layers import weighted as layers
 from torchrelay.torch7._lua_layer import Fields
-from torchrelay.weights.torch7.layout import own_tensors
-from torchrelay.weights.torch7.structure import LayerError
+from torchrelay.weights.lua_nn.layout import own_tensors
+from torchrelay.weights.lua_nn.structure import LayerError
 
 
 def _linear(lua: Fields) -> nn.Module:

@@ -1,0 +1,34 @@
+"""Keeps released module paths importable, since pickles record the path of each class that they hold."""
+
+import importlib
+import sys
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+# From a released path to the module that has its classes now. A parent package that is gone needs an entry too.
+MOVED = {
+    "torchrelay.checkpoint.random_state": "torchrelay.checkpoint",
+    "torchrelay.checkpoint.rotation": "torchrelay.checkpoint",
+    "torchrelay.formats.storage": "torchrelay.formats.core.storage",
+    "torchrelay.formats.torch7": "torchrelay.formats.t7",
+    "torchrelay.formats.torch7.values": "torchrelay.formats.t7.values",
+    "torchrelay.ops": "torchrelay.softmax",
+    "torchrelay.ops.softmax": "torchrelay.softmax.spatial",
+    "torchrelay.parallel.combine": "torchrelay.parallel",
+    "torchrelay.parallel.verification": "torchrelay.parallel",
+}
+
+
+class _Forwarder(MetaPathFinder, Loader):
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:  # type: ignore[override]
+        return ModuleSpec(name, self, is_package=True) if name in MOVED else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        home = importlib.import_module(MOVED[module.__name__])
+        vars(module).update((name, value) for name, value in vars(home).items() if not name.startswith("__"))
+
+
+def forward_moved_modules() -> None:
+    """Last on the path, the finder is asked only about imports that would otherwise fail."""
+    sys.meta_path.append(_Forwarder())

@@ -1,0 +1,1 @@
+"""PyTorch code that several packages share."""

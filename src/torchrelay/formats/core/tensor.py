@@ -1,0 +1,250 @@
+"""The lazy tensor that every reader yields: a description of elements that stay on disk until they are asked for."""
+
+import itertools
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torchrelay.formats.core import limits
+from torchrelay.formats.core.dtypes import DType
+from torchrelay.formats.core.storage import Storage, damaged
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+
+_BLOCK_BYTES = 40 << 20  # rearranging costs a pass over the source's rows for each block, so blocks are large
+_WINDOW_BYTES = 1 << 20  # of the source, held while its elements are picked out
+_GAP_BYTES = 8 << 10  # reading this much in vain costs about as much as one more system call
+_RUNS = 512  # separate reads for one window
+
+
+class LazyTensor(ABC):
+    """Elements always come out row-major, little-endian and verified. Any number of threads may read at once."""
+
+    __slots__ = ("dtype", "shape")
+    dtype: DType
+    shape: Shape
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+    @property
+    @abstractmethod
+    def storages(self) -> Sequence[Storage]:
+        """Everything that the elements are read from."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> Hashable:
+        """Equal for tied tensors: the same elements of the same memory, in the same arrangement."""
+
+    @abstractmethod
+    def fill(self, corner: Shape, out: "NDArray[Any]") -> None:
+        """Copy the elements from index `corner` on into `out`, of type `dtype.bits`, with no check of checksums.
+
+        The elements are consecutive in row-major order, but `out` may have any strides.
+        """
+
+    def verify(self) -> bool:
+        """Raise `DamagedFileError` if a checksum is wrong, and say whether all bytes had one. Later reads skip it."""
+        for storage in self.storages:
+            storage.verify()
+        return all(storage.verified or not storage.size for storage in self.storages)
+
+    def chunks(self) -> Iterator[memoryview]:
+        """The bytes, a bounded and whole number of elements at a time. Each step overwrites the last chunk."""
+        import numpy as np
+
+        self.verify()
+        if not self.numel:
+            return
+        buffer = np.empty(min(self.numel, _BLOCK_BYTES // self.dtype.size), self.dtype.bits)
+        for corner, shape in blocks(self.shape, len(buffer)):
+            flat = buffer[: math.prod(shape)]
+            self.fill(corner, flat.reshape(shape))
+            data = flat.view(np.uint8).data
+            for start in range(0, len(data), _WINDOW_BYTES):
+                yield data[start : start + _WINDOW_BYTES]
+
+    def read_into(self, buffer: memoryview) -> None:
+        """Fill `buffer`, a flat view of `nbytes` bytes. After a `DamagedFileError` it holds rubbish."""
+        import numpy as np
+
+        self.verify()
+        if self.numel:
+            self.fill((0,) * len(self.shape), np.frombuffer(buffer, self.dtype.bits).reshape(self.shape))
+
+    def numpy(self) -> "NDArray[Any]":
+        """All the elements, in a new array."""
+        import numpy as np
+
+        data = np.empty(self.nbytes, np.uint8)
+        self.read_into(data.data)
+        return data.view(self.dtype.numpy).reshape(self.shape)
+
+
+class StridedTensor(LazyTensor):
+    """A view of one storage. `offset` and `strides` count elements; `conj` and `neg` are PyTorch's lazy flags."""
+
+    __slots__ = ("conj", "neg", "offset", "storage", "strides")
+
+    def __init__(
+        self,
+        storage: Storage,
+        dtype: DType,
+        shape: Sequence[int],
+        strides: Sequence[int] | None = None,
+        offset: int = 0,
+        *,
+        conj: bool = False,
+        neg: bool = False,
+    ) -> None:
+        self.storage, self.dtype, self.offset, self.conj, self.neg = storage, dtype, offset, conj, neg
+        self.shape = checked_shape(storage.name, shape)
+        self.strides = row_major(self.shape) if strides is None else tuple(strides)
+        if len(self.strides) != len(self.shape) or not _are_sizes((offset, *self.strides)):
+            raise damaged(storage.name, f"a tensor of shape {list(self.shape)} has impossible strides or offset")
+        if 0 not in self.shape and (end := (offset + _span(self.shape, self.strides)) * dtype.size) > storage.size:
+            raise damaged(
+                storage.name,
+                f"a view of shape {list(self.shape)} reaches outside its storage, to byte {end:,} of {storage.size:,}",
+            )
+
+    @property
+    def storages(self) -> Sequence[Storage]:
+        return (self.storage,)
+
+    @property
+    def identity(self) -> Hashable:
+        if 0 in self.shape:
+            return self
+        strides = self.strides
+        if 1 in self.shape:
+            strides = tuple(stride for size, stride in zip(self.shape, strides, strict=True) if size > 1)
+        return self.storage, self.dtype, self.offset, self.shape, strides, self.conj, self.neg
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the stored bytes are already the ones to yield, in one run."""
+        if self.conj or self.neg or self.storage.big_endian or 0 in self.shape:
+            return False
+        expected = 1
+        for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if size > 1 and stride != expected:
+                return False
+            expected *= size
+        return True
+
+    def narrow(self, dimension: int, start: int, length: int) -> "StridedTensor":
+        shape = (*self.shape[:dimension], length, *self.shape[dimension + 1 :])
+        offset = self.offset + start * self.strides[dimension]
+        return StridedTensor(self.storage, self.dtype, shape, self.strides, offset, conj=self.conj, neg=self.neg)
+
+    def chunks(self) -> Iterator[memoryview]:
+        if self.is_plain:
+            return self.storage.chunks(self.offset * self.dtype.size, self.nbytes)
+        return super().chunks()
+
+    def read_into(self, buffer: memoryview) -> None:
+        if not self.is_plain:
+            return super().read_into(buffer)
+        for _ in self.storage.chunks(self.offset * self.dtype.size, self.nbytes, buffer):
+            pass
+
+    def fill(self, corner: Shape, out: "NDArray[Any]") -> None:
+        offset = self.offset + sum(index * stride for index, stride in zip(corner, self.strides, strict=True))
+        if self.is_plain and out.flags.c_contiguous:
+            return self.storage.read_into(out.reshape(-1).view("u1").data, offset * self.dtype.size)
+        # With the largest stride first, slicing the first dimension cuts the source into runs.
+        order = sorted(range(out.ndim), key=lambda axis: -self.strides[axis] * (out.shape[axis] > 1))
+        strides = [self.strides[axis] * (out.shape[axis] > 1) for axis in order]
+        self._gather(out.transpose(order)[..., None], offset, (*strides, 0))
+
+    def _gather(self, out: "NDArray[Any]", offset: int, strides: Shape) -> None:
+        import numpy as np
+
+        size, stride = self.dtype.size, strides[0]
+        row = _span(out.shape[1:], strides[1:])
+        if row * size > _WINDOW_BYTES:
+            for index in range(len(out)):
+                self._gather(out[index], offset + index * stride, strides[1:])
+            return
+        skips = (stride - row) * size > _GAP_BYTES
+        step = row if skips else stride
+        count = min(len(out), _WINDOW_BYTES // (step * size) + 1) if step else len(out)
+        count = min(count, _RUNS) if skips else count
+        window = np.empty(((count - 1) * step + row) * size, np.uint8)
+        data, length = window.data, row * size
+        runs = [data[start : start + length] for start in range(0, len(data), length)] if skips else []
+        for first in range(0, len(out), count):
+            part, position = out[first : first + count], (offset + first * stride) * size
+            if skips:
+                self.storage.read_runs(runs[: len(part)], position, stride * size)
+            else:
+                self.storage.read_into(data[: (len(part) - 1) * step * size + length], position)
+            self._decode(window)
+            part[...] = np.ndarray(part.shape, out.dtype, window, 0, [each * size for each in (step, *strides[1:])])
+
+    def _decode(self, window: "NDArray[Any]") -> None:
+        """Apply the byte order and the lazy flags, in place."""
+        is_complex = self.dtype.name.startswith("complex")
+        width = self.dtype.size // 2 if is_complex else self.dtype.size
+        if self.storage.big_endian:
+            window.view(f"u{width}").byteswap(inplace=True)
+        if self.neg and self.dtype.kind == "int":
+            window.view(f"i{width}")[...] *= -1
+        elif self.neg:
+            window[width - 1 :: width] ^= 0x80
+        if self.conj and is_complex:
+            window[2 * width - 1 :: 2 * width] ^= 0x80
+
+
+def checked_shape(subject: str, shape: Sequence[int]) -> Shape:
+    """`shape` as a tuple, if a real tensor could have it."""
+    if not isinstance(shape, tuple | list) or len(shape) > limits.DIMENSIONS or not _are_sizes(shape):
+        raise damaged(subject, f"a tensor's shape is not a list of at most {limits.DIMENSIONS} sizes")
+    if math.prod(filter(None, shape)) >= 1 << 59:
+        raise damaged(subject, f"a tensor has the impossible shape {list(shape)}")
+    return tuple(shape)
+
+
+def row_major(shape: Shape) -> Shape:
+    """The strides of a contiguous tensor."""
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def _are_sizes(values: Sequence[int]) -> bool:
+    return not [value for value in values if type(value) is not int or not 0 <= value < 1 << 63]
+
+
+def _span(shape: Shape, strides: Shape) -> int:
+    """Elements from a view's first to its last, both included."""
+    return 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
+
+
+def blocks(shape: Shape, limit: int) -> Iterator[tuple[Shape, Shape]]:
+    """Corners and shapes of boxes of at most `limit` elements, which follow each other in row-major order."""
+    if math.prod(shape) <= limit:
+        yield (0,) * len(shape), shape
+        return
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= limit)
+    inner = shape[axis + 1 :]
+    step = limit // math.prod(inner)
+    for outer in itertools.product(*map(range, shape[:axis])):
+        for start in range(0, shape[axis], step):
+            yield (*outer, start, *(0,) * len(inner)), (*(1,) * axis, min(step, shape[axis] - start), *inner)

@@ -1,0 +1,110 @@
+"""Chooses a kernel and its tile size for a tensor, shares the work out and runs it."""
+
+import ctypes
+import functools
+import mmap
+import sys
+import threading
+from typing import Any, NamedTuple
+
+import torch
+
+from torchrelay.softmax.kernels import long_rows, narrow, planes, rows, threads
+from torchrelay.softmax.kernels.compiler import compiled
+from torchrelay.softmax.kernels.simd import LANES
+
+_LEAST_SHARE = 16384  # values; less work does not repay waking a thread
+_HUGE_PAGES_FROM = 4 << 20  # bytes
+_MADV_HUGEPAGE = 14  # Not every build of Python has it in mmap.
+_MOST_SCRATCH_KEPT = 1 << 21  # floats, for each calling thread
+_SCRATCH_GAP = 2048  # floats between shares, or one core's prefetcher would steal the lines that the next is writing
+
+_local = threading.local()
+_Job = ctypes.c_int64 * 13
+
+if sys.platform == "linux":
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class _Plan(NamedTuple):
+    function: Any
+    tile: int
+    positions: int
+    shares: int
+    share_size: int  # in positions
+    scratch_size: int  # in floats, for each share
+
+
+def forward(x: torch.Tensor, channels: int, stride: int, log: bool, fast: bool) -> torch.Tensor:
+    """The softmax along the middle axis of `x`, whose memory must be a dense (samples, channels, stride) array."""
+    # An unshifted logarithm would lose the digits that large inputs have in common.
+    return _launch(x, None, channels, stride, log, fast and not log)
+
+
+def backward(y: torch.Tensor, grad: torch.Tensor, channels: int, stride: int, log: bool) -> torch.Tensor:
+    """The gradient of the input, from `forward`'s result and its gradient, which may have any strides."""
+    if grad.stride() != y.stride():
+        grad = _empty_like(y).copy_(grad)
+    return _launch(y, grad, channels, stride, log, False)
+
+
+def _launch(
+    source: torch.Tensor, grad: torch.Tensor | None, channels: int, stride: int, log: bool, fast: bool
+) -> torch.Tensor:
+    plan = _plan(source.numel(), channels, stride, grad is not None, torch.get_num_threads())
+    out, scratch = _empty_like(source), _scratch(plan.shares * plan.scratch_size)
+    addresses = source.data_ptr(), 0 if grad is None else grad.data_ptr(), out.data_ptr(), scratch.data_ptr()
+    job = _Job(
+        0, plan.share_size, plan.positions, plan.scratch_size, *addresses, channels, stride, plan.tile, log, fast
+    )
+    threads.run(plan.function, job, plan.shares)
+    return out
+
+
+def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Like `torch.empty_like`, in huge pages if it is large: faulting in small ones takes longer than the softmax."""
+    out = torch.empty_like(tensor)
+    if sys.platform == "linux" and (size := out.nbytes) >= _HUGE_PAGES_FROM:
+        skipped = -out.data_ptr() % mmap.PAGESIZE
+        _madvise(out.data_ptr() + skipped, (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE, _MADV_HUGEPAGE)
+    return out
+
+
+def _scratch(size: int) -> torch.Tensor:
+    scratch = getattr(_local, "scratch", None)
+    if scratch is None or scratch.numel() < size:
+        scratch = torch.empty(size, dtype=torch.float32, device="cpu")
+        if size <= _MOST_SCRATCH_KEPT:
+            _local.scratch = scratch
+    return scratch
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(size: int, channels: int, stride: int, is_backward: bool, thread_count: int) -> _Plan:
+    if channels in narrow.WIDTHS:
+        kernel = narrow.kernel(channels, stride == 1, is_backward)
+        tile, scratch_size, alignment = 0, 0, LANES
+    elif stride > 1 and is_backward:
+        # A tile must stay in the second-level cache from one pass to the next, yet short runs of memory are slow.
+        kernel, tile = planes.backward, min(1024, max(256, _round_up(16384 // channels, LANES)))
+        scratch_size, alignment = tile, LANES
+    elif stride > 1:
+        kernel, tile = planes.forward, min(512, _round_up(32768 // channels + 1, LANES))
+        scratch_size, alignment = planes.scratch_size(channels, tile), LANES
+    elif channels >= long_rows.LEAST_CHANNELS:
+        kernel = long_rows.backward if is_backward else long_rows.forward
+        tile, scratch_size, alignment = 0, 0, 1
+    else:
+        kernel = rows.kernel(channels <= LANES, is_backward)
+        tile = 2048 // channels
+        scratch_size, alignment = rows.scratch_size(channels, tile), 1
+    positions = size // channels
+    wanted = max(1, min(thread_count, size // _LEAST_SHARE))
+    share_size = _round_up(positions, wanted * alignment) // wanted
+    shares = _round_up(positions, share_size) // share_size
+    return _Plan(compiled(kernel), tile, positions, shares, share_size, _round_up(scratch_size, LANES) + _SCRATCH_GAP)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return value + -value % multiple

@@ -1,0 +1,162 @@
+"""The back-end choices. Each can be switched on and off any number of times."""
+
+import collections
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+import torch.fx
+from torch import nn
+from torch.utils._pytree import tree_map
+from torch.utils.hooks import RemovableHandle
+
+from torchrelay.softmax.spatial import SpatialSoftmax, softmax_along
+from torchrelay.tuning.layouts import channels_last_strides, is_in_shared_memory, with_strides
+
+_CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+class Choice(Protocol):
+    name: str
+
+    def switch(self, on: bool) -> None: ...
+
+
+def find_choices(module: nn.Module, exclude: Callable[[nn.Module], bool] | None) -> list[Choice]:
+    """The choices that would change something in `module`, in the order in which to try them."""
+    excluded = {
+        inner for layer in module.modules() if exclude is not None and exclude(layer) for inner in layer.modules()
+    }
+    layers = [layer for layer in module.modules() if layer not in excluded]
+    choices: list[Choice] = []
+    if weights := list(_convolution_weights(module, layers, excluded)):
+        choices.append(ChannelsLast(weights))
+    if stock := [layer for layer in layers if layer is not module and _is_stock_softmax(layer)]:
+        choices.append(OurSoftmax(module, stock))
+    cudnn = torch.backends.cudnn
+    # Autotuning may choose another algorithm in each run, so it is not for those who have asked for repeatable results.
+    repeatable = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    on_gpu = any(
+        p.is_cuda for layer in layers if isinstance(layer, nn.modules.conv._ConvNd) for p in layer.parameters()
+    )
+    if on_gpu and cudnn.enabled and not cudnn.benchmark and not repeatable:
+        choices.append(CudnnAutotuning())
+    return choices
+
+
+class ChannelsLast:
+    """A convolution with channels-last weights gives channels-last results, and the layers after it follow suit."""
+
+    name = "channels-last weights"
+
+    def __init__(self, weights: list[nn.Parameter]) -> None:
+        self._weights = [(weight, weight.stride()) for weight in weights]
+
+    def switch(self, on: bool) -> None:
+        for weight, strides in self._weights:
+            wanted = channels_last_strides(weight) if on else strides
+            if weight.stride() != wanted:
+                weight.data = with_strides(weight, wanted)
+                if weight.grad is not None:
+                    weight.grad.data = with_strides(weight.grad, wanted)
+
+
+class OurSoftmax:
+    name = "torchrelay's softmax"
+
+    def __init__(self, module: nn.Module, stock: list[nn.Module]) -> None:
+        ours = {layer: _SoftmaxAlong(getattr(layer, "dim", -3), isinstance(layer, nn.LogSoftmax)) for layer in stock}
+        self._places = [
+            (parent, name, child, ours[child])
+            for parent in module.modules()
+            for name, child in parent._modules.items()  # named_children() would skip a layer's second place
+            if child in ours
+        ]
+
+    def switch(self, on: bool) -> None:
+        for parent, name, stock, ours in self._places:
+            old, new = (stock, ours) if on else (ours, stock)
+            if parent._modules.get(name) is old:
+                setattr(parent, name, new.train(old.training))
+
+
+class CudnnAutotuning:
+    name = "cuDNN autotuning"
+
+    def switch(self, on: bool) -> None:
+        torch.backends.cudnn.benchmark = on
+
+
+class WithContiguousOutputs:
+    """A choice, and a hook that hides it from the module's caller: `view` and `nll_loss` refuse channels-last data."""
+
+    def __init__(self, choice: Choice, module: nn.Module) -> None:
+        self.name = choice.name
+        self._choice = choice
+        self._module = module
+        self._hook: RemovableHandle | None = None
+
+    def switch(self, on: bool) -> None:
+        self._choice.switch(on)
+        if self._hook is not None:
+            self._hook.remove()
+        self._hook = self._module.register_forward_hook(_make_outputs_contiguous, prepend=True) if on else None
+
+
+def _make_outputs_contiguous(_module: nn.Module, _inputs: Any, outputs: Any) -> Any:
+    def contiguous(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.contiguous() if value.layout == torch.strided else value
+        if dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type):
+            value = copy.copy(value)
+            vars(value).update(tree_map(contiguous, vars(value)))
+        return value
+
+    return tree_map(contiguous, outputs)
+
+
+class _SoftmaxAlong(SpatialSoftmax):
+    """Stands in for a stock layer. It keeps that layer's `dim`, and so means the same at any input rank."""
+
+    def __init__(self, dim: int | None, log: bool) -> None:
+        super().__init__(log=log)
+        self.dim = dim
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return _stock_softmax(input, self.dim, self.log)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, log={self.log}"
+
+
+@torch.fx.wrap
+def _stock_softmax(x: torch.Tensor, dim: int | None, log: bool) -> torch.Tensor:
+    if dim is None:
+        dim = 0 if x.dim() in (0, 1, 3) else 1
+    if x.is_nested or not -x.dim() <= dim < x.dim():
+        return x.log_softmax(dim) if log else x.softmax(dim)
+    return softmax_along(x, dim % x.dim(), log)
+
+
+def _is_stock_softmax(layer: nn.Module) -> bool:
+    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    customised = any(hooks) or "forward" in vars(layer) or layer._parameters or layer._buffers or layer._modules
+    return type(layer) in (nn.Softmax, nn.LogSoftmax, nn.Softmax2d) and not customised
+
+
+def _convolution_weights(
+    module: nn.Module, layers: list[nn.Module], excluded: set[nn.Module]
+) -> Iterator[nn.Parameter]:
+    """The weights that can be given new memory: an excluded layer does not use them, and nothing else views theirs."""
+    plain = [t for t in (*module.parameters(), *module.buffers()) if type(t) in (nn.Parameter, torch.Tensor)]
+    users = collections.Counter(t.untyped_storage().data_ptr() for t in plain if t.layout == torch.strided)
+    taken = {parameter for layer in excluded for parameter in layer.parameters()}
+    for layer in layers:
+        weight = layer._parameters.get("weight") if isinstance(layer, _CONVOLUTIONS) else None
+        if type(weight) is nn.Parameter and weight not in taken and weight.stride() != channels_last_strides(weight):
+            storage = weight.untyped_storage()
+            if users[storage.data_ptr()] == 1 and storage.nbytes() == weight.nbytes and not is_in_shared_memory(weight):
+                taken.add(weight)
+                yield weight

@@ -1,0 +1,1 @@
+"""Steps from one set of lazy weights to another."""

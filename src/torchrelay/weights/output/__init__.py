@@ -1,0 +1,1 @@
+"""Where a release goes, and in which form."""

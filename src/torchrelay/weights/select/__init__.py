@@ -1,0 +1,1 @@
+"""Finding the weights among all that a checkpoint holds."""
