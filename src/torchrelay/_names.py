@@ -66,8 +66,7 @@ def refuse_collisions(renamed: dict[str, str]) -> dict[str, str]:
     for name, new in renamed.items():
         if taken.setdefault(new, name) != name:
             raise TorchrelayError(
-                f"{taken[new]!r} and {name!r} would both be called {new!r} without their wrappers. "
-                "Rename one of them, or release with --keep-names."
+                f"{taken[new]!r} and {name!r} would both be called {new!r} without their wrappers. Rename one of them."
             )
     return renamed
 

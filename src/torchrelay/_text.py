@@ -1,8 +1,10 @@
 """Text for people."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
+_T = TypeVar("_T")
 _SUSPECT = re.compile(r"[^ -~]")
 
 
@@ -24,10 +26,19 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def listed(names: Iterable[str], limit: int = 10) -> str:
-    """The first few names, quoted, as a phrase."""
+def shortened(text: str, limit: int = 200) -> str:
+    """Text from a file, with its middle cut out if it is too long to read."""
+    return text if len(text) <= limit else f"{text[: limit * 2 // 3]}...{text[-(limit // 4) :]}"
+
+
+def quoted(name: object) -> str:
+    return shortened(repr(name))
+
+
+def listed(names: Iterable[_T], limit: int = 10, *, show: Callable[[_T], str] = quoted) -> str:
+    """The first few, as a phrase: "'a', 'b' and 3 more". Pass `show=str` for texts that need no quotes."""
     names = list(names)
-    shown = [repr(name) for name in names[:limit]]
+    shown = [show(name) for name in names[:limit]]
     if len(names) > limit:
         shown.append(f"{len(names) - limit:,} more")
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

@@ -109,7 +109,7 @@ def test_strip_prefix(tmp_path):
 
 def test_colliding_names(tmp_path):
     source = saved({"a.weight": torch.ones(2), "_orig_mod.a.weight": torch.zeros(2)}, tmp_path / "m.pt")
-    assert_refused(source, "both be called 'a.weight'.*--keep-names")
+    assert_refused(source, "both be called 'a.weight'.*Rename")
     assert tr.inspect(source).candidates == {".": 2}
 
 

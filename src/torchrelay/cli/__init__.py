@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from torchrelay import __version__
+from torchrelay._advice import advising_flags
 from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._text import printable
 
@@ -24,7 +25,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), advising_flags():
                 warnings.showwarning = lambda message, *_: click.echo(f"Warning: {_one_line(message)}", err=True)
                 return super().invoke(ctx)
         except TorchrelayError as error:

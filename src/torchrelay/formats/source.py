@@ -1,21 +1,17 @@
 """Opens any source: a file, an index of shards, or a folder."""
 
 import contextlib
-import os
-import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchrelay._errors import DamagedFileError, UsageError
+from torchrelay._errors import DamagedFileError, warn
+from torchrelay._paths import StrPath as StrPath
+from torchrelay._paths import as_path as as_path
 from torchrelay.formats import folders
 from torchrelay.formats.core.storage import Files, unreadable
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.core.tree import Contents, descendants
 from torchrelay.formats.native.folder import step_path, steps
-
-StrPath = str | os.PathLike[str]
-_URL = re.compile(r"[a-z][a-z0-9+]+:/", re.IGNORECASE)  # a Path has lost the second slash
 
 
 @contextlib.contextmanager
@@ -53,17 +49,6 @@ def _newest_good(paths: list[Path], files: Files, describe_only: bool) -> Conten
             files.close(path)
             continue
         for passed in errors:
-            warnings.warn(f"Using the older checkpoint {path.name}. {passed}", stacklevel=5)
+            warn(f"Using the older checkpoint {path.name}. {passed}")
         return contents
     raise errors[0]
-
-
-def as_path(value: StrPath) -> Path:
-    """A path that a user gave."""
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in os.fsdecode(value):
-        raise UsageError(f"{value!r:.80} is not a path. Pass the name of a file or folder, as a str or a Path.")
-    # Writers make missing folders, so these two would quietly become local folders called "s3:" and "~".
-    text = os.fsdecode(value)
-    if (scheme := _URL.match(text)) and not os.path.isdir(scheme[0]):
-        raise UsageError(f"{text!r} is a URL, and only local paths work. Mount the storage, or copy the file yourself.")
-    return Path(os.path.expanduser(text))

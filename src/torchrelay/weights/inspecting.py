@@ -16,6 +16,7 @@ from torchrelay.formats.core.storage import Storage
 from torchrelay.formats.core.tensor import LazyTensor, StridedTensor
 from torchrelay.formats.core.tree import Contents, Unread, children, dotted, is_container, key_text
 from torchrelay.formats.source import StrPath, open_source
+from torchrelay.weights.networks import lua_nn
 from torchrelay.weights.report.checking import Check, check_tensors
 from torchrelay.weights.report.parts import Ledger, Part, other_files, source_size, stored_size
 from torchrelay.weights.report.progress import progress_bar
@@ -101,10 +102,8 @@ def inspect(source: StrPath, *, check: bool = False, depth: int = 2, progress: b
                 renamed = [pair for pair in unwrapped(candidate, notes).items() if pair[0] != pair[1]]
                 wrappers.update(dict.fromkeys(segment for pair in renamed for segment in removed_segments(*pair)))
         if contents.is_torch7:
-            from torchrelay.weights import lua_nn as torch7
-
             with _noting(notes):
-                layers = torch7.layers(contents)
+                layers = lua_nn().layers(contents)
         if len(found) != 1 and not contents.is_torch7:
             notes.append("To release it, choose with --select." if found else "It holds no weights to release.")
         leaves = _leaves(contents.tree, found)

@@ -16,6 +16,7 @@ from torchrelay.formats.core.tree import Contents
 from torchrelay.formats.safetensors import Streamed
 from torchrelay.formats.source import StrPath, as_path, open_source
 from torchrelay.weights.edits.cast import cast, target_dtype
+from torchrelay.weights.networks import lua_nn
 from torchrelay.weights.output import pretrained
 from torchrelay.weights.output import target as outputs
 from torchrelay.weights.output.pretrained import Companions
@@ -147,7 +148,8 @@ def release(
             weights.key or TOP_LEVEL,
             {old: new for new, old in weights.stored_names.items() if old != new},
             ties,
-            {part.name: part.size for part in left_out(contents, weights) if part.name not in carried},
+            {part.name: part.size for part in left_out(contents, weights) if part.name not in carried}
+            | {name: t.nbytes for name, t in weights.left_out.items()},
             [*contents.notes, *weights.notes, *_notes(job, form, bool(ties), companions)],
         )
 
@@ -159,8 +161,6 @@ def release_torch7(source: StrPath, output: StrPath, *, force: bool = False, pro
 
 
 def _release_torch7(source: Path, contents: Contents, output: Path, *, force: bool, progress: bool) -> ReleaseReport:
-    from torchrelay.weights import lua_nn as torch7
-
     if not contents.is_torch7:
         raise TorchrelayError(
             f"{source} is in the {contents.format} format, and only a Torch7 file can be released as one. "
@@ -168,10 +168,13 @@ def _release_torch7(source: Path, contents: Contents, output: Path, *, force: bo
         )
     outputs.check_output(output, source, contents, force=force)
     with progress_bar("Releasing", None, wanted=progress) as advance:
-        kept, notes = torch7.write_release(contents, output, force=force, advance=advance)
+        written = lua_nn().write_release(contents, output, force=force, advance=advance)
+    kept, notes, dropped = written.weights, written.notes, dict(written.dropped)
     dtypes = Counter("float32" if tensor.dtype.kind == "float" else tensor.dtype.name for tensor in kept.values())
     sizes = source_size(contents), output.stat().st_size
-    return ReleaseReport(source, output, contents.format, *sizes, len(kept), _elements(kept), dict(dtypes), notes=notes)
+    return ReleaseReport(
+        source, output, contents.format, *sizes, len(kept), _elements(kept), dict(dtypes), dropped=dropped, notes=notes
+    )
 
 
 @dataclass

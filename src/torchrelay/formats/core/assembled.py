@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchrelay.formats.core.dtypes import DType
 from torchrelay.formats.core.storage import Storage, damaged
-from torchrelay.formats.core.tensor import LazyTensor, Shape, checked_shape, row_major
+from torchrelay.formats.core.tensor import LazyTensor, Shape, StridedTensor, checked_shape, is_run, row_major
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -42,7 +42,7 @@ class TiledTensor(LazyTensor):
         return False not in [tile.verify() for _, tile in self.tiles]
 
     def chunks(self) -> Iterator[memoryview]:
-        if all(tile.shape[1:] == self.shape[1:] for _, tile in self.tiles):
+        if all(is_run(tile.shape, self.shape) for _, tile in self.tiles):
             return itertools.chain.from_iterable(tile.chunks() for _, tile in self.tiles)
         return super().chunks()
 
@@ -60,37 +60,31 @@ class TiledTensor(LazyTensor):
                 tile.fill(tuple(inside), out[(*region, ...)])
 
 
-class JoinedTensor(LazyTensor):
-    """One-dimensional pieces laid end to end, and then given a shape."""
+def joined(subject: str, dtype: DType, shape: Sequence[int], pieces: Sequence[StridedTensor]) -> TiledTensor:
+    """One-dimensional pieces laid end to end, and then given a shape. Each piece becomes a few boxes of that shape."""
+    shape = checked_shape(subject, shape)
+    if sum(piece.numel for piece in pieces) != math.prod(shape):
+        raise damaged(subject, f"its shards do not cover its shape {list(shape)} exactly, so one is missing")
+    strides, position = row_major(shape), 0
+    tiles: list[tuple[Shape, LazyTensor]] = []
+    for piece in pieces:
+        start, stop, (step,) = position, position + piece.numel, piece.strides
+        while position < stop:
+            corner = tuple(position // stride % size for size, stride in zip(shape, strides, strict=True))
+            box = _longest_run(shape, corner, stop - position)
+            offset = piece.offset + (position - start) * step
+            view = StridedTensor(piece.storage, piece.dtype, box, [step * each for each in strides], offset)
+            tiles.append((corner, view))
+            position += view.numel
+    return TiledTensor(subject, dtype, shape, tiles)
 
-    __slots__ = ("flat",)
 
-    def __init__(self, subject: str, dtype: DType, shape: Sequence[int], pieces: Sequence[LazyTensor]) -> None:
-        self.dtype, self.shape = dtype, checked_shape(subject, shape)
-        starts = itertools.accumulate((piece.numel for piece in pieces), initial=0)
-        tiles = [((start,), piece) for start, piece in zip(starts, pieces, strict=False)]
-        self.flat = TiledTensor(subject, dtype, (self.numel,), tiles)
-
-    @property
-    def storages(self) -> Sequence[Storage]:
-        return self.flat.storages
-
-    @property
-    def identity(self) -> Hashable:
-        return self.shape, self.flat.identity
-
-    def verify(self) -> bool:
-        return self.flat.verify()
-
-    def chunks(self) -> Iterator[memoryview]:
-        return self.flat.chunks()
-
-    def fill(self, corner: Shape, out: "NDArray[Any]") -> None:
-        start = sum(index * stride for index, stride in zip(corner, row_major(self.shape), strict=True))
-        flat = out.reshape(-1)
-        self.flat.fill((start,), flat)
-        if not out.flags.c_contiguous:
-            out[...] = flat.reshape(out.shape)
+def _longest_run(shape: Shape, corner: Shape, limit: int) -> Shape:
+    """The largest box at `corner` that is a row-major run of at most `limit` elements."""
+    for axis, stride in enumerate(row_major(shape)):
+        if stride <= limit and not any(corner[axis + 1 :]):
+            return (*(1,) * axis, min(limit // stride, shape[axis] - corner[axis]), *shape[axis + 1 :])
+    return ()
 
 
 def _covers(boxes: Sequence[tuple[Shape, Shape]], shape: Shape) -> bool:

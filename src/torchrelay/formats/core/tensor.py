@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 _BLOCK_BYTES = 40 << 20  # rearranging costs a pass over the source's rows for each block, so blocks are large
 _WINDOW_BYTES = 1 << 20  # of the source, held while its elements are picked out
-_GAP_BYTES = 8 << 10  # reading this much in vain costs about as much as one more system call
+_GAP_BYTES = 4 << 10  # reading this much in vain costs about as much as one more system call
 _RUNS = 512  # separate reads for one window
 
 
@@ -52,10 +52,22 @@ class LazyTensor(ABC):
 
     @abstractmethod
     def fill(self, corner: Shape, out: "NDArray[Any]") -> None:
-        """Copy the elements from index `corner` on into `out`, of type `dtype.bits`, with no check of checksums.
+        """Copy the box that starts at index `corner` and has `out`'s shape into `out`, with no check of checksums.
 
-        The elements are consecutive in row-major order, but `out` may have any strides.
+        `out` is of type `dtype.bits`, and may have any strides. Gaps of a page or more between rows are not read.
         """
+
+    def region(self, corner: Shape, shape: Shape) -> "NDArray[Any]":
+        """The values of any box, in a new array. A checksum covers more than the box, so `verify` is the caller's."""
+        import numpy as np
+
+        bounds = zip(corner, shape, self.shape, strict=True)
+        if not all(0 <= first <= first + size <= whole for first, size, whole in bounds):
+            raise IndexError(f"a box of shape {list(shape)} at {list(corner)} is outside {self}")
+        out = np.empty(shape, self.dtype.bits)
+        if out.size:
+            self.fill(corner, out)
+        return out.view(self.dtype.numpy)
 
     def verify(self) -> bool:
         """Raise `DamagedFileError` if a checksum is wrong, and say whether all bytes had one. Later reads skip it."""
@@ -165,7 +177,7 @@ class StridedTensor(LazyTensor):
 
     def fill(self, corner: Shape, out: "NDArray[Any]") -> None:
         offset = self.offset + sum(index * stride for index, stride in zip(corner, self.strides, strict=True))
-        if self.is_plain and out.flags.c_contiguous:
+        if self.is_plain and out.flags.c_contiguous and is_run(out.shape, self.shape):
             return self.storage.read_into(out.reshape(-1).view("u1").data, offset * self.dtype.size)
         # With the largest stride first, slicing the first dimension cuts the source into runs.
         order = sorted(range(out.ndim), key=lambda axis: -self.strides[axis] * (out.shape[axis] > 1))
@@ -177,11 +189,12 @@ class StridedTensor(LazyTensor):
 
         size, stride = self.dtype.size, strides[0]
         row = _span(out.shape[1:], strides[1:])
-        if row * size > _WINDOW_BYTES:
+        gaps = [strides[axis] - _span(out.shape[axis + 1 :], strides[axis + 1 :]) for axis in range(1, out.ndim)]
+        if row * size > _WINDOW_BYTES or max(gaps, default=0) * size >= _GAP_BYTES:
             for index in range(len(out)):
                 self._gather(out[index], offset + index * stride, strides[1:])
             return
-        skips = (stride - row) * size > _GAP_BYTES
+        skips = (stride - row) * size >= _GAP_BYTES
         step = row if skips else stride
         count = min(len(out), _WINDOW_BYTES // (step * size) + 1) if step else len(out)
         count = min(count, _RUNS) if skips else count
@@ -226,6 +239,12 @@ def row_major(shape: Shape) -> Shape:
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * max(shape[axis], 1)
     return tuple(strides)
+
+
+def is_run(box: Shape, shape: Shape) -> bool:
+    """Whether a box's elements follow each other in the row-major order of `shape`."""
+    first = next((axis for axis, size in enumerate(box) if size > 1), len(box))
+    return box[first + 1 :] == shape[first + 1 :]
 
 
 def _are_sizes(values: Sequence[int]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from torchrelay._errors import TorchrelayError
 from torchrelay.formats import detect
 from torchrelay.formats.core import storage
-from torchrelay.formats.core.assembled import JoinedTensor
+from torchrelay.formats.core.assembled import joined
 from torchrelay.formats.core.dtypes import DTYPES
 from torchrelay.formats.core.storage import File, Files, damaged, well_formed
 from torchrelay.formats.core.tensor import LazyTensor, StridedTensor, checked_shape
@@ -131,7 +131,7 @@ def _stage3(subject: str, models: Sequence[Any], optimizers: Sequence[Any]) -> d
 def _parameter(subject: str, name: str, shape: Any, padded: Sequence[StridedTensor]) -> LazyTensor:
     dtype = padded[0].dtype if padded else DTYPES["float32"]
     pieces = _Buffer(padded).take(_numel(subject, shape))
-    return JoinedTensor(f"tensor {key_text(name)!r} in {subject}", dtype, shape, pieces)
+    return joined(f"tensor {key_text(name)!r} in {subject}", dtype, shape, pieces)
 
 
 def _completed(state: Any, parameters: Mapping[str, LazyTensor]) -> dict[str, Any]:

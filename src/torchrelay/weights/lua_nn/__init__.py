@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from torchrelay._atomic import atomic_file
 from torchrelay._text import counted
@@ -15,6 +16,12 @@ from torchrelay.formats.t7.writer import CpuFloatWriter
 from torchrelay.weights.lua_nn.listing import describe
 from torchrelay.weights.lua_nn.network import Network, find_networks
 from torchrelay.weights.lua_nn.release import strip
+
+
+class Written(NamedTuple):
+    weights: dict[str, LazyTensor]
+    dropped: dict[str, int]
+    notes: list[str]
 
 
 def weight_sets(contents: Contents) -> dict[str, dict[str, LazyTensor]]:
@@ -32,6 +39,14 @@ def weight_sets(contents: Contents) -> dict[str, dict[str, LazyTensor]]:
     return {common: {name.removeprefix(f"{common}.") if common else name: tensor for name, tensor in names}}
 
 
+def select_key(contents: Contents, select: str) -> str:
+    return select
+
+
+def left_out(contents: Contents) -> dict[str, LazyTensor]:
+    return {}
+
+
 def layers(contents: Contents) -> list[str]:
     """The lines that list every network's layers."""
     lines = []
@@ -41,9 +56,7 @@ def layers(contents: Contents) -> list[str]:
     return lines
 
 
-def write_release(
-    contents: Contents, output: Path, *, force: bool, advance: Callable[[int], object]
-) -> tuple[dict[str, LazyTensor], list[str]]:
+def write_release(contents: Contents, output: Path, *, force: bool, advance: Callable[[int], object]) -> Written:
     """Write the file for a CPU. Returns the weights that it holds, and sentences on what was changed."""
     document = _document(contents)
     notes = strip(document)
@@ -61,7 +74,7 @@ def write_release(
         contents.check_unchanged()
     if writer.overflows:
         notes.append(f"Too large for a float, {counted(writer.overflows, 'number')} became infinite.")
-    return weights, notes
+    return Written(weights, {}, notes)
 
 
 def _document(contents: Contents) -> Document:

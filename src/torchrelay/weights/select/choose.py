@@ -11,6 +11,7 @@ from torchrelay._text import listed
 from torchrelay.formats.core.tensor import LazyTensor, StridedTensor
 from torchrelay.formats.core.tree import Contents, Unread, children, descendants, dotted, is_container, key_text
 from torchrelay.formats.native import Checkpoint
+from torchrelay.weights.networks import lua_nn
 from torchrelay.weights.select.candidates import (
     Candidate,
     Likeness,
@@ -40,6 +41,7 @@ class Weights:
     stored_names: dict[str, str]  # by final name, what the source calls it
     parts: list[Candidate]  # what they were taken from
     notes: list[str] = field(default_factory=list)
+    left_out: dict[str, LazyTensor] = field(default_factory=dict)
 
 
 def tied_names(state: Mapping[str, LazyTensor | Unread]) -> list[list[str]]:
@@ -85,6 +87,13 @@ def choose_weights(
     for name, tensor in tensors.items():
         if isinstance(tensor, StridedTensor) and not tensor.storage.label:
             tensor.storage.label = f"tensor {name!r}"
+    if contents.is_torch7:
+        under = dotted(weights.key, "") and f"{weights.key}."
+        weights.left_out = {name: t for name, t in lua_nn().left_out(contents).items() if name.startswith(under)}
+        if weights.left_out:
+            notes.append(
+                f"These tensors of unknown layers are left out, and may be weights: {listed(weights.left_out)}."
+            )
     contents.check_expansion(tensors.values())
     if (empty := sum(tensor.shape == (0,) for tensor in tensors.values())) > max(1, len(tensors) // 3):
         notes.append(f"{empty:,} tensors are empty, as when a ZeRO 3 or FSDP model is saved without gathering it.")
@@ -133,9 +142,7 @@ def without_prefix(prefix: str, table: dict[str, _T]) -> dict[str, _T]:
 
 def _weight_sets(contents: Contents) -> Mapping[str, Mapping[str, Any]]:
     if contents.is_torch7:
-        from torchrelay.weights import lua_nn as torch7
-
-        return torch7.weight_sets(contents)
+        return lua_nn().weight_sets(contents)
     return contents.weight_sets or {}
 
 
@@ -187,6 +194,7 @@ def _only(contents: Contents) -> Candidate:
 def _selected(contents: Contents, select: str) -> tuple[list[Candidate], str, str]:
     """The candidates at or under `select`, their common key, and the rest of `select` if it names a submodule."""
     recorded = _weight_sets(contents)
+    select = lua_nn().select_key(contents, select) if contents.is_torch7 else select
     if under := [key for key in recorded if not select or f"{key}.".startswith(f"{select}.")]:
         return [_recorded(contents, key, recorded[key]) for key in ([select] if select in under else under)], select, ""
     for key in sorted(recorded, key=len, reverse=True):

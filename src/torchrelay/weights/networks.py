@@ -1,0 +1,57 @@
+"""The seam between `weights/` and `lua_nn/`, which alone knows what a Torch7 layer holds.
+
+Nothing else here imports `lua_nn`, and `lua_nn` imports nothing from here: its package matches `Networks` by shape.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Protocol
+
+from torchrelay.formats.core.tensor import LazyTensor
+from torchrelay.formats.core.tree import Contents
+
+
+class Written(Protocol):
+    """What a `.t7` release holds, and what it lost."""
+
+    @property
+    def weights(self) -> Mapping[str, LazyTensor]: ...
+
+    @property
+    def dropped(self) -> Mapping[str, int]:
+        """Bytes, by dotted key or by a short description."""
+
+    @property
+    def notes(self) -> list[str]: ...
+
+
+class Networks(Protocol):
+    def weight_sets(self, contents: Contents) -> Mapping[str, Mapping[str, LazyTensor]]:
+        """The state_dict of each model in the file, by its dotted key."""
+
+    def select_key(self, contents: Contents, select: str) -> str:
+        """A key of a set, followed by a submodule's PyTorch name, for a `select` that may follow Lua's keys instead.
+
+        `net.modules.1` gives `net.0`. Any other text comes back unchanged.
+        """
+
+    def left_out(self, contents: Contents) -> Mapping[str, LazyTensor]:
+        """The filled tensors of layers that are neither in a set nor known to be scratch, by set key and name.
+
+        A release lists those under its `select` in `dropped`, and says in a note that they may be weights.
+        """
+
+    def layers(self, contents: Contents) -> list[str]:
+        """The lines with which `inspect` lists the layers."""
+
+    def write_release(
+        self, contents: Contents, output: Path, *, force: bool, advance: Callable[[int], object]
+    ) -> Written:
+        """Write the whole file for a CPU, from the Lua values as they now stand."""
+
+
+def lua_nn() -> Networks:
+    """Imported on first use, since it needs NumPy and a plain release does not."""
+    from torchrelay.weights import lua_nn
+
+    return lua_nn
