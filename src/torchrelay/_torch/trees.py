@@ -1,4 +1,4 @@
-"""Takes nested arguments and outputs apart, and puts them together again. The only user of torch's pytree."""
+"""Takes nested arguments and outputs apart, and puts them together again."""
 
 import copy
 import dataclasses
@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import _pytree as pytree
 
 from torchrelay._errors import TorchrelayError
+from torchrelay._torch import private
+from torchrelay._torch.tensors import is_plain
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _LEAVES = (*SCALARS, Tensor, torch.Size)
@@ -22,11 +23,11 @@ _LEAVES = (*SCALARS, Tensor, torch.Size)
 Builder = Callable[[list[Any]], Any]
 
 
-class Skeleton(NamedTuple):
-    """A container without its leaves. `None` in place of a skeleton stands for a leaf."""
+class TreeSpec(NamedTuple):
+    """A container without its leaves. `None` in place of a spec stands for a leaf."""
 
     build: Builder
-    children: list["Skeleton | None"]
+    children: list["TreeSpec | None"]
 
 
 class Leaf(NamedTuple):
@@ -35,62 +36,65 @@ class Leaf(NamedTuple):
     rule: Any
 
 
-class _Slot(NamedTuple):
+class _Placeholder(NamedTuple):
     position: int
 
 
-class Hollow(NamedTuple):
+class Template(NamedTuple):
     """A value with its tensors taken out."""
 
-    skeleton: Skeleton | None
+    spec: TreeSpec | None
     leaves: list[Any]
 
     def fill(self, tensors: Sequence[Any]) -> Any:
-        return unflatten(self.skeleton, (tensors[x.position] if type(x) is _Slot else x for x in self.leaves))
+        return unflatten(self.spec, (tensors[x.position] if type(x) is _Placeholder else x for x in self.leaves))
 
     def objects(self) -> list[Any]:
         """The leaves that are not tensors."""
-        return [leaf for leaf in self.leaves if type(leaf) is not _Slot]
+        return [leaf for leaf in self.leaves if type(leaf) is not _Placeholder]
 
 
-def is_plain_tensor(value: Any) -> bool:
-    """Whether `value` is a tensor that its numbers describe fully, unlike a DTensor or a quantised one."""
-    return (
-        isinstance(value, Tensor)
-        and (value.layout is torch.strided or value.layout is torch.sparse_coo)
-        and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and not (value.is_nested or value.is_quantized or value.is_meta)
-    )
-
-
-def extract(value: Any) -> tuple[Hollow, list[Tensor]]:
+def extract(value: Any) -> tuple[Template, list[Tensor]]:
     """Take the tensors out of `value`. One that occurs twice is listed once, so `query is key` stays true."""
     leaves: list[Any] = []
-    skeleton = _strip(value, leaves)
-    tensors = {id(leaf): leaf for leaf in leaves if is_plain_tensor(leaf)}
-    slots = {key: _Slot(position) for position, key in enumerate(tensors)}
-    return Hollow(skeleton, [slots.get(id(leaf), leaf) for leaf in leaves]), list(tensors.values())
+    spec = _strip(value, leaves)
+    tensors = {id(leaf): leaf for leaf in leaves if is_plain(leaf)}
+    placeholders = {key: _Placeholder(position) for position, key in enumerate(tensors)}
+    return Template(spec, [placeholders.get(id(leaf), leaf) for leaf in leaves]), list(tensors.values())
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    try:
+        return extract(value)[1]
+    except RecursionError:  # a container that holds itself
+        return []
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of `value`'s containers, with `function(tensor)` for each tensor."""
+    template, tensors = extract(value)
+    return template.fill([function(tensor) for tensor in tensors])
 
 
 def is_loose_list(node: Any) -> bool:
     """A list of words, lengths or boxes: nothing in it says whether it has one entry a sample."""
     if type(node) not in (list, tuple) or not node:
         return False
-    hollow, tensors = extract(node)
-    arrays: list[Any] = [*tensors, *(leaf for leaf in hollow.objects() if isinstance(leaf, np.ndarray))]
-    return all(array.ndim == 0 for array in arrays) and any(leaf is not None for leaf in hollow.leaves)
+    template, tensors = extract(node)
+    arrays: list[Any] = [*tensors, *(leaf for leaf in template.objects() if isinstance(leaf, np.ndarray))]
+    return all(array.ndim == 0 for array in arrays) and any(leaf is not None for leaf in template.leaves)
 
 
-def _strip(node: Any, leaves: list[Any]) -> Skeleton | None:
+def _strip(node: Any, leaves: list[Any]) -> TreeSpec | None:
     if (opened := _open(node)) is None:
         leaves.append(node)
         return None
-    return Skeleton(opened[2], [_strip(child, leaves) for child in opened[1]])
+    return TreeSpec(opened[2], [_strip(child, leaves) for child in opened[1]])
 
 
 def flatten(
     value: Any, rule: Any, path: str, leaves: list[Leaf], *, default: Any, stop: Callable[[Any, Any], bool]
-) -> Skeleton | None:
+) -> TreeSpec | None:
     """Append the leaves of `value` to `leaves`, each with its rule. `stop(node, rule)` makes a container a leaf.
 
     A rule that is a dict, tuple or list is nested like the value; any other covers all that lies under it.
@@ -118,17 +122,17 @@ def flatten(
         flatten(child, child_rule, f"{path}[{key!r}]", leaves, default=default, stop=stop)
         for key, child, child_rule in zip(keys, values, rules, strict=True)
     ]
-    return Skeleton(build, children)
+    return TreeSpec(build, children)
 
 
-def unflatten(skeleton: Skeleton | None, leaves: Iterable[Any]) -> Any:
-    return _assemble(skeleton, iter(leaves))
+def unflatten(spec: TreeSpec | None, leaves: Iterable[Any]) -> Any:
+    return _assemble(spec, iter(leaves))
 
 
-def _assemble(skeleton: Skeleton | None, leaves: Iterator[Any]) -> Any:
-    if skeleton is None:
+def _assemble(spec: TreeSpec | None, leaves: Iterator[Any]) -> Any:
+    if spec is None:
         return next(leaves)
-    return skeleton.build([_assemble(child, leaves) for child in skeleton.children])
+    return spec.build([_assemble(child, leaves) for child in spec.children])
 
 
 def _open(node: Any) -> tuple[Sequence[Any], Sequence[Any], Builder] | None:
@@ -138,10 +142,10 @@ def _open(node: Any) -> tuple[Sequence[Any], Sequence[Any], Builder] | None:
         return range(len(node)), node, kind
     if isinstance(node, _LEAVES):
         return None
-    if kind is not dict and kind in pytree.SUPPORTED_NODES:
-        values, context = pytree.SUPPORTED_NODES[kind].flatten_fn(node)
+    if kind is not dict and (registered := private.open_pytree_node(node)):
+        values, context = registered
         keyed = isinstance(node, Mapping) and len(node) == len(values)
-        return list(node) if keyed else range(len(values)), values, partial(_registered, kind, context)
+        return list(node) if keyed else range(len(values)), values, partial(private.build_pytree_node, kind, context)
     if isinstance(node, Mapping):
         keys = list(node)
         template: Any = kind
@@ -155,10 +159,6 @@ def _open(node: Any) -> tuple[Sequence[Any], Sequence[Any], Builder] | None:
         keys = list(vars(node)) if hasattr(node, "__dict__") else [field.name for field in dataclasses.fields(node)]
         return keys, [getattr(node, key) for key in keys], partial(_record, kind, keys)
     return None
-
-
-def _registered(kind: type, context: Any, values: list[Any]) -> Any:
-    return pytree.SUPPORTED_NODES[kind].unflatten_fn(values, context)
 
 
 def _mapping(template: Any, keys: list[Any], values: list[Any]) -> Any:

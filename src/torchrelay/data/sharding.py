@@ -117,10 +117,10 @@ def gather(value: _Batch, *, combine: Any = 0) -> _Batch:
                 )
             if feed.is_empty(tensors) or not everything.leaves:
                 return None, link.transport.pack([])
-            skeleton, pieces, values = combining.take_apart(value, combine, None, loose_lists=True)
-            hollow, parts = trees.extract(values)
+            spec, pieces, values = combining.take_apart(value, combine, None, loose_lists=True)
+            template, parts = trees.extract(values)
             own.extend(parts)
-            return link.dumps((skeleton, pieces, hollow)), link.transport.pack([part.cpu() for part in parts])
+            return link.dumps((spec, pieces, template)), link.transport.pack([part.cpu() for part in parts])
 
         own: list[Tensor | None] = []
         descriptions, parcels = zip(*link.run("gather", describe), strict=True)
@@ -129,7 +129,7 @@ def gather(value: _Batch, *, combine: Any = 0) -> _Batch:
     found: list[Any] = [
         (*pickle.loads(data), parts) for data, parts in zip(descriptions, everyones, strict=True) if data
     ]
-    values = [hollow.fill([part.to(device) for part in parts]) for _, _, hollow, parts in found]
+    values = [template.fill([part.to(device) for part in parts]) for _, _, template, parts in found]
     return combining.put_together(found[0][0], [pieces for _, pieces, _, _ in found], values)
 
 
@@ -162,8 +162,8 @@ class _Shards(Generic[_Batch]):
     def _cut(self, whole: Any) -> tuple[Any, int, int]:
         batch = split.collated(whole)
         start, stop = split.row_range(batch.rows, self._job.rank, self._job.size)
-        hollow, tensors = trees.extract(whole)
-        return batch.cut(start, stop), stop - start, hash(fingerprint(tensors, hollow.objects()))
+        template, tensors = trees.extract(whole)
+        return batch.cut(start, stop), stop - start, hash(fingerprint(tensors, template.objects()))
 
 
 @dataclass

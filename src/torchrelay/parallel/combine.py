@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._torch import trees
-from torchrelay._torch.trees import Leaf, Skeleton
+from torchrelay._torch.tensors import is_plain
+from torchrelay._torch.trees import Leaf, TreeSpec
 
 
 @dataclass(frozen=True)
@@ -84,10 +85,10 @@ def check_rules(rule: Any, *, top: bool = True) -> None:
 
 def without_dropped(output: Any, rules: Any) -> Any:
     """What a lone replica returns: its output, less the parts that several replicas would leave behind."""
-    skeleton, leaves = _flatten(output, rules)
+    spec, leaves = _flatten(output, rules)
     if all(leaf.rule is not None for leaf in leaves):
         return output
-    return trees.unflatten(skeleton, (None if leaf.rule is None else leaf.value for leaf in leaves))
+    return trees.unflatten(spec, (None if leaf.rule is None else leaf.value for leaf in leaves))
 
 
 def take_apart(
@@ -98,12 +99,12 @@ def take_apart(
     kwargs: Mapping[str, Any] | None = None,
     *,
     loose_lists: bool = False,
-) -> tuple[Skeleton | None, list[Piece], list[Any]]:
+) -> tuple[TreeSpec | None, list[Piece], list[Any]]:
     """One replica's output as pieces and their values. `rows` is its shard's size, if the output must match that.
 
     With `loose_lists`, a list of plain values is taken to have one entry a sample.
     """
-    skeleton, leaves = _flatten(output, rules, loose_lists)
+    spec, leaves = _flatten(output, rules, loose_lists)
     pieces, values = [], []
     for path, value, rule in leaves:
         weight = float(rows or 0)
@@ -119,10 +120,10 @@ def take_apart(
             value = void(value) if isinstance(value, Tensor) else 0.0
         pieces.append(Piece(path, rule, weight))
         values.append(value)
-    return skeleton, pieces, values
+    return spec, pieces, values
 
 
-def put_together(skeleton: Skeleton | None, pieces: list[list[Piece]], values: list[list[Any]]) -> Any:
+def put_together(spec: TreeSpec | None, pieces: list[list[Piece]], values: list[list[Any]]) -> Any:
     """The whole batch's output, from what `take_apart` gave on each replica that had rows."""
     layouts = [[(piece.path, piece.rule) for piece in replica] for replica in pieces]
     for other in layouts:
@@ -133,10 +134,10 @@ def put_together(skeleton: Skeleton | None, pieces: list[list[Piece]], values: l
                 "For a list with one entry a sample, use the combine rule 'items'."
             )
     columns = zip(zip(*pieces, strict=True), zip(*values, strict=True), strict=True)
-    return trees.unflatten(skeleton, [_merge(*column) for column in columns])
+    return trees.unflatten(spec, [_merge(*column) for column in columns])
 
 
-def _flatten(output: Any, rules: Any, loose_lists: bool = False) -> tuple[Skeleton | None, list[Leaf]]:
+def _flatten(output: Any, rules: Any, loose_lists: bool = False) -> tuple[TreeSpec | None, list[Leaf]]:
     if callable(rules):
         rules = rules(output)
         check_rules(rules, top=False)
@@ -148,8 +149,8 @@ def _flatten(output: Any, rules: Any, loose_lists: bool = False) -> tuple[Skelet
         return loose_lists and trees.is_loose_list(node)
 
     leaves: list[Leaf] = []
-    skeleton = trees.flatten(output, rules, "output", leaves, default=0, stop=stop)
-    return skeleton, [leaf._replace(rule="items") if is_items(leaf.value) else leaf for leaf in leaves]
+    spec = trees.flatten(output, rules, "output", leaves, default=0, stop=stop)
+    return spec, [leaf._replace(rule="items") if is_items(leaf.value) else leaf for leaf in leaves]
 
 
 def _weight(path: str, rule: Mean, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float:
@@ -161,7 +162,7 @@ def _weight(path: str, rule: Mean, args: Sequence[Any], kwargs: Mapping[str, Any
 
 
 def _check_leaf(path: str, value: Any, rule: Any, rows: int | None) -> None:
-    tensor = trees.is_plain_tensor(value)
+    tensor = is_plain(value)
     number = isinstance(value, numbers.Number) and not isinstance(value, bool)
     if rule == "items" and isinstance(value, list | tuple):
         return

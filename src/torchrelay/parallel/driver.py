@@ -54,7 +54,7 @@ class Driver(ABC):
             differentiable = [report.differentiable for report in outcome.reports]
             _, tensors = connect(self._spread(done), [], tensors, differentiable)
         values = [outcome.values_of(rank, done.rank).fill(tensors[rank]) for rank in active]
-        return combine.put_together(outcome.skeleton, [report.pieces or [] for report in reports], values)
+        return combine.put_together(outcome.spec, [report.pieces or [] for report in reports], values)
 
     def _spread(self, done: Pass) -> Spread:
         watch = self.survey.watch

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._torch import trees
-from torchrelay._torch.trees import Hollow, Skeleton
+from torchrelay._torch.trees import Template, TreeSpec
 from torchrelay.parallel import combine, randomness, tracing
 from torchrelay.parallel.backward_pass import Key, LocalGraph
 from torchrelay.parallel.cores import limited_threads
@@ -45,7 +45,7 @@ class Task(NamedTuple):
     watch: Watch
     trainable: list[Tensor]
     shard: Shard | None
-    remark: Callable[[Skeleton | None], Any] = lambda skeleton: None  # for the other callers, after the pass
+    remark: Callable[[TreeSpec | None], Any] = lambda spec: None  # for the other callers, after the pass
 
 
 class Report(NamedTuple):
@@ -66,13 +66,13 @@ class Report(NamedTuple):
 @dataclass
 class Outcome:
     graph: LocalGraph = field(default_factory=LocalGraph)
-    skeleton: Skeleton | None = None
-    values: Hollow | None = None
+    spec: TreeSpec | None = None
+    values: Template | None = None
     changes: Changes = field(default_factory=lambda: Changes({}, False, []))
     reports: list[Report] = field(default_factory=list)
     tensors: list[Tensors] = field(default_factory=list)  # each replica's; for callers only
 
-    def values_of(self, rank: int, own_rank: int) -> Hollow:
+    def values_of(self, rank: int, own_rank: int) -> Template:
         return self.values if rank == own_rank and self.values else pickle.loads(self.reports[rank].values)
 
 
@@ -116,7 +116,7 @@ def _work(link: Link, call: Call, task: Task, outcome: Outcome) -> Report:
         args, kwargs = task.shard.arguments.fill(inputs)
         with warning_if_changed((args, kwargs)) if link.rank == 0 else nullcontext():
             output = task.forward(*args, **kwargs)
-        outcome.skeleton, pieces, values = combine.take_apart(output, task.rules, task.shard.rows, args, kwargs)
+        outcome.spec, pieces, values = combine.take_apart(output, task.rules, task.shard.rows, args, kwargs)
     outcome.values, outputs = trees.extract(values)
     graph.outputs = list(outputs)
     graph.shared.update(stand_ins.items())
@@ -124,7 +124,7 @@ def _work(link: Link, call: Call, task: Task, outcome: Outcome) -> Report:
     written = writes.fingerprints(outcome.changes, grad=call.modes.grad)
     return Report(
         link.transport.pack(outputs if link.transport.is_heard else []),
-        task.remark(outcome.skeleton),
+        task.remark(outcome.spec),
         pieces,
         link.dumps(outcome.values),
         tuple(output.requires_grad for output in outputs),

@@ -33,7 +33,7 @@ class _Remark(NamedTuple):
     arguments: Fingerprint
     tensor_count: int
     order: int | None  # of the samples in the batch that `shard` gave last
-    skeleton: bytes
+    spec: bytes
 
 
 class JobDriver(Driver):
@@ -70,13 +70,13 @@ class JobDriver(Driver):
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Any) -> tuple[Pass, "_Parts"]:
         survey, job, trainable = self.survey, self._job, self.survey.trainable()
         call = self.describe_call(Modes.current(), trainable, None, audit=survey.wants_audit(mode))
-        hollow, arguments = trees.extract((args, kwargs))
+        template, arguments = trees.extract((args, kwargs))
         shards: list[Shard | None] = []
 
-        def remark(skeleton: Any) -> _Remark:
+        def remark(spec: Any) -> _Remark:
             state = fingerprint([], [repr((mode, [tensor.numel() for tensor in trainable]))])
             count = len(own.tensors) if (own := shards[job.rank]) else 0
-            return _Remark(state, fingerprint(arguments, hollow.objects()), count, feed.order, link.dumps(skeleton))
+            return _Remark(state, fingerprint(arguments, template.objects()), count, feed.order, link.dumps(spec))
 
         def prepare() -> Task:
             with call.modes.applied():
@@ -103,7 +103,7 @@ class JobDriver(Driver):
                 stacklevel=1,
             )
         if outcome.graph.idle:
-            outcome.skeleton = pickle.loads(remarks[active[0]].skeleton)
+            outcome.spec = pickle.loads(remarks[active[0]].spec)
         inputs: list[Tensors] = [
             list(shard.tensors) if shard else [None] * theirs.tensor_count
             for shard, theirs in zip(shards, remarks, strict=True)

@@ -97,10 +97,10 @@ class JobState:
             return
         with self.job.linked(self.device) as link:
             state = {slot: value for slot in sorted(slots) if _is_state(slot, value := watch.get(slot))}
-            hollow, tensors = trees.extract(list(state.values()))
-            (order, hollow), received = fetch(link, "a state update", list(tensors), leader, (list(state), hollow))
+            template, tensors = trees.extract(list(state.values()))
+            (order, template), received = fetch(link, "a state update", list(tensors), leader, (list(state), template))
             if link.rank != leader:
-                for slot, value in zip(order, hollow.fill(received), strict=True):
+                for slot, value in zip(order, template.fill(received), strict=True):
                     self._set(slot, value)
 
     def _set(self, slot: Slot, value: Any) -> None:

@@ -20,6 +20,7 @@ from torch.nn.utils import parametrize
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._torch import trees
+from torchrelay._torch.tensors import is_plain
 from torchrelay.parallel import ambient, attachment, origins, patches
 from torchrelay.parallel.ambient import Binding
 
@@ -55,7 +56,7 @@ class Opened(NamedTuple):
 
 def is_mirrorable(value: Any) -> bool:
     """Whether a storage, a shape and strides are all there is to this tensor's numbers."""
-    return trees.is_plain_tensor(value) and not (value.is_sparse or value.is_conj() or value.is_neg())
+    return is_plain(value) and not (value.is_sparse or value.is_conj() or value.is_neg())
 
 
 class _Globals:

@@ -14,7 +14,8 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._torch import trees
-from torchrelay._torch.trees import Hollow, Leaf, Skeleton
+from torchrelay._torch.tensors import is_plain
+from torchrelay._torch.trees import Leaf, Template, TreeSpec
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -23,7 +24,7 @@ class Shard(NamedTuple):
     """One replica's `(args, kwargs)`."""
 
     rows: int
-    arguments: Hollow
+    arguments: Template
     tensors: list[Tensor]
 
 
@@ -37,8 +38,8 @@ def row_range(rows: int, rank: int, size: int) -> tuple[int, int]:
 class Batch:
     """A nested value, taken apart into leaves that each know how they are cut."""
 
-    def __init__(self, skeleton: Skeleton | None, leaves: list[Leaf]) -> None:
-        self._skeleton = skeleton
+    def __init__(self, spec: TreeSpec | None, leaves: list[Leaf]) -> None:
+        self._spec = spec
         self._leaves = leaves
         self._sizes = [_size(leaf) for leaf in leaves]
         self.rows = self._agreed_rows()
@@ -54,7 +55,7 @@ class Batch:
             if (id(leaf.value), leaf.rule) not in pieces:
                 whole = size is None or (start, stop) == (0, size)
                 pieces[id(leaf.value), leaf.rule] = leaf.value if whole else _cut(leaf, start, stop)
-        return trees.unflatten(self._skeleton, (pieces[id(leaf.value), leaf.rule] for leaf in self._leaves))
+        return trees.unflatten(self._spec, (pieces[id(leaf.value), leaf.rule] for leaf in self._leaves))
 
     def shards(self, count: int) -> list[Shard | None]:
         """`None` marks a replica with no rows, which does not run `forward`. The first one always runs."""
@@ -100,7 +101,7 @@ class Splitter:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         leaves: list[Leaf] = []
 
-        def argument(name: str, value: Any, *, starred: bool = False) -> Skeleton | None:
+        def argument(name: str, value: Any, *, starred: bool = False) -> TreeSpec | None:
             rule = self._rules.get(name, 0) if isinstance(self._rules, Mapping) else self._rules
             if starred and not isinstance(rule, Mapping | tuple | list):
                 rule = [rule] * len(value)
@@ -111,25 +112,23 @@ class Splitter:
             rest = argument(self._rest, args[len(positional) :], starred=True)
             positional += rest.children if rest else []
         keywords = [argument(name, value) for name, value in kwargs.items()]
-        by_name = Skeleton(lambda values: dict(zip(kwargs, values, strict=True)), keywords)
-        return Batch(Skeleton(tuple, [Skeleton(tuple, positional), by_name]), leaves)
+        by_name = TreeSpec(lambda values: dict(zip(kwargs, values, strict=True)), keywords)
+        return Batch(TreeSpec(tuple, [TreeSpec(tuple, positional), by_name]), leaves)
 
 
 def collated(value: Any) -> Batch:
     """A data loader's batch, in which a sequence of plain values has one entry a sample."""
     leaves: list[Leaf] = []
-    skeleton = trees.flatten(value, 0, "batch", leaves, default=0, stop=_stop)
-    return Batch(
-        skeleton, [leaf._replace(rule="items") if trees.is_loose_list(leaf.value) else leaf for leaf in leaves]
-    )
+    spec = trees.flatten(value, 0, "batch", leaves, default=0, stop=_stop)
+    return Batch(spec, [leaf._replace(rule="items") if trees.is_loose_list(leaf.value) else leaf for leaf in leaves])
 
 
 def emptied(value: Any) -> Any:
     """A data loader's batch without any of its rows."""
     leaves: list[Leaf] = []
-    skeleton = trees.flatten(value, 0, "batch", leaves, default=0, stop=_stop)
+    spec = trees.flatten(value, 0, "batch", leaves, default=0, stop=_stop)
     has_rows = [trees.is_loose_list(leaf.value) or getattr(leaf.value, "ndim", 0) > 0 for leaf in leaves]
-    return trees.unflatten(skeleton, (x.value[:0] if cut else x.value for x, cut in zip(leaves, has_rows, strict=True)))
+    return trees.unflatten(spec, (x.value[:0] if cut else x.value for x, cut in zip(leaves, has_rows, strict=True)))
 
 
 def _check_rules(rule: Any) -> None:
@@ -153,7 +152,7 @@ def _size(leaf: Leaf) -> int | None:
         return int(value.batch_sizes[0])
     if rule == "items" and isinstance(value, list | tuple):
         return len(value)
-    if not (trees.is_plain_tensor(value) or isinstance(value, np.ndarray)) or value.ndim == 0:
+    if not (is_plain(value) or isinstance(value, np.ndarray)) or value.ndim == 0:
         return None
     dim = 0 if rule == "items" else rule
     if not -value.ndim <= dim < value.ndim:
@@ -183,7 +182,7 @@ def _cut(leaf: Leaf, start: int, stop: int) -> Any:
 def _check_whole(leaf: Leaf, rows: int) -> None:
     """Refuse what would go whole to every replica although it may hold the batch, or would lose its gradient."""
     path, value, rule = leaf
-    if isinstance(value, (*trees.SCALARS, numbers.Number)) or trees.is_plain_tensor(value):
+    if isinstance(value, (*trees.SCALARS, numbers.Number)) or is_plain(value):
         return
     name = _argument(leaf)
     if isinstance(value, PackedSequence):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._torch import trees
+from torchrelay._torch.tensors import is_plain
 from torchrelay.parallel import randomness, tracing
 from torchrelay.parallel.api import engines_in, local
 from torchrelay.parallel.context import current
@@ -131,7 +132,7 @@ def _judge(module: nn.Module, arguments: Any, *, widen: bool) -> VerifyReport:
 
 def _run(module: nn.Module, arguments: Any, wanted: set[str] | None, widen: bool) -> _Run:
     """One forward and backward pass: on the replicas, or, for the outputs that those gave, on one device."""
-    hollow, tensors = trees.extract(arguments)
+    template, tensors = trees.extract(arguments)
     inputs = [
         (_wide(tensor) if widen and _is_narrow(tensor) else tensor)
         .detach()
@@ -152,7 +153,7 @@ def _run(module: nn.Module, arguments: Any, wanted: set[str] | None, widen: bool
         current.traces = traces
         try:
             with tracing.still_and_traced({} if on_replicas else dict(module.named_modules())) as events:
-                args, kwargs = hollow.fill([tensor.clone() for tensor in inputs])
+                args, kwargs = template.fill([tensor.clone() for tensor in inputs])
                 outputs = _named_tensors(module(*args, **kwargs))
             outputs = {path: tensor for path, tensor in outputs.items() if wanted is None or path in wanted}
             roots = [tensor for tensor in outputs.values() if tensor.requires_grad]
@@ -175,7 +176,7 @@ def _named_tensors(output: Any) -> dict[str, Tensor]:
     values = {
         path: value.data if isinstance(value, tuple) and hasattr(value, "data") else value for path, value, _ in leaves
     }
-    return {path: value for path, value in values.items() if trees.is_plain_tensor(value)}
+    return {path: value for path, value in values.items() if is_plain(value)}
 
 
 @contextmanager
@@ -196,7 +197,7 @@ def _undone_afterwards(module: nn.Module, widen: bool) -> Iterator[None]:
             values.extend(inner.values() if isinstance(inner, dict) else inner)
     containers = list(found.values())
     contents = [copy.copy(container) for container in containers]
-    tensors: list[Any] = [t for t in values if trees.is_plain_tensor(t) and not t.is_sparse]
+    tensors: list[Any] = [t for t in values if is_plain(t) and not t.is_sparse]
     saved = [(tensor.data, tensor.detach().clone()) for tensor in tensors]
     generators = randomness.get_states()
     try:

@@ -1,0 +1,276 @@
+"""The only module that touches PyTorch's private names. tests/torch_/test_private.py holds each to its contract."""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
+from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch.autograd.graph import Node
+from torch.nn.utils import parametrize
+from torch.utils import _pytree
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+HookTable = dict[Any, Callable[..., Any]]
+SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+# Modules
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Convolution = nn.modules.conv._ConvNd
+CALL_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+REPLICATE_METHOD = "_replicate_for_data_parallel"
+
+# A module's own live tables. Unlike `named_parameters` and its like, they list `None` and repeated entries.
+parameter_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+buffer_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+child_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+non_persistent_buffers: Callable[[nn.Module], set[str]] = operator.attrgetter("_non_persistent_buffers_set")
+forward_pre_hooks: Callable[[nn.Module], HookTable] = operator.attrgetter("_forward_pre_hooks")
+forward_hooks: Callable[[nn.Module], HookTable] = operator.attrgetter("_forward_hooks")
+call_hook_tables: Callable[[nn.Module], tuple[HookTable, ...]] = operator.attrgetter(*CALL_HOOK_TABLES)
+
+
+def has_global_module_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
+def layer_versions(state_dict: Any) -> dict[str, dict[str, Any]] | None:
+    """What `state_dict()` records of each layer, by its prefix."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_layer_versions(state_dict: Any, versions: dict[str, dict[str, Any]]) -> None:
+    state_dict._metadata = versions
+
+
+def reinject_parametrizations(module: Any) -> None:
+    """Give a module that has its `parametrizations`, but only its original class, the generated subclass again."""
+    parametrize._inject_new_class(module)
+    for name in module.parametrizations:
+        parametrize._inject_property(module, name)
+
+
+def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks)
+
+
+def around_next_iterator(loader: Any, context: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Have a `DataLoader` make its next iterator inside `context()`."""
+
+    def make_iterator() -> Any:
+        del loader._get_iterator
+        with context():
+            return loader._get_iterator()
+
+    loader._get_iterator = make_iterator
+
+
+# Tensors and storages
+
+CAN_SWAP_MEMORY = hasattr(UntypedStorage, "_swap_data_ptr_")  # from torch 2.12
+
+
+def swap_memory(first: UntypedStorage, second: UntypedStorage) -> None:
+    """Exchange two storages' memory, under all the tensors that use them."""
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+
+
+def storage_id(storage: UntypedStorage) -> int:
+    """Equal for the same storage, for as long as it lives, even if its memory moves."""
+    return storage._cdata
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """The counters by which autograd notices a change in place."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def set_versions(tensors: Sequence[Tensor], counts: Sequence[int]) -> None:
+    pairs = [(tensor, count) for tensor, count in zip(tensors, counts, strict=True) if not tensor.is_inference()]
+    if pairs:
+        torch._C._autograd._unsafe_set_version_counter(*zip(*pairs, strict=True))
+
+
+def _use_counts(tensor: Any) -> tuple[int, int]:
+    return tensor._use_count(), torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+_UNSHARED_USE_COUNTS = _use_counts(torch.empty(1, device="cpu"))  # Measured, since they differ between versions.
+
+
+def is_unshared(tensor: Tensor) -> bool:
+    """Whether no graph holds this dense tensor, and no other tensor its storage."""
+    return _use_counts(tensor) == _UNSHARED_USE_COUNTS
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """A COO tensor's indices and values, without coalescing it."""
+    return tensor._indices(), tensor._values()
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(tuple(targets), tuple(sources))
+
+
+def add_each(targets: Sequence[Tensor], addends: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_add_(tuple(targets), tuple(addends))
+
+
+_PLAIN_CPU_KEYS = functools.reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
+        for name in ("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU")
+    ),
+)
+
+
+def has_only_cpu_keys(tensor: Tensor) -> bool:
+    """False for every tensor whose values are not simply in CPU memory: sparse, batched, lazily negated and so on."""
+    return torch._C._dispatch_keys(tensor).raw_repr() | _PLAIN_CPU_KEYS == _PLAIN_CPU_KEYS
+
+
+def is_vmapped(tensor: Tensor) -> bool:
+    return is_batchedtensor(tensor) or is_legacy_batchedtensor(tensor)
+
+
+def softmax_backward(grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype, *, log: bool) -> Tensor:
+    return (torch._log_softmax_backward_data if log else torch._softmax_backward_data)(grad, output, dim, dtype)
+
+
+# Autograd
+
+
+def gradient_hook_tables(leaf: Tensor) -> list[HookTable]:
+    return [table for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table is not None]
+
+
+def post_accumulate_hook_table(leaf: Tensor) -> HookTable:
+    if leaf._post_accumulate_grad_hooks is None:
+        leaf.register_post_accumulate_grad_hook(lambda _: None).remove()  # Only this makes the table.
+    return leaf._post_accumulate_grad_hooks
+
+
+def node_hook_tables(node: Node) -> list[HookTable]:
+    """The tables of the Python hooks that run before and after a node, made now if need be."""
+    tables = []
+    for handle in (node.register_prehook(lambda *_: None), node.register_hook(lambda *_: None)):
+        tables.append(handle.hooks_dict_ref())
+        handle.remove()
+    return tables  # type: ignore[return-value]
+
+
+def accumulated_leaf(node: Any) -> Tensor | None:
+    """The leaf, if `node` is its `AccumulateGrad`."""
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+
+
+def is_reentrant_checkpoint(node: Node) -> bool:
+    return "Checkpoint" in type(node).__name__
+
+
+def backward_accumulates() -> bool:
+    """During a backward pass: whether it is `.backward()` without `inputs=`, as opposed to `autograd.grad`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def backward_retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+
+
+def backward_needs(node: Node) -> bool:
+    """During a backward pass: whether a gradient for `node` is of any use to it."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its answer for a leaf that `autograd.grad` was asked about
+        return True
+
+
+def saved_tensor_hooks() -> SavedTensorHooks | None:
+    """The pack and unpack functions of the innermost `saved_tensors_hooks` block."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+# Modes and the compiler
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it means importing it, which takes seconds.
+
+
+def argument_names(operator: Any) -> list[str]:
+    """Of the operator that a dispatch mode is given."""
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def active_modes() -> list[Any]:
+    """The torch function and dispatch modes in force, other than a default device's."""
+    modes = *torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
+    return [mode for mode in modes if not isinstance(mode, DeviceContext)]
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_transforming() -> bool:
+    """Whether `torch.jit.trace`, a `torch.func` transform or forward-mode AD has to see every operation."""
+    return (
+        torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def enclosing_compiler() -> Callable[[Any], Any] | None:
+    """The innermost `torch.compile` that this call runs under, as a picklable decorator with the same options."""
+    if (eval_frame := sys.modules.get("torch._dynamo.eval_frame")) is None:
+        return None
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_globals is vars(eval_frame) and isinstance(
+            found := frame.f_locals.get("self"), eval_frame.OptimizeContext
+        ):
+            return found
+        frame = frame.f_back
+    return None
+
+
+def compiler_paused() -> AbstractContextManager[Any]:
+    """Run compiled code eagerly, without importing the compiler if nobody has."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+# Where torch looks up functions that we stand in for, as an owner and an attribute's name.
+EMBEDDING_RENORM = nn.functional, "_no_grad_embedding_renorm_"
+PAD_PACKED_SEQUENCE = torch._VF, "_pad_packed_sequence"
+ATEN_BATCH_NORM = (torch.ops.aten.batch_norm, "_op"), (torch.ops.aten.batch_norm.default, "_op")
+NATIVE_LIBRARY = torch._C.__file__
+
+
+def open_pytree_node(node: Any) -> tuple[list[Any], Any] | None:
+    """The children and the context of a container whose class is registered with torch's pytree."""
+    registered = _pytree.SUPPORTED_NODES.get(type(node))
+    return registered and registered.flatten_fn(node)
+
+
+def build_pytree_node(kind: type, context: Any, children: list[Any]) -> Any:
+    return _pytree.SUPPORTED_NODES[kind].unflatten_fn(children, context)
+
+
+# torch.distributed
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()

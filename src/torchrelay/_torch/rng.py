@@ -1,0 +1,120 @@
+"""The global generators of torch, Python and NumPy: their states, and streams derived from them."""
+
+import pickle
+import random
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from torchrelay._torch.tensors import bytes_of
+
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+States = dict[str, Any]
+
+
+class Seeds(NamedTuple):
+    torch: int
+    python: int
+    numpy: int
+
+
+def get_states() -> States:
+    """GPUs count if they are current or have drawn, by their distance from the current one, which differs by rank."""
+    cuda = {}
+    if torch.cuda.is_initialized():
+        current = torch.cuda.current_device()
+        generators = enumerate(torch.cuda.default_generators)
+        cuda = {i - current: g.get_state() for i, g in generators if i == current or g.get_offset()}
+    numpy = np.random.get_state(legacy=False)
+    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state(), "cuda": cuda}
+
+
+def set_states(states: States) -> None:
+    """The state of a GPU that this machine lacks is passed over."""
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    if states["cuda"] and torch.cuda.is_available():
+        # This starts CUDA, and so runs a queued manual_seed now, before it can overwrite the states.
+        current = torch.cuda.current_device()
+        for distance, state in states["cuda"].items():
+            if 0 <= current + distance < torch.cuda.device_count():
+                torch.cuda.set_rng_state(state, current + distance)
+
+
+@contextmanager
+def preserved() -> Iterator[States]:
+    """Put the global generators back afterwards."""
+    states = get_states()
+    try:
+        yield states
+    finally:
+        set_states(states)
+
+
+def state_of(generator: Generator) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state_of(generator: Generator, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def seeds_of(states: States) -> Seeds:
+    """A digest of each generator. A GPU's is left out, so that the seeds are the same on every kind of machine."""
+    inner = states["numpy"]["state"]
+    if "key" in inner:  # The usual Mersenne Twister, without pickle's cost.
+        numpy = xxhash.xxh3_64_intdigest(inner["key"].data, inner["pos"])
+    else:
+        numpy = xxhash.xxh3_64_intdigest(pickle.dumps(inner))
+    return Seeds(xxhash.xxh3_64_intdigest(bytes_of(states["torch"])), hash(states["python"][1]), numpy)
+
+
+def current_seeds() -> Seeds:
+    """Seeds taken from the generators without drawing from them."""
+    return seeds_of(get_states())
+
+
+def seed_streams(seeds: Seeds, key: Hashable, device: torch.device) -> None:
+    """Start the global generators, and `device`'s, on the streams that `seeds` and `key` name."""
+
+    def derive(seed: int, name: str) -> int:
+        return xxhash.xxh3_64_intdigest(f"{seed} {key} {name}".encode())
+
+    torch.default_generator.manual_seed(derive(seeds.torch, "0"))
+    random.seed(derive(seeds.python, "1"))
+    np.random.seed(derive(seeds.numpy, "2") >> 32)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(derive(seeds.torch, "3"))
+
+
+def positions(device: torch.device) -> Seeds:
+    """Numbers that change when a generator is drawn from. `device`'s counts as torch's."""
+    seeds = current_seeds()
+    if device.type == "cuda":
+        return seeds._replace(torch=seeds.torch + torch.cuda.default_generators[device.index].get_offset())
+    return seeds
+
+
+def moved(before: Seeds, after: Seeds) -> frozenset[str]:
+    return frozenset(name for name, old, new in zip(Seeds._fields, before, after, strict=True) if old != new)
+
+
+def advance(names: Iterable[str]) -> None:
+    """Draw once from each named generator, so that the next seeds differ."""
+    draws = {"torch": lambda: torch.rand((), device="cpu"), "python": random.random, "numpy": np.random.random}
+    for name in set(names):
+        draws[name]()

@@ -1,0 +1,133 @@
+"""What kind of tensor this is, which others it is tied to, and a digest of its values."""
+
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+from torchrelay import _os
+
+ALIGNMENT = 64  # bytes, as torch's allocator has it
+_DIGEST_BLOCK = 1 << 22  # words mixed at a time on a device
+_GOLDEN, _MULTIPLIER = -0x61C8864680B583EB, -0x40A7B892E31B1A47  # SplitMix64's, as signed numbers
+
+
+class Opaque(NamedTuple):
+    """Why a tensor's values are not simply in its memory."""
+
+    kind: str
+    remedy: str
+
+
+def why_opaque(tensor: Tensor, *, sparse_ok: bool = False) -> Opaque | None:
+    """`None` if a storage, a shape and strides describe the tensor. With `sparse_ok`, COO tensors pass too."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return Opaque(f"a {type(tensor).__name__}", "Use plain tensors")
+    if torch.nn.parameter.is_lazy(tensor):
+        return Opaque("a lazy tensor, which has no shape yet", "Run the module's forward once first")
+    if tensor.is_meta:
+        return Opaque("a tensor on the meta device, which has no values", "Give it memory with to_empty(device=...)")
+    if sparse_ok and tensor.layout is torch.sparse_coo:
+        return None
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        return Opaque("a sparse or nested tensor", "Keep it in dense tensors, or in a buffer with persistent=False")
+    if tensor.is_quantized:
+        return Opaque("a quantised tensor", "Use the model as it was before quantising")
+    if _outruns_its_storage(tensor):
+        return Opaque("a tensor whose storage has been freed", "Bring its values back first, if they are offloaded")
+    return None
+
+
+def is_plain(value: object) -> bool:
+    """Whether `value` is a dense or COO tensor that its numbers describe fully, unlike a DTensor or a quantised one."""
+    return isinstance(value, Tensor) and why_opaque(value, sparse_ok=True) is None
+
+
+def is_dense(value: object) -> bool:
+    """Whether `value` is a tensor whose storage holds its very values, with no pending conjugation or negation."""
+    return isinstance(value, Tensor) and why_opaque(value) is None and not (value.is_conj() or value.is_neg())
+
+
+def _outruns_its_storage(tensor: Tensor) -> bool:
+    if not (count := tensor.numel()):
+        return False
+    if not tensor.is_contiguous():
+        count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    try:
+        return (tensor.storage_offset() + count) * tensor.itemsize > tensor.untyped_storage().nbytes()
+    except NotImplementedError:  # The tensors inside a `torch.func` transform show no storage.
+        return False
+
+
+def tie_identity(tensor: Tensor) -> Hashable:
+    """Equal for tied tensors, for as long as both are alive."""
+    if why_opaque(tensor) or not tensor.numel():
+        return id(tensor)
+    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), view
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """A contiguous CPU tensor's memory, which the caller keeps alive. `numpy()` would forbid resizing it ever after."""
+    return _os.memory_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def relative_distance(found: Tensor, expected: Tensor, floor: float = 0.0) -> float:
+    """The norm of the difference over that of `expected`, or over `floor` if that is more. Equal NaNs agree."""
+    if found.shape != expected.shape:
+        return float("inf")
+    found, expected = found.detach().to_dense(), expected.detach().to_dense()
+    same = (found == expected) | (found.isnan() & expected.isnan())
+    distance = (widened(found) - widened(expected)).masked_fill(same, 0).norm().nan_to_num(torch.inf, torch.inf).item()
+    return distance and distance / max(finite_norm(expected), floor, 1e-300)
+
+
+def finite_norm(tensor: Tensor) -> float:
+    return widened(tensor.detach().to_dense()).abs().nan_to_num(0, 0, 0).norm().item()
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def digests(tensors: Iterable[Tensor]) -> list[int]:
+    """Equal for equal bytes. A GPU's tensors are hashed where they lie, and the host waits once for all of them."""
+    values = [_digest(tensor) for tensor in tensors]
+    pending = [value for value in values if isinstance(value, Tensor)]
+    fetched = iter(torch.stack([value.to(pending[0].device) for value in pending]).tolist() if pending else ())
+    return [next(fetched) if isinstance(value, Tensor) else value for value in values]
+
+
+def _digest(tensor: Tensor) -> int | Tensor:
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    if tensor.numel() == 0:
+        return 0
+    flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+    return xxhash.xxh3_64_intdigest(bytes_of(flat)) if flat.is_cpu else device_digest(flat)
+
+
+def device_digest(flat: Tensor) -> Tensor:
+    """A sum of 64-bit words, each mixed with its position first. Unmixed, an even count of sign flips would cancel."""
+    data = flat.view(torch.uint8)
+    if len(data) % 8 or data.storage_offset() % 8:
+        data = torch.nn.functional.pad(data, (0, 8 - len(data) % 8))[: -(-len(data) // 8) * 8]
+    total = torch.zeros((), dtype=torch.int64, device=flat.device)
+    for block, words in enumerate(data.view(torch.int64).split(_DIGEST_BLOCK)):
+        start = block * _DIGEST_BLOCK + 1
+        mixed = torch.arange(start, start + len(words), device=flat.device).mul_(_GOLDEN).add_(words)
+        for _ in range(2):
+            mixed.bitwise_xor_(mixed >> 31 & 0x1FFFFFFFF).mul_(_MULTIPLIER)
+        total += mixed.bitwise_xor_(mixed >> 31 & 0x1FFFFFFFF).sum()
+    return total
