@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from torchrelay._errors import UsageError
-from torchrelay.parallel import attachment
+from torchrelay._torch import attachment
 from torchrelay.parallel.engine import Devices, Engine
 
 _Module = TypeVar("_Module", bound=nn.Module)

@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from torchrelay._errors import TorchrelayError
-from torchrelay._torch import trees
+from torchrelay._torch import attachment, trees
 from torchrelay._torch.tensors import is_plain
-from torchrelay.parallel import ambient, attachment, origins, patches
+from torchrelay.parallel import ambient, origins, patches
 from torchrelay.parallel.ambient import Binding
 
 # The module's own hooks run around the parallel call, in the caller.

@@ -6,20 +6,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
-from torchrelay.parallel.context import uncompiled
+from torchrelay._torch import private
 
 _KEY = "_torchrelay"
 # Python and torch look these up on the instance before the class.
-_COPY_METHODS = ("__getstate__", "__reduce_ex__", "__deepcopy__", "_replicate_for_data_parallel")
+_COPY_METHODS = ("__getstate__", "__reduce_ex__", "__deepcopy__", private.REPLICATE_METHOD)
 
 
 class _Attachment:
     def __init__(self, module: nn.Module, engine: Any) -> None:
         @functools.wraps(module.forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return uncompiled(engine)(*args, **kwargs)
+            return (torch.compiler.disable(engine) if torch.compiler.is_compiling() else engine)(*args, **kwargs)
 
         self.engine = engine
         self.ours = {name: functools.partial(_call_plain, module, name) for name in _COPY_METHODS}
@@ -34,6 +35,12 @@ def attach(module: nn.Module, engine: Any) -> None:
 def engine_of(module: nn.Module) -> Any:
     attachment = vars(module).get(_KEY)
     return attachment and attachment.engine
+
+
+def micro_batch_sizes(module: nn.Module) -> dict[str, int]:
+    """Of the parallelized modules in `module` that have one, by name."""
+    engines = {name: engine for name, layer in module.named_modules() if (engine := engine_of(layer))}
+    return {name: size for name, engine in engines.items() if (size := getattr(engine, "micro_batch_size", None))}
 
 
 def retire(module: nn.Module) -> None:
