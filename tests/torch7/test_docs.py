@@ -2,16 +2,20 @@
 
 from pathlib import Path
 
-from torchrelay.torch7._converters import FAMILIES
+from torchrelay.weights.lua_nn.layer import by_class
+from torchrelay.weights.lua_nn.packages import PACKAGES
 
 PAGE = Path(__file__).parents[2] / "docs" / "torch7.md"
 MARKER = "<!-- Generated: python -m tests.torch7.test_docs -->\n"
 
 
 def current_page():
-    rows = [f"| {family} | {', '.join(f'`{name}`' for name in sorted(table))} |" for family, table in FAMILIES.items()]
+    rows = []
+    for package, table in PACKAGES.items():
+        names = sorted({name for name, spec in by_class(table) if spec.convert})
+        rows.append(f"| {package} | {', '.join(f'`{name}`' for name in names)} |")
     start, marker, _ = PAGE.read_text().partition(MARKER)
-    return start + marker + "\n".join(["", "| Family | Classes |", "| --- | --- |", *rows, ""])
+    return start + marker + "\n".join(["", "| Package | Classes |", "| --- | --- |", *rows, ""])
 
 
 def test_the_layer_list_is_current():

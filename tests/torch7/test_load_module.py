@@ -26,14 +26,15 @@ from tests.torch7.helpers import (
     unpooling,
 )
 from torchrelay import TorchrelayError, torch7
-from torchrelay.torch7 import _converters
+from torchrelay.torch7 import _registry
 
 X = torch.from_numpy(random(5, 4))
 
 
 @pytest.fixture
-def registry(monkeypatch):
-    monkeypatch.setattr(_converters, "_REGISTERED", {})
+def registry():
+    yield
+    _registry.REGISTERED.clear()
 
 
 def batch_norm(name, size):

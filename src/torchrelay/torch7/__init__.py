@@ -10,16 +10,18 @@ from torchrelay._optional import needs_extra as _needs_extra
 
 if _typing.TYPE_CHECKING:
     from torchrelay.formats.t7.reader import load
-    from torchrelay.formats.t7.values import Function, Key, Object, Storage, TdsCounter, TdsHash, TdsVec
+    from torchrelay.formats.t7.values import Function, Key, Object, Several, Storage, TdsCounter, TdsHash, TdsVec
     from torchrelay.formats.t7.writer import save
-    from torchrelay.torch7._build import load_module
-    from torchrelay.torch7._converters import register
-    from torchrelay.torch7._export import convert
+    from torchrelay.torch7._export import ConvertReport, convert
+    from torchrelay.torch7._load import load_module
+    from torchrelay.torch7._registry import register
 
 __all__ = [
+    "ConvertReport",
     "Function",
     "Key",
     "Object",
+    "Several",
     "Storage",
     "TdsCounter",
     "TdsHash",
@@ -34,9 +36,10 @@ __all__ = [
 _HOMES = {
     "load": "formats.t7.reader",
     "save": "formats.t7.writer",
-    "load_module": "torch7._build",
-    "register": "torch7._converters",
+    "load_module": "torch7._load",
+    "register": "torch7._registry",
     "convert": "torch7._export",
+    "ConvertReport": "torch7._export",
 }
 
 

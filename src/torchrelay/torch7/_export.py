@@ -13,10 +13,11 @@ from torch import nn
 
 from torchrelay._atomic import atomic_file, atomic_folder, refuse_existing, synced_file
 from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._paths import StrPath, as_path
 from torchrelay._text import counted, listed, printable, size_text
-from torchrelay.formats.source import StrPath, as_path
-from torchrelay.torch7._build import load_module
+from torchrelay.torch7._build import build
 from torchrelay.torch7._examples import Shapes, example_inputs, largest_error, run
+from torchrelay.torch7._load import read_network
 from torchrelay.torch7._source import python_source
 
 _FOLDER_ENTRIES = frozenset({"model.py", "model.safetensors", "__pycache__"})
@@ -78,7 +79,7 @@ def convert(
     refuse_existing(target, force=force)
     if path.exists() and target.exists() and path.samefile(target):
         raise TorchrelayError(f"{target} is the source itself. Choose another output.")
-    network = load_module(path, select)
+    network = build(read_network(path, select, "select"), "select")
     elements = sum(parameter.numel() for parameter in network.parameters())
     if suffix != ".onnx":
         error = _write_folder(network, target, shapes, force)

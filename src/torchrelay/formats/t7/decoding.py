@@ -105,9 +105,8 @@ class BinaryDecoder:
         if size > (left := self.file.size - self.stream.tell()):
             raise Truncated(f"{what} needs at least {size:,} bytes, and {left:,} are left")
 
-    def finish(self) -> None:
-        if left := self.file.size - self.stream.tell():
-            raise Malformed(f"{left:,} bytes follow the value")
+    def at_end(self) -> bool:
+        return self.stream.tell() >= self.file.size
 
 
 class AsciiDecoder(BinaryDecoder):
@@ -164,11 +163,12 @@ class AsciiDecoder(BinaryDecoder):
                 break
         return result
 
-    def finish(self) -> None:
+    def at_end(self) -> bool:
         start = self.stream.tell()
-        if self._read(_LONGEST_NUMBER).strip():  # an editor may have added blank lines
-            self.stream.seek(start)
-        super().finish()
+        if not self._read(_LONGEST_NUMBER).strip() and super().at_end():  # an editor may have added blank lines
+            return True
+        self.stream.seek(start)
+        return False
 
     def _line(self, limit: int) -> bytes:
         line = self.stream.readline(limit)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from torchrelay.formats.core import storage as stored
 
@@ -32,6 +32,8 @@ def class_prefix(element: str, cuda: bool) -> str:
 
 # Such as "torch.CudaLong": ("Long", True)
 PREFIXES = {class_prefix(element, cuda): (element, cuda) for element in ELEMENTS for cuda in (False, True)}
+OPENCL = "torch.Cl"  # cltorch has only floats
+PREFIXES[OPENCL] = "Float", True
 
 
 class Storage(np.ndarray[Any, np.dtype[Any]]):
@@ -42,28 +44,30 @@ class Storage(np.ndarray[Any, np.dtype[Any]]):
     """
 
     cuda = False
+    opencl = False  # its GPU class is cltorch's
     _absent = False  # it only carries the class of an empty tensor that has no storage
     _origin: stored.Storage | None = None  # where its bytes can be read without touching mapped pages
 
     def __array_finalize__(self, parent: Any) -> None:
         self.cuda = getattr(parent, "cuda", False) is True
+        self.opencl = getattr(parent, "opencl", False) is True
 
     def __array_wrap__(self, result: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return result[()] if return_scalar else result
 
 
-def storage_of(tensor: Array) -> Storage | None:
+def storage_of(tensor: object) -> Storage | None:
     """The Torch7 storage that an array views, if any."""
-    base: Any = tensor
+    base = tensor
     while isinstance(base, np.ndarray) and not isinstance(base, Storage):
         base = base.base
     return base if isinstance(base, Storage) else None
 
 
-def empty_tensor(dtype: Any, *, cuda: bool = False) -> Array:
-    """A tensor with no dimensions and no storage."""
+def empty_tensor(dtype: DTypeLike, prefix: str = "torch.Float") -> Array:
+    """A tensor with no dimensions and no storage, on the device of the class `prefix`."""
     marker = Storage(0, dtype)
-    marker.cuda, marker._absent = cuda, True
+    marker.cuda, marker.opencl, marker._absent = PREFIXES[prefix][1], prefix == OPENCL, True
     return np.ndarray(0, dtype, marker)
 
 
@@ -82,6 +86,18 @@ def placement(tensor: Array, flat: Array) -> tuple[int, tuple[int, ...]] | None:
     if any(step < 0 or step % size for step in (start, *tensor.strides)):
         return None
     return start // size, tuple(step // size for step in tensor.strides)
+
+
+def to_floats(array: Array) -> tuple[Array, int]:
+    """A contiguous float32 copy, and how many numbers became infinite in it, as they do in Torch7's `:float()`."""
+    with np.errstate(over="ignore"):
+        floats = np.array(array, np.float32, order="C")
+    infinite = np.count_nonzero(np.isinf(floats)) if array.dtype == np.float64 else 0
+    return floats, int(infinite and infinite - np.count_nonzero(np.isinf(array)))
+
+
+def is_data_parallel(class_name: str) -> bool:
+    return "DataParallel" in class_name and class_name.rpartition(".")[2] not in ("Basic", "Threads")
 
 
 class Object:
@@ -139,8 +155,8 @@ class Function:
     """A Lua function: bytecode that is never run, its upvalues, and the `tag` of its record (6, 7 or 8).
 
     Example:
-        function = torch7.load("closure.t7")
-        function.bytecode[:3]  # b"\\x1bLJ", for LuaJIT
+        torch7.save("closure.t7", torch7.Function(b"\\x1bLJ", upvalues={}))
+        assert torch7.load("closure.t7").bytecode == b"\\x1bLJ"
     """
 
     bytecode: bytes
@@ -171,6 +187,15 @@ class Key:
         return isinstance(other, Key) and other.value is self.value
 
 
+class Several(list[Any]):
+    """The values of a file that holds more than one, written one after another. In a key, they count from 1.
+
+    Example:
+        torch7.save("two.t7", torch7.Several([{"lr": 0.1}, {"epoch": 3}]))
+        options, state = torch7.load("two.t7")
+    """
+
+
 class TdsHash(dict[Any, Any]):
     """A `tds.Hash`.
 
@@ -198,7 +223,7 @@ class TdsCounter:
     value: int
 
 
-def entries(value: Any) -> list[tuple[Any, Any]]:
+def entries(value: object) -> list[tuple[Any, Any]]:
     """The keys and values directly inside a table or an object, with Lua's list positions."""
     if isinstance(value, dict):
         return list(value.items())
@@ -207,7 +232,7 @@ def entries(value: Any) -> list[tuple[Any, Any]]:
     return list(value.fields.items()) if isinstance(value, Object) else []
 
 
-def sequence(table: Any) -> list[Any]:
+def sequence(table: object) -> list[Any]:
     """What Lua's `ipairs` visits."""
     if isinstance(table, list):
         return table
@@ -220,7 +245,7 @@ def sequence(table: Any) -> list[Any]:
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
-def walk(root: Any) -> Iterator[Any]:
+def walk(root: object) -> Iterator[Any]:
     """Every value that has an identity, once. The caller may change each one before its content is looked at."""
     seen: dict[int, Any] = {}
     pending = [root]

@@ -8,19 +8,27 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from torchrelay._atomic import atomic_file
-from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._errors import UsageError
+from torchrelay._paths import StrPath, as_path
 from torchrelay.formats.core import storage as stored
-from torchrelay.formats.source import StrPath, as_path
 from torchrelay.formats.t7 import values as lua
 
 _ELEMENT_NAMES = {dtype: name for name, dtype in lua.ELEMENTS.items()}
 _INT, _DOUBLE = struct.Struct("<i").pack, struct.Struct("<d").pack
 
 
-def save(path: StrPath, value: Any, *, mode: str = "binary", long_size: int = 8) -> None:
+def save(path: StrPath, value: object, *, mode: str = "binary", long_size: int = 8) -> None:
     """Write `value` for Torch7's `torch.load`. The file appears whole or not at all.
 
-    `mode` is "binary" or "ascii". `long_size` is 4 for Torch7 on Windows and on 32-bit systems.
+    Args:
+        path: The file to write or replace.
+        value: Numbers, strings, lists, dicts and NumPy arrays, or anything that `load` returns. Cycles and sharing
+            are kept.
+        mode: "binary" or "ascii".
+        long_size: 8, or 4 for Torch7 on Windows and on 32-bit systems.
+
+    Raises:
+        UsageError: Torch7 has no form for something in `value`.
 
     Example:
         torch7.save("data.t7", {"images": np.zeros((10, 28, 28), np.uint8), "classes": ["cat", "dog"]})
@@ -43,7 +51,7 @@ class Writer:
 
     def write(self, root: Any) -> None:
         self._shared = _shared_memory(root)
-        open_containers = [iter((root,))]
+        open_containers = [iter(root if isinstance(root, lua.Several) else [root])]
         while open_containers:
             for value in open_containers[-1]:
                 if (content := self._value(value)) is not None:
@@ -52,13 +60,15 @@ class Writer:
             else:
                 open_containers.pop()
 
-    def kind(self, storage: lua.Storage) -> tuple[str, bool]:
-        """The element type that a storage is written in, and whether its class is a GPU's."""
+    def class_of(self, storage: lua.Storage) -> str:
+        """The class that a storage is written as, less its last word."""
         dtype = np.dtype("u1") if storage.dtype == bool else storage.dtype.newbyteorder("<")
         if dtype not in _ELEMENT_NAMES:
             known = ", ".join(dtype.name for dtype in _ELEMENT_NAMES)
-            raise TorchrelayError(f"Torch7 has no tensor of {storage.dtype}. Convert the array to one of {known}.")
-        return _ELEMENT_NAMES[dtype], storage.cuda
+            raise UsageError(f"Torch7 has no tensor of {storage.dtype}. Convert the array to one of {known}.")
+        if storage.cuda and storage.opencl and dtype == np.float32:
+            return lua.OPENCL
+        return lua.class_prefix(_ELEMENT_NAMES[dtype], storage.cuda)
 
     def blocks(self, storage: lua.Storage) -> Iterator[lua.Array]:
         """A storage's elements, a bounded number at a time."""
@@ -79,7 +89,7 @@ class Writer:
         for block in blocks:
             data = np.ascontiguousarray(block, "<i4" if narrow else lua.ELEMENTS[element])
             if narrow and (data != block).any():
-                raise TorchrelayError("A size or a LongTensor's element does not fit in 4 bytes. Use long_size=8.")
+                raise UsageError("A size or a LongTensor's element does not fit in 4 bytes. Use long_size=8.")
             self._put(data.view(np.uint8).data)
 
     def _longs(self, *values: int) -> None:
@@ -89,7 +99,7 @@ class Writer:
         try:
             data = text.encode(errors="surrogateescape") if isinstance(text, str) else text
         except UnicodeEncodeError:
-            raise TorchrelayError(f"The string {text[:40]!r} is not valid Unicode. Save it as bytes.") from None
+            raise UsageError(f"The string {text[:40]!r} is not valid Unicode. Save it as bytes.") from None
         self._integer(len(data))
         self._raw(data)
 
@@ -123,7 +133,7 @@ class Writer:
                 self._integer(len(content) // 2)
                 return content
         else:
-            raise TorchrelayError(
+            raise UsageError(
                 f"Torch7 has no form for a {type(value).__name__}. Give numbers, strings, lists, dicts and NumPy "
                 "arrays (for a PyTorch tensor, its .numpy(force=True))."
             )
@@ -150,10 +160,10 @@ class Writer:
             self._class(value.class_name, value.class_version)
             return [value.fields] if value.preamble is None else [value.preamble, value.fields]
         if isinstance(value, lua.Storage):
-            element, cuda = self.kind(value)
-            self._class(lua.class_prefix(element, cuda) + "Storage", 1)
+            prefix = self.class_of(value)
+            self._class(prefix + "Storage", 1)
             self._longs(value.size)
-            self._elements(self.blocks(value), element)
+            self._elements(self.blocks(value), lua.PREFIXES[prefix][0])
             return None
         if isinstance(value, np.ndarray):
             return self._tensor(value)
@@ -178,7 +188,7 @@ class Writer:
             storage._absent = not tensor.size
             place = 0, tuple(int(np.prod(packed.shape[axis + 1 :])) for axis in range(packed.ndim))
         offset, strides = place
-        self._class(lua.class_prefix(*self.kind(storage)) + "Tensor", 1)
+        self._class(self.class_of(storage) + "Tensor", 1)
         self._integer(tensor.ndim if tensor.size else 0)
         if tensor.size:
             self._longs(*tensor.shape)
@@ -207,33 +217,30 @@ class AsciiWriter(Writer):
         self._put(b"\n" * started)
 
 
-class CpuFloatWriter(Writer):
-    """Writes GPU tensors as CPU ones and floating ones as float, streaming them from their file, which is open."""
+class CpuWriter(Writer):
+    """Writes GPU tensors as CPU ones and floating ones as `element`, streaming them from their file, which is open."""
 
-    def __init__(self, out: BinaryIO, advance: Callable[[int], object]) -> None:
+    def __init__(self, out: BinaryIO, element: str, advance: Callable[[int], object]) -> None:
         super().__init__(out)
-        self._advance = advance
+        self._element, self._advance = element, advance
         self.overflows = 0  # doubles that were too large for a float
 
-    def kind(self, storage: lua.Storage) -> tuple[str, bool]:
-        return "Float" if storage.dtype.kind == "f" else super().kind(storage)[0], False
+    def class_of(self, storage: lua.Storage) -> str:
+        return f"torch.{self._element if storage.dtype.kind == 'f' else lua.PREFIXES[super().class_of(storage)][0]}"
 
     def blocks(self, storage: lua.Storage) -> Iterator[lua.Array]:
         for chunk in storage._origin.chunks(0, storage.nbytes) if storage._origin else super().blocks(storage):
             block = np.frombuffer(chunk, storage.dtype)
-            if block.dtype == np.float64:
-                with np.errstate(over="ignore"):
-                    floats = block.astype(np.float32)
-                if infinite := np.count_nonzero(np.isinf(floats)):
-                    self.overflows += int(infinite - np.count_nonzero(np.isinf(block)))
-                block = floats
+            if block.dtype == np.float64 and self._element == "Float":
+                block, overflows = lua.to_floats(block)
+                self.overflows += overflows
             yield block
             self._advance(chunk.nbytes)
 
 
 def _double(number: Any) -> float:
     if isinstance(number, int | np.integer) and (int(number).bit_length() > 1023 or float(number) != int(number)):
-        raise TorchrelayError("An integer is too large for a Lua number to hold exactly. Put it in an int64 array.")
+        raise UsageError("An integer is too large for a Lua number to hold exactly. Put it in an int64 array.")
     return float(number)
 
 
@@ -242,9 +249,9 @@ def _pairs(table: Any) -> list[Any]:
     content: list[Any] = []
     for key, value in table.items() if isinstance(table, Mapping) else enumerate(table, 1):
         if key is None or (isinstance(key, float) and key != key):
-            raise TorchrelayError(f"A Lua table cannot have {key} as a key. Remove that entry.")
+            raise UsageError(f"A Lua table cannot have {key} as a key. Remove that entry.")
         if isinstance(key, bytes) and key.decode(errors="surrogateescape") in table:
-            raise TorchrelayError(f"A dict has {key!r} as bytes and as a string, one key in Lua. Remove one.")
+            raise UsageError(f"A dict has {key!r} as bytes and as a string, one key in Lua. Remove one.")
         if value is not None:
             content += key, value
     return content

@@ -58,6 +58,8 @@ class MaxUnpool(nn.Module):
 
     def __init__(self, pooling: RecordingMaxPool) -> None:
         super().__init__()
+        if not isinstance(pooling, RecordingMaxPool):
+            raise TypeError("the layer that it undoes is no spatial max pooling")
         self.pooling = pooling
 
     def forward(self, x: Tensor) -> Tensor:

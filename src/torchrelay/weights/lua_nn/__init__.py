@@ -1,21 +1,25 @@
-"""What `release`, `inspect`, `diff` and `load` need to know of Torch7 networks."""
+"""What the file tools need to know of Torch7 networks, with no PyTorch. `packages/` is the table of layers."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from torchrelay._atomic import atomic_file
-from torchrelay._text import counted
+from torchrelay._text import counted, quoted
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.core.tree import Contents, dotted
 from torchrelay.formats.t7 import values as lua
 from torchrelay.formats.t7.lazy import Torch7Contents, lazy_tensor
 from torchrelay.formats.t7.reader import Document
-from torchrelay.formats.t7.writer import CpuFloatWriter
-from torchrelay.weights.lua_nn.listing import describe
-from torchrelay.weights.lua_nn.network import Network, find_networks
-from torchrelay.weights.lua_nn.release import strip
+from torchrelay.formats.t7.writer import CpuWriter
+from torchrelay.weights.lua_nn.keys import find_networks, follow
+from torchrelay.weights.lua_nn.layer import Tensors
+from torchrelay.weights.lua_nn.listing import describe, other_tensors
+from torchrelay.weights.lua_nn.network import Network
+from torchrelay.weights.lua_nn.release import Stripper, storages_in
+from torchrelay.weights.lua_nn.structure import LayerError, is_layer, unwrapped
 
 
 class Written(NamedTuple):
@@ -30,7 +34,7 @@ def weight_sets(contents: Contents) -> dict[str, dict[str, LazyTensor]]:
     Several networks in one file, such as an encoder and a decoder, are parts of one model. So they make one set, in
     which each name starts with the rest of its network's key.
     """
-    found = {key: _weights(network) for key, network in _networks(_document(contents))}
+    found = {key: _lazy(network, network.state_dict()) for key, network in _networks(contents)}
     if len(with_weights := [key for key in found if found[key]]) < 2:
         return found
     levels = zip(*(key.split(".")[:-1] for key in with_weights), strict=False)
@@ -40,41 +44,66 @@ def weight_sets(contents: Contents) -> dict[str, dict[str, LazyTensor]]:
 
 
 def select_key(contents: Contents, select: str) -> str:
+    """`select` in the terms of `weight_sets`, where it is a layer's Lua key: `net.modules.1` becomes `net.0`."""
+    found = follow(_document(contents).value, select)
+    with contextlib.suppress(LayerError):
+        for key, network in _networks(contents):
+            if is_layer(found.value) and (layer := network.find(unwrapped(found.value)[0])):
+                name = next(use.name for use in network.uses(repeats=False) if use.layer is layer)
+                return dotted(key, name, found.rest)
     return select
 
 
 def left_out(contents: Contents) -> dict[str, LazyTensor]:
-    return {}
+    """The tensors inside networks that are not among their weights, and are not known to be needless."""
+    return {
+        dotted(key, name): tensor
+        for key, network in _networks(contents)
+        for name, tensor in _lazy(network, other_tensors(network)).items()
+    }
 
 
 def layers(contents: Contents) -> list[str]:
     """The lines that list every network's layers."""
     lines = []
-    for key, network in _networks(_document(contents)):
+    for key, network in _networks(contents):
         first, *rest = describe(network)
-        lines += [f"{key!r}: {first}" if key else first, *rest]
+        lines += [f"{quoted(key)}: {first}" if key else first, *rest]
     return lines
 
 
-def write_release(contents: Contents, output: Path, *, force: bool, advance: Callable[[int], object]) -> Written:
-    """Write the file for a CPU. Returns the weights that it holds, and sentences on what was changed."""
-    document = _document(contents)
-    notes = strip(document)
+def write_release(
+    contents: Contents,
+    output: Path,
+    *,
+    force: bool,
+    advance: Callable[[int], object],
+    dtype: str = "float32",
+    keep_gradients: bool = False,
+) -> Written:
+    """Write the file for a CPU, with floating tensors of `dtype`, which is "float32" or "float64"."""
+    document, element = _document(contents), {"float32": "Float", "float64": "Double"}[dtype]
+    stripper = Stripper(document, element)
+    stripper.run(keep_gradients=keep_gradients)
     weights = {
         dotted(key, name): tensor
-        for key, network in _networks(document)
-        if not network.problems
-        for name, tensor in _weights(network).items()
+        for key, network in _networks(contents)
+        if not any(layer.problem for layer in network.layers)
+        for name, tensor in _lazy(network, network.state_dict()).items()
     }
-    storages = {id(lua.storage_of(value)): lua.storage_of(value) for value in lua.walk(document.value)}
-    size = sum(each.size * min(each.itemsize, 4) for each in storages.values() if each is not None)
+    width = lua.ELEMENTS[element].itemsize
+    size = sum(each.size * width if each.dtype.kind == "f" else each.nbytes for each in storages_in(document.value))
     with atomic_file(output, size=size, force=force) as out:
-        writer = CpuFloatWriter(out, advance)
+        writer = CpuWriter(out, element, advance)
         writer.write(document.value)
         contents.check_unchanged()
     if writer.overflows:
-        notes.append(f"Too large for a float, {counted(writer.overflows, 'number')} became infinite.")
-    return Written(weights, {}, notes)
+        stripper.notes.append(overflow_note(writer.overflows))
+    return Written(weights, stripper.dropped, stripper.notes)
+
+
+def overflow_note(count: int) -> str:
+    return f"Too large for a float, {counted(count, 'number')} became infinite."
 
 
 def _document(contents: Contents) -> Document:
@@ -82,9 +111,12 @@ def _document(contents: Contents) -> Document:
     return contents.document
 
 
-def _networks(document: Document) -> Iterator[tuple[str, Network]]:
-    return ((key, Network(document.name, key, root)) for key, root in find_networks(document.value).items())
+def _networks(contents: Contents) -> Iterator[tuple[str, Network]]:
+    document = _document(contents)
+    return ((key, Network(document, key, root)) for key, root in find_networks(document.value).items())
 
 
-def _weights(network: Network) -> dict[str, LazyTensor]:
-    return {name: lazy_tensor(network.file_name, array) for name, array in network.state_dict().items()}
+def _lazy(network: Network, tensors: Tensors) -> dict[str, LazyTensor]:
+    # One for each array, so that names which share a copy are seen to be tied.
+    lazy = {id(array): lazy_tensor(network.file_name, array) for array in {id(a): a for a in tensors.values()}.values()}
+    return {name: lazy[id(array)] for name, array in tensors.items()}

@@ -1,154 +1,178 @@
-"""Finds the networks in a file, and describes each as PyTorch will hold it: the one source of every weight's name."""
+"""Describes a network as PyTorch will hold it: the one source of every weight's name."""
 
-from collections import deque
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from torchrelay._errors import TorchrelayError
+from torchrelay._errors import FormatError
+from torchrelay._text import quoted
 from torchrelay.formats.core import limits
 from torchrelay.formats.core.tree import dotted
-from torchrelay.formats.t7.values import Array, Object, entries
-from torchrelay.weights.lua_nn.cudnn import restored
-from torchrelay.weights.lua_nn.layout import BUFFERS, own_tensors
-from torchrelay.weights.lua_nn.sharing import Alias, find_aliases, identity
-from torchrelay.weights.lua_nn.structure import Child, LayerError, children, is_layer, unwrapped
+from torchrelay.formats.t7.reader import Document
+from torchrelay.formats.t7.values import Object
+from torchrelay.weights.lua_nn.keys import follow
+from torchrelay.weights.lua_nn.layer import BUFFERS, Child, Layer, Tensors
+from torchrelay.weights.lua_nn.packages import UNKNOWN, spec_of
+from torchrelay.weights.lua_nn.sharing import Alias, Copies, find_aliases, identity
+from torchrelay.weights.lua_nn.structure import LayerError, after_linear, is_layer, unwrapped
 
 ALIASED_LAYER = "layer"  # the name of a layer inside the module that derives its aliased weights
 
 
-class Place(NamedTuple):
-    """One use of a layer."""
+class Use(NamedTuple):
+    """One place in which a layer stands."""
 
     name: str
-    layer: Object
+    layer: Layer
     depth: int
 
 
-def find_networks(value: Any, key: str = "") -> dict[str, Object]:
-    """The outermost layers in `value`, other than criteria, by dotted key. List positions count from 1."""
-    found, seen = {}, set()
-    pending = deque([(key, value)])
-    while pending:
-        key, value = pending.popleft()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if not is_layer(value):
-            pending += [
-                (dotted(key, str(name)), item)
-                for name, item in entries(value)
-                if isinstance(item, dict | list | Object) and isinstance(name, str | int) and len(key) < 1000
-            ]
-        elif not value.class_name.endswith("Criterion"):
-            found[key] = value
-    return dict(sorted(found.items()))
-
-
 class Network:
-    """A layer and all that it contains. Faults are collected in `problems`, so that they can be told together."""
+    """A layer and all that it contains. Each layer records its own problem, so that all can be told together.
 
-    def __init__(self, file_name: str, key: str, root: Object) -> None:
-        self.file_name = file_name
-        self.keys: dict[int, str] = {}  # the Lua key of each layer's first use
-        self.layers: list[Object] = []
-        self.problems: dict[int, str] = {}
-        self._children: dict[int, list[Child]] = {}
-        self._tensors: dict[int, dict[str, Array]] = {}
-        self._restored: dict[int, Object] = {}
+    `is_custom` names the classes that the user converts, which are described as the file has them.
+    """
+
+    def __init__(
+        self, document: Document, key: str, root: Object, is_custom: Callable[[str], bool] = lambda name: False
+    ) -> None:
+        self.file_name, self._is_custom = document.name, is_custom
+        self.copies = Copies(document.name, document.size)
+        self.layers: list[Layer] = []  # parents first
+        self.bottom_up: list[Layer] = []
+        self._by_object: dict[int, tuple[Object, Layer]] = {}
         try:
             root, rest = unwrapped(root)
         except LayerError as error:
-            raise TorchrelayError(f"{file_name} cannot be used: {error}. Save the model again.") from None
-        self.root = self._restore(root)
+            raise FormatError(f"{self.file_name} cannot be used: {error}. Save the model again.") from None
+        self.root = self._layer(root)
         self._explore((key + rest).lstrip("."))
-        self._aliases = find_aliases(
-            array for tensors in self._tensors.values() for name, array in tensors.items() if name not in BUFFERS
-        )
+        after = after_linear((layer.class_name, layer.inside) for layer in self.layers)
+        for layer in self.layers:
+            layer.follows_linear = id(layer) in after
+            if layer.spec.link and (linked := self.find(layer.fields.get(layer.spec.link))):
+                layer.linked, linked.is_linked = linked, True
+        self._aliases = find_aliases(array for layer in self.layers for array in _parameters(layer).values())
 
-    def children(self, layer: Object) -> list[Child]:
-        return self._children.get(id(layer), [])
+    def find(self, value: object) -> Layer | None:
+        """The layer that stands for an object of the file."""
+        return self._by_object[id(value)][1] if id(value) in self._by_object else None
 
-    def tensors(self, layer: Object) -> dict[str, Array]:
-        return self._tensors[id(layer)] if id(layer) in self._tensors else own_tensors(layer)
-
-    def aliases(self, layer: Object) -> dict[str, Alias]:
+    def aliases(self, layer: Layer) -> dict[str, Alias]:
         """Those of a layer's weights that are another weight rearranged."""
-        keys = {name: identity(array) for name, array in self.tensors(layer).items() if name not in BUFFERS}
+        keys = {name: identity(array) for name, array in _parameters(layer).items()}
         return {name: self._aliases[key] for name, key in keys.items() if key in self._aliases}
 
-    def places(self) -> Iterator[Place]:
-        """Every use of every layer, parents first."""
-        pending = [Place("", self.root, 0)]
-        for _ in range(limits.NAMES):
-            if not pending:
-                return
-            place = pending.pop()
-            yield place
-            name = dotted(place.name, ALIASED_LAYER) if self.aliases(place.layer) else place.name
-            inside = self.children(place.layer)
-            pending += [Place(dotted(name, child.name), child.layer, place.depth + 1) for child in reversed(inside)]
-        raise TorchrelayError(
-            f"{self.file_name} uses its layers in more than {limits.NAMES:,} places. Select a part of the network."
-        )
+    def uses(self, *, repeats: bool = True) -> Iterator[Use]:
+        """Every use of every layer, parents first. Without `repeats`, a shared layer is entered only once."""
+        if repeats:
+            self.check_size()
+        pending, entered = [Use("", self.root, 0)], set()
+        while pending:
+            name, layer, depth = use = pending.pop()
+            yield use
+            if repeats or layer not in entered:
+                entered.add(layer)
+                prefix = dotted(name, ALIASED_LAYER) if self.aliases(layer) else name
+                pending += [Use(dotted(prefix, at), child, depth + 1) for at, child in reversed(layer.children.items())]
 
-    def state_dict(self) -> dict[str, Array]:
+    def check_size(self) -> None:
+        """Refuse sharing that multiplies the names past the limit, without listing them."""
+        counts: dict[Layer, int] = {}
+        for layer in self.bottom_up:
+            counts[layer] = 1 + sum(counts[child] for child in layer.inside)
+            if counts[layer] > limits.NAMES:
+                raise FormatError(
+                    f"{self.file_name} uses its layers in more than {limits.NAMES:,} places. "
+                    "Select a part of the network."
+                )
+
+    def state_dict(self) -> Tensors:
         """The weights, as the `state_dict` of the loaded module has them."""
         self.refuse_problems("has layers whose weights cannot be read", "Copy the file again, or select another part.")
-        state: dict[str, Array] = {}
-        for place in self.places():
-            aliases = self.aliases(place.layer)
-            state |= {dotted(place.name, name): alias.source for name, alias in aliases.items()}
-            prefix = dotted(place.name, ALIASED_LAYER) if aliases else place.name
-            state |= {
-                dotted(prefix, name): array for name, array in self.tensors(place.layer).items() if name not in aliases
-            }
+        state: Tensors = {}
+        for use in self.uses():
+            aliases = self.aliases(use.layer)
+            state |= {dotted(use.name, name): alias.source for name, alias in aliases.items()}
+            prefix = dotted(use.name, ALIASED_LAYER) if aliases else use.name
+            state |= {dotted(prefix, name): array for name, array in use.layer.weights.items() if name not in aliases}
         return state
 
     def refuse_problems(self, what: str, remedy: str) -> None:
-        lines = [
-            f"  {layer.class_name!r} at {self.keys[id(layer)] or 'the top level'!r}: {self.problems[id(layer)]};"
-            for layer in self.layers
-            if id(layer) in self.problems
-        ]
-        if lines:
-            raise TorchrelayError("\n".join([f"{self.file_name} {what}:", *lines])[:-1] + f".\n{remedy}")
+        if lines := [problem_line(each.class_name, each.key, each.problem) for each in self.layers if each.problem]:
+            raise FormatError(f"{self.file_name} {what}:\n" + ";\n".join(lines) + f".\n{remedy}")
 
-    def _restore(self, layer: Object) -> Object:
-        if id(layer) not in self._restored:
-            self._restored[id(layer)] = restored(layer)
-        return self._restored[id(layer)]
+    def _layer(self, value: Object) -> Layer:
+        if id(value) not in self._by_object:
+            source, spec = value, spec_of(value)
+            if spec.read_as and self._is_custom(value.class_name):
+                spec = UNKNOWN
+            elif spec.read_as:
+                source = spec.read_as(value)
+                spec = spec_of(source)
+            self._by_object[id(value)] = value, Layer(source, spec, self.copies)
+        return self._by_object[id(value)][1]
 
     def _explore(self, key: str) -> None:
-        ancestors: set[int] = set()
-        pending: list[tuple[Object, str | None]] = [(self.root, key)]
+        ancestors: set[Layer] = set()
+        seen: set[Layer] = set()
+        pending: list[tuple[Layer, str | None]] = [(self.root, key)]  # None marks the way back out of a layer
         while pending:
             layer, found_at = pending.pop()
             if found_at is None:
-                ancestors.remove(id(layer))
-            elif id(layer) not in self.keys:
-                if len(ancestors) >= limits.NESTING:
-                    self.problems[id(layer)] = f"it is nested more than {limits.NESTING} containers deep"
-                self.keys[id(layer)] = found_at
+                ancestors.remove(layer)
+                self.bottom_up.append(layer)
+            elif layer not in seen:
+                seen.add(layer)
+                ancestors.add(layer)
                 self.layers.append(layer)
-                ancestors.add(id(layer))
-                self._describe(layer, ancestors)
+                layer.key = found_at
                 pending.append((layer, None))
-                pending += [(child.layer, dotted(found_at, child.key)) for child in reversed(self.children(layer))]
-        for layer in self.layers:
-            if layer.class_name == "nn.WeightNorm":
-                for child in self.children(layer):
-                    self._tensors[id(child.layer)].pop("weight", None)  # only old files have it, and it is derived
+                try:
+                    pending += reversed(self._describe(layer, ancestors))
+                except LayerError as error:
+                    layer.problem = str(error)
 
-    def _describe(self, layer: Object, ancestors: set[int]) -> None:
-        self._tensors[id(layer)] = {}
-        if id(layer) in self.problems:
-            return
+    def _describe(self, layer: Layer, ancestors: set[Layer]) -> list[tuple[Layer, str]]:
+        """Fill in its tensors and children. Returns the children with their keys."""
+        if len(ancestors) > limits.NESTING:
+            raise LayerError(f"it is nested more than {limits.NESTING} containers deep")
         try:
-            self._tensors[id(layer)] = own_tensors(layer)
-            inside = [child._replace(layer=self._restore(child.layer)) for child in children(layer)]
-            # A field may well point back at a parent, but a container cannot run itself.
-            if any(id(child.layer) in ancestors and child.name.isdigit() for child in inside):
-                raise LayerError("it contains itself")
-            self._children[id(layer)] = [child for child in inside if id(child.layer) not in ancestors]
-        except LayerError as error:
-            self.problems[id(layer)] = str(error)
+            layer.tensors = layer.spec.tensors(layer)
+            held = list(map(_unwrapped, layer.spec.children(layer)))
+        except (ValueError, TypeError, IndexError, ArithmeticError):
+            raise LayerError("its weights do not have the sizes that its fields give") from None
+        inside = {name: (self._layer(value), dotted(layer.key, key)) for name, key, value in held}
+        # A field may well point back at a parent, but a container cannot run itself.
+        if any(child in ancestors and name.isdigit() for name, (child, _) in inside.items()):
+            raise LayerError("it contains itself")
+        layer.children = {name: child for name, (child, _) in inside.items() if child not in ancestors}
+        return [inside[name] for name in layer.children]
+
+
+def locate(document: Document, key: str) -> tuple[str, object]:
+    """The Lua key and the value at `key`, or None. Inside a network, `key` may go on with a layer's PyTorch name."""
+    found = follow(document.value, key)
+    if not found.rest:
+        return key, found.value
+    if is_layer(found.value):
+        layer: Layer | None = Network(document, found.key, found.value).root
+        for name in found.rest.split("."):
+            layer = layer and layer.children.get(name)
+        if layer:
+            return layer.key, layer.source
+    return key, None
+
+
+def problem_line(class_name: str, key: str, problem: str) -> str:
+    return f"  {quoted(class_name)} at {quoted(key or 'the top level')}: {problem}"
+
+
+def _unwrapped(child: Child) -> tuple[str, str, Object]:
+    if not isinstance(child.value, Object):
+        raise LayerError(f"its {child.key} is not a layer")
+    replica, rest = unwrapped(child.value)
+    return child.name, child.key + rest, replica
+
+
+def _parameters(layer: Layer) -> Tensors:
+    return {name: array for name, array in layer.weights.items() if name not in BUFFERS}

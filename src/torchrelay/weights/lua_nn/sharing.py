@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from torchrelay.formats.core import limits
 from torchrelay.formats.t7.values import Array, placement, storage_of
 
 
@@ -65,3 +66,23 @@ def _source(group: list[Array]) -> Array:
     storage, size = storage_of(group[0]), group[0].itemsize
     assert storage is not None
     return np.ndarray((max(highs) - min(lows)) // size, storage.dtype, storage, min(lows) - byte_bounds(storage)[0])
+
+
+class Copies:
+    """Makes the weights that no view of the file can express. Layers that share a weight get the same copy."""
+
+    def __init__(self, file_name: str, file_size: int) -> None:
+        self._file_name, self._file_size, self._size = file_name, file_size, 0
+        self._made: dict[Hashable, tuple[list[Array], Array]] = {}
+
+    def stacked(self, blocks: list[Array]) -> Array:
+        key = tuple(map(identity, blocks))
+        if key not in self._made:
+            self.reserve(sum(block.nbytes for block in blocks))
+            self._made[key] = blocks, np.ascontiguousarray(np.concatenate(blocks))
+        return self._made[key][1]
+
+    def reserve(self, size: int) -> None:
+        """Count bytes that are about to be allocated against the file's size."""
+        self._size += size
+        limits.check_expansion(self._file_name, self._file_size, self._size)

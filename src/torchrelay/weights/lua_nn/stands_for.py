@@ -1,0 +1,43 @@
+"""Several nn layers that replace one cudnn layer in a release keep its weights' names when they are read back.
+
+Their Sequential has a field `standsFor`, with the original's class and settings. The weights stay views of the
+original's, in its order, so it can be put together again without a copy.
+"""
+
+import contextlib
+
+import numpy as np
+
+from torchrelay.formats.t7.values import Array, Object, placement, storage_of, walk
+from torchrelay.weights.lua_nn.layer import is_filled
+
+_FIELD = "standsFor"
+
+
+def marked(replacement: Object, name: str, settings: dict[str, object]) -> Object:
+    """Record that `replacement` stands for a `cudnn.{name}` with the numbers and flags among `settings`."""
+    plain = {key: value for key, value in settings.items() if type(value) in (int, float)}
+    replacement[_FIELD] = {"name": name, **plain}
+    return replacement
+
+
+def restored(layer: Object) -> Object:
+    """The cudnn layer that `layer` stands for, if its weights still lie side by side. Otherwise `layer`."""
+    if _FIELD in layer.fields:
+        with contextlib.suppress(KeyError, IndexError, TypeError, ValueError):
+            original = dict(layer[_FIELD])
+            parts = [each for each in walk(layer) if isinstance(each, Object) and is_filled(each.fields.get("weight"))]
+            parts.reverse()  # `walk` goes through a list from its end
+            weights = {key: _joined([part[key] for part in parts]) for key in ("weight", "bias") if key in parts[0]}
+            return Object(f"cudnn.{original.pop('name')}", original | weights)
+    return layer
+
+
+def _joined(parts: list[Array]) -> Array:
+    first, storage = parts[0], storage_of(parts[0])
+    if storage is None or not all(part.flags.c_contiguous and storage_of(part) is storage for part in parts):
+        raise ValueError
+    offsets = [(placement(part, storage) or (-1,))[0] for part in parts]
+    if offsets != [offsets[0] + index * first.size for index in range(len(parts))]:
+        raise ValueError
+    return np.ndarray((len(first) * len(parts), *first.shape[1:]), first.dtype, storage, offsets[0] * first.itemsize)
