@@ -3,7 +3,6 @@
 import datetime
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,29 +11,17 @@ import pytest
 import torch.distributed as dist
 
 import torchrelay as tr
-from torchrelay.checkpoint import ranks
+from tests.support import jobs
+from torchrelay import _job
+from torchrelay._torch import private
 
 SCRIPT = Path(__file__).with_name("job_script.py")
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
-
-
-def finish(*processes):
-    try:
-        return [process.wait(120) for process in processes]
-    finally:
-        for process in processes:
-            process.terminate()
-
-
 def torchrun(folder, scenario, restarts):
-    options = ["--nproc-per-node=2", f"--max-restarts={restarts}", "--master-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "torch.distributed.run", *options, f"--master-port={free_port()}"]
-    assert finish(subprocess.Popen([*command, SCRIPT, folder, scenario], env=os.environ | ENVIRONMENT)) == [0]
+    with jobs.agent(2, SCRIPT, folder, scenario, options=[f"--max-restarts={restarts}"]) as process:
+        jobs.finish(process)
 
 
 def check(folder, resumed):
@@ -54,18 +41,28 @@ def check(folder, resumed):
     assert second["weight"] == 0
 
 
+@pytest.mark.slow
 def test_under_torchrun_after_a_restart(tmp_path):
     torchrun(tmp_path, "main", restarts=1)
     check(tmp_path, {"rank": 0, "step": 1})
 
 
+@pytest.mark.slow
 def test_in_a_process_group_without_torchrun(tmp_path):
-    job = os.environ | ENVIRONMENT | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    job = (
+        os.environ | ENVIRONMENT | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(jobs.free_port())}
+    )
     command = [sys.executable, SCRIPT, tmp_path, "main"]
-    assert finish(*(subprocess.Popen(command, env=job | {"RANK": rank}) for rank in "01")) == [0, 0]
+    processes = [subprocess.Popen(command, env=job | {"RANK": rank}) for rank in "01"]
+    try:
+        assert [process.wait(200) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
     check(tmp_path, None)
 
 
+@pytest.mark.slow
 def test_a_rank_may_save_after_rank_0_has_finished(tmp_path):
     torchrun(tmp_path, "late", restarts=0)
     assert tr.load(tmp_path / "only") == {"rank": 0}
@@ -82,9 +79,10 @@ def test_a_rank_may_save_after_rank_0_has_finished(tmp_path):
 def test_a_call_that_the_other_rank_never_makes_is_an_error(path, monkeypatch, rank, call, remedy):
     store = dist.HashStore()
     store.set_timeout(datetime.timedelta(seconds=0.1))
-    monkeypatch.setattr(ranks, "rank_and_size", lambda: (rank, 2))
-    monkeypatch.setattr(ranks, "_channel", lambda: ranks._Channel(store))
-    monkeypatch.setattr(ranks, "_WARN_SECONDS", 0)
+    monkeypatch.setattr(_job, "rank_and_size", lambda: (rank, 2))
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(private, "default_store", lambda: store)
+    monkeypatch.setattr(_job, "_WARN_SECONDS", 0)
     with pytest.warns(UserWarning, match=f"Rank {rank} has waited"), pytest.raises(tr.TorchrelayError, match=remedy):
         call(path)
     assert not path.exists()

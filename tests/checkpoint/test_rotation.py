@@ -83,7 +83,7 @@ def test_the_old_one_goes_only_once_the_new_one_is_durable(tmp_path, monkeypatch
 def test_resume_passes_over_damage(tmp_path, damage):
     run, weight = filled(tmp_path, [1, 2, 3]), torch.zeros(4)
     damage(file_of(tmp_path, 3))
-    with pytest.warns(UserWarning, match="Passing over the checkpoint of step 3") as caught:
+    with pytest.warns(UserWarning, match="Skipping the damaged checkpoint of step 3") as caught:
         assert run.resume(weight=weight) == {"step": 2}
     assert caught[0].filename == __file__
     assert weight.tolist() == [2] * 4
@@ -142,9 +142,9 @@ def test_wrong_arguments(tmp_path, call):
 
 
 def test_a_background_save_returns_with_a_copy(tmp_path, monkeypatch):
+    (model, optimizer), history, array = trained(), [1], np.ones(3)
     go, mkdir = threading.Event(), os.mkdir
     monkeypatch.setattr(os, "mkdir", lambda *arguments: go.wait(30) and mkdir(*arguments))
-    (model, optimizer), history, array = trained(), [1], np.ones(3)
     before = states(model, optimizer)
     run = tr.Checkpoints(tmp_path / "run", background=True)
     run.save(1, model=model, optimizer=optimizer, history=history, array=array)

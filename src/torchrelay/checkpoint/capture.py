@@ -30,7 +30,7 @@ class Snapshot:
     """Items that are ready to write. Making one refuses whatever cannot be stored."""
 
     @collector_paused()
-    def __init__(self, items: Mapping[str, Any]) -> None:
+    def __init__(self, items: Mapping[str, Any], extra: Mapping[str, Mapping[str, Any]]) -> None:
         for name in RESERVED:
             if name in items:
                 raise UsageError(f"An item cannot be called {name!r}, which is an argument of load. Rename it.")
@@ -43,7 +43,7 @@ class Snapshot:
             self._items[name] = {
                 "kind": kind,
                 "state": encoder.encode(state, (name,)),
-                "details": encoder.encode(details, (name, "details")),
+                "details": encoder.encode({**details, **extra.get(name, {})}, (name, "details")),
             }
         self._tensors = encoder.tensors
 

@@ -15,6 +15,7 @@ from torchrelay.checkpoint.items import stateful as objects
 from torchrelay.checkpoint.items.module import ModuleTarget, plan_tensor
 from torchrelay.checkpoint.items.rng import RandomState
 from torchrelay.checkpoint.plan import Plan
+from torchrelay.checkpoint.ranks import Call
 from torchrelay.checkpoint.rebuilding import is_plain
 from torchrelay.checkpoint.transfer import Transfer
 from torchrelay.formats.core.tensor import LazyTensor
@@ -60,7 +61,7 @@ def load(path: str | os.PathLike[str], /, *, select: str | None = None, strict: 
     if select is not None and sum(isinstance(target, nn.Module) for target in targets.values()) != 1:
         raise UsageError("select chooses the weights for one module. Pass exactly one module as a target.")
     with open_source(path) as contents:
-        return restore(contents, targets, select=select, strict=strict, guess=True)
+        return restore(contents, targets, Call(alone=True), select=select, strict=strict)
 
 
 def check_targets(targets: Mapping[str, Any]) -> None:
@@ -73,7 +74,13 @@ def check_targets(targets: Mapping[str, Any]) -> None:
 
 
 def restore(
-    contents: Contents, targets: Mapping[str, Any], *, select: str | None = None, strict: bool, guess: bool = False
+    contents: Contents,
+    targets: Mapping[str, Any],
+    call: Call,
+    *,
+    select: str | None = None,
+    strict: bool,
+    resuming: bool = False,
 ) -> Loaded:
     """With `guess`, a lone module whose name is not in the file gets the weights that `release` would choose."""
     plan = Plan(contents, Transfer(contents.path))
@@ -81,7 +88,7 @@ def restore(
     used = set(targets)
     modules = {name: target for name, target in targets.items() if isinstance(target, nn.Module)}
     # Our own files have the names that the user gave, so among several targets an unknown name is a mistake.
-    guess = guess and len(targets if isinstance(contents, Checkpoint) else modules) == 1
+    guess = not resuming and len(targets if isinstance(contents, Checkpoint) else modules) == 1
     for name, module in modules.items():
         used |= _plan_module(plan, ModuleTarget(name, module), select, guess)
     orders: dict[int, list[int | None]] = {}
@@ -109,7 +116,7 @@ def restore(
         else:
             objects.plan_object(plan, name, target, saved)
     rest = _rest(plan, {name: item for name, item in items.items() if name not in used})
-    plan.carry_out(strict=strict)
+    plan.carry_out(call, strict=strict)
     return Loaded(rest, [*plan.missing, *plan.misfits], [*plan.unexpected, *plan.misfits], {*items} - used - {*rest})
 
 

@@ -1,83 +1,173 @@
-"""`Checkpoints`: a folder of the newest few."""
+"""`Checkpoints`: when to save, which files to keep, and which to resume from."""
 
 import contextlib
+import math
+import numbers
 import operator
-import os
-import warnings
+import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal
 
-from torchrelay._errors import DamagedFileError, TorchrelayError, UsageError
-from torchrelay._job import rank_and_size
+import numpy as np
+from torch import Tensor
+
+from torchrelay._errors import DamagedFileError, MismatchError, Preempted, TorchrelayError, UsageError, warn
+from torchrelay._paths import StrPath, as_path
 from torchrelay.checkpoint import ranks
 from torchrelay.checkpoint.background import Background
-from torchrelay.checkpoint.capture import Snapshot
 from torchrelay.checkpoint.loading import Loaded, check_targets, restore
-from torchrelay.formats.native.folder import is_own, step_path, steps
+from torchrelay.checkpoint.saving import PendingSave
+from torchrelay.checkpoint.signals import Listener
+from torchrelay.formats.core.storage import Files
+from torchrelay.formats.native.folder import Criterion, first_undamaged, is_own, scores, step_path, steps
 from torchrelay.formats.native.reader import open_checkpoint
-from torchrelay.formats.source import as_path
 
 
 class Checkpoints:
-    """The newest `keep` checkpoints of a run, in `folder`; all of them if `keep` is None.
+    """The checkpoints of one training run, one file for each saved step.
 
-    With `background=True`, `save` returns once it has copied the state, and a failure to write it is raised by the
-    next call, or ends the process with status 1.
+    Args:
+        folder: Where the files go. It is made at the first save. One run at a time may write there.
+        keep: How many of the newest checkpoints to keep, or None for all of them.
+        background: Whether `save` returns as soon as it has copied the state. A failure to write is then raised by
+            the next call, or ends the process with status 1.
+        every: When `should_save` is true: at the multiples of a number of steps, or a `timedelta` after the last save.
+        preemption: Whether to catch SIGTERM and SIGUSR1 while this object lives. After either, `should_save` is true,
+            and the next `save` raises `Preempted` once its file is on the disk.
+        best: The name of an item and "min" or "max". The checkpoint with that item's best value is kept as well.
 
     Example:
-        run = tr.Checkpoints("run")
+        model = torch.nn.Linear(4, 2)
+        optimizer = torch.optim.AdamW(model.parameters())
+        run = tr.Checkpoints("run", every=5)
         state = run.resume(model=model, optimizer=optimizer)
-        for epoch in range(state["step"] if state else 0, 10):
-            train(model, optimizer)
-            run.save(epoch + 1, model=model, optimizer=optimizer)
+        for step in range(state["step"] + 1 if state else 1, 11):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+            if run.should_save(step):
+                run.save(step, model=model, optimizer=optimizer)
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, keep: int | None = 3, background: bool = False) -> None:
+    def __init__(
+        self,
+        folder: StrPath,
+        *,
+        keep: int | None = 3,
+        background: bool = False,
+        every: int | timedelta | None = None,
+        preemption: bool = False,
+        best: tuple[str, Literal["min", "max"]] | None = None,
+    ) -> None:
         self._given = as_path(folder)  # which ranks agree on, even if they work in different directories
         self._folder = self._given.absolute()
         self._keep = None if keep is None else _whole_number("keep", keep, least=1)
         self._background = background
+        self._every = _interval(every)
+        self._best = _criterion(best)
+        self._listener = Listener() if preemption else None
         self._pending: Callable[[], object] | None = None
         self._damaged: set[int] = set()
+        self._saved_at = time.monotonic()
+        self._poll: ranks.Call | None = None
+        self._agreed: dict[int, int] = {}  # the signal that the ranks last agreed on, by the step at which they did
 
     def __repr__(self) -> str:
-        return f"Checkpoints({str(self._given)!r}, keep={self._keep}, background={self._background})"
+        options = {"every": self._every, "preemption": bool(self._listener), "best": self._best and (*self._best,)}
+        chosen = "".join(f", {name}={value!r}" for name, value in options.items() if value)
+        return f"Checkpoints({str(self._given)!r}, keep={self._keep}, background={self._background}{chosen})"
 
-    def save(self, step: int, /, **items: Any) -> None:
-        """Save `items` as `torchrelay.save` does, and only then delete the checkpoints that are too old.
+    @property
+    def paths(self) -> list[Path]:
+        """The checkpoints in the folder, the oldest first, once any background save has finished.
 
         Example:
-            run.save(1000, model=model, optimizer=optimizer, rng=tr.RandomState())
+            run = tr.Checkpoints("run")
+            run.save(1, epoch=1)
+            assert run.paths[-1].is_file()
+        """
+        self.wait()
+        return [step_path(self._folder, step) for step in reversed(steps(self._folder))]
+
+    @property
+    def best_path(self) -> Path | None:
+        """The checkpoint with the best value of the item that `best` names, or None if none has a value.
+
+        Example:
+            run = tr.Checkpoints("scored", best=("val_loss", "min"))
+            run.save(1, val_loss=0.3)
+            run.save(2, val_loss=0.4)
+            assert tr.load(run.best_path)["step"] == 1
+        """
+        self.wait()
+        if self._best is None:
+            return None
+        sound = [step for step in steps(self._folder) if step not in self._damaged]
+        ranking = self._best.ranking(scores(self._folder, sound, self._best.item))
+        return step_path(self._folder, ranking[0]) if ranking else None
+
+    def should_save(self, step: int) -> bool:
+        """Whether `every` is due at `step`, or, with `preemption`, a signal has come.
+
+        In a `torch.distributed` job all ranks get the same answer. So with `preemption` or a `timedelta`, every rank
+        must ask at the same steps.
+
+        Example:
+            run = tr.Checkpoints("run", every=500)
+            assert run.should_save(1000) and not run.should_save(1001)
+        """
+        step = _whole_number("step", step, least=0)
+        is_due = isinstance(self._every, int) and step > 0 and step % self._every == 0
+        if self._listener or isinstance(self._every, timedelta):
+            is_due |= self._vote(step)
+        return is_due
+
+    def save(self, step: int, /, **items: Any) -> None:
+        """Save `items` as `torchrelay.save` does, and only then delete the checkpoints that are no longer kept.
+
+        Raises:
+            Preempted: With `preemption`, after a signal, once the checkpoint is on the disk.
+
+        Example:
+            tr.Checkpoints("run").save(1000, model=torch.nn.Linear(4, 2), rng=tr.RandomState())
         """
         step = _whole_number("step", step, least=0)
         if "step" in items and _whole_number("the item 'step'", items["step"], least=0) != step:
             raise UsageError(f"The item 'step' would hide the step, {step}, that resume returns. Rename the item.")
-        self.wait()
-        errand = ranks.saving(step_path(self._given, step))
-        with errand.reporting_failure():
-            snapshot = Snapshot({**items, "step": step})
-            if errand.is_ours:
-                self._warn_of_later(step)
-                if self._background:
-                    snapshot.detach()
+        signal = self._signal_at(step)
+        try:
+            self.wait()
+        except TorchrelayError as error:
+            if not signal:
+                raise
+            warn(f"The checkpoint before this one was not saved. {error}")  # and this is the last chance
 
-        def write() -> None:
-            with errand.reporting_failure():
-                snapshot.write(step_path(self._folder, step))
-                self._rotate(step)
-            errand.report()
+        in_background = self._background and not signal
+        details = {"step": {"best": list(self._best)}} if self._best else {}
+        pending = PendingSave(step_path(self._given, step), step_path(self._folder, step), series="steps")
+        with pending.preparing({**items, "step": step}, details, copies=in_background):
+            obsolete = self._obsolete(step, items) if pending.is_leader else []
 
-        if self._background:
-            self._pending = Background(write).wait if errand.is_ours else errand.result
-        elif errand.is_ours:
-            write()
+        def finish() -> None:
+            pending.finish(then=lambda: self._delete(step, obsolete))
+
+        if not in_background:
+            finish()
         else:
-            errand.result()
+            self._pending = Background(finish).wait if pending.writes else finish
+        self._saved_at = time.monotonic()
+        if signal and self._listener:
+            self._listener.received = 0
+            raise Preempted(128 + signal)
 
     def wait(self) -> None:
         """Return once the last `save` is on the disk, or raise its failure.
 
         Example:
+            run = tr.Checkpoints("run", background=True)
+            run.save(2000, epoch=2)
             run.wait()
         """
         if self._pending:
@@ -89,81 +179,93 @@ class Checkpoints:
             self._pending = None
 
     def resume(self, /, *, strict: bool = True, **targets: Any) -> Loaded | None:
-        """Load the newest good checkpoint as `torchrelay.load` does. Returns its other items and `step`, or None.
+        """Load the newest good checkpoint into `targets`, as `torchrelay.load` does.
 
-        A damaged checkpoint is passed over with a warning. If all are damaged, that is an error, not a fresh start.
-        In a `torch.distributed` job every rank must make this call, and all load what rank 0 has chosen.
+        A damaged checkpoint is skipped with a warning. If all are damaged, that is an error, not a fresh start.
+        In a `torch.distributed` job every rank must make this call, and all load the same checkpoint or none.
+
+        Returns:
+            The checkpoint's other items and its `step`, or None if the folder has no checkpoint.
 
         Example:
-            state = run.resume(model=model, optimizer=optimizer)
+            state = tr.Checkpoints("new-run").resume(model=torch.nn.Linear(4, 2))
+            assert state is None
         """
         check_targets(targets)
         self.wait()
-        errand = ranks.resuming(self._given)
-        if errand.is_ours:
-            with errand.reporting_failure():
-                state, checksum = self._newest_good(targets, strict)
-            errand.report(state and {"step": state["step"], "checksum": checksum})
-            errand.hear_from_all()
-        else:
-            chosen = errand.result()
-            with errand.reporting_failure():
-                state = self._follow(chosen["step"], chosen["checksum"], targets, strict) if chosen else None
-            errand.report()
+        call = ranks.resuming(self._given)
+        with call.together():
+            found = call.all_gather(steps(self._folder) if call.rank == 0 else None)[0]
+        if not found:
+            return None
+        state = first_undamaged(self._folder, found, lambda step: self._load(call, step, targets, strict))
+        self._saved_at = time.monotonic()
         return state
 
-    def _newest_good(self, targets: Mapping[str, Any], strict: bool) -> tuple[Loaded | None, str]:
-        found = steps(self._folder)
-        for step in found:
-            try:
-                return self._load(step, targets, strict)
-            except DamagedFileError as error:
-                self._damaged.add(step)
-                warnings.warn(f"Passing over the checkpoint of step {step}: {error}", stacklevel=3)
-        if found:
-            raise DamagedFileError(
-                f"Every checkpoint in {self._folder} is damaged. Restore one, or move them away to start afresh."
-            )
-        return None, ""
-
-    def _follow(self, step: int, checksum: str, targets: Mapping[str, Any], strict: bool) -> Loaded:
-        """Load what rank 0 has loaded, or nothing at all."""
+    def _load(self, call: ranks.Call, step: int, targets: Mapping[str, Any], strict: bool) -> Loaded:
+        path = step_path(self._folder, step)
+        remedy = f"Every node must see the same {self._folder}: use a shared file system, or copy the checkpoint."
         try:
-            return self._load(step, targets, strict, checksum)[0]
-        except TorchrelayError as error:
-            raise TorchrelayError(
-                f"Rank 0 resumed from step {step}, but rank {rank_and_size()[0]} cannot: {error}\n"
-                f"Every node must see the same {self._folder}: use a shared file system, or copy the checkpoint."
-            ) from None
-
-    def _load(self, step: int, targets: Mapping[str, Any], strict: bool, checksum: str = "") -> tuple[Loaded, str]:
-        with open_checkpoint(step_path(self._folder, step)) as contents:
-            if checksum and contents.checksum != checksum:
-                raise TorchrelayError(f"{contents.path} holds another state than rank 0's file of that name.")
-            state = restore(contents, targets, strict=strict)
+            with call.together(), Files() as files:
+                if call.rank and not path.exists():
+                    raise MismatchError(f"{path} does not exist on rank {call.rank}. {remedy}")
+                contents = open_checkpoint(path, files)
+                if call.all_gather(contents.checksum)[0] != contents.checksum:
+                    raise MismatchError(f"{path} holds another state than rank 0's file of that name. {remedy}")
+                state = restore(contents, targets, call, strict=strict, resuming=True)
+        except DamagedFileError:
+            self._damaged.add(step)
+            raise
         state["step"] = step
-        return state, contents.checksum
+        return state
 
-    def _warn_of_later(self, step: int) -> None:
-        if later := [other for other in steps(self._folder) if other > step and other not in self._damaged]:
-            warnings.warn(
+    def _vote(self, step: int) -> bool:
+        """Whether any rank has had a signal, or finds that it is time."""
+        if self._listener:
+            self._listener.keep_listening()
+        if self._poll is None or self._poll.size == 1:  # A process group may have been made since.
+            self._poll = ranks.Call(f"ask whether to save in {str(self._given)!r}", "Call should_save on every rank")
+        is_late = (
+            isinstance(self._every, timedelta) and time.monotonic() - self._saved_at >= self._every.total_seconds()
+        )
+        votes = self._poll.all_gather([self._listener.received if self._listener else 0, is_late])
+        signal = max(received for received, _ in votes)
+        self._agreed = {step: signal} if self._poll.size > 1 else {}
+        return bool(signal) or any(late for _, late in votes)
+
+    def _signal_at(self, step: int) -> int:
+        """The signal that this save answers, or 0. It is the same on every rank."""
+        if self._listener is None:
+            return 0
+        if step not in self._agreed:
+            self._vote(step)
+        return self._agreed.pop(step, self._listener.received)
+
+    def _obsolete(self, step: int, items: Mapping[str, Any]) -> list[int]:
+        """What can go once `step` is saved. Later steps stay, and a damaged one never takes a good one's place."""
+        score = _score(self._best.item, items.get(self._best.item)) if self._best else math.nan
+        found = steps(self._folder)
+        if later := [other for other in found if other > step and other not in self._damaged]:
+            warn(
                 f"{self._folder} has a later checkpoint, of step {later[0]}, which resume will prefer to those being "
-                "saved now. Resume from it, or use another folder.",
-                stacklevel=3,
+                "saved now. Resume from it, or use another folder."
             )
-
-    def _rotate(self, step: int) -> None:
-        """Later steps are not ours to judge, and a damaged checkpoint must not take a good one's place."""
-        self._damaged.discard(step)
         if self._keep is None:
-            return
-        own = [other for other in steps(self._folder) if other <= step and is_own(step_path(self._folder, other))]
-        kept = [other for other in own if other not in self._damaged][: self._keep]
-        for other in set(own).difference(kept):
+            return []
+        earlier = [other for other in found if other < step and is_own(step_path(self._folder, other))]
+        sound = [other for other in earlier if other not in self._damaged]
+        kept = sound[: self._keep - 1]
+        if self._best:
+            kept += self._best.ranking(scores(self._folder, sound, self._best.item) | {step: score})[:1]
+        return [other for other in earlier if other not in kept]
+
+    def _delete(self, saved: int, obsolete: list[int]) -> None:
+        self._damaged.discard(saved)
+        for step in obsolete:
             try:
-                step_path(self._folder, other).unlink(missing_ok=True)
+                step_path(self._folder, step).unlink(missing_ok=True)
             except OSError as error:
-                warnings.warn(f"An old checkpoint cannot be deleted: {error}. Delete it yourself.", stacklevel=1)
+                warn(f"An old checkpoint cannot be deleted: {error}. Delete it yourself.")
 
 
 def _whole_number(name: str, value: Any, *, least: int) -> int:
@@ -171,3 +273,29 @@ def _whole_number(name: str, value: Any, *, least: int) -> int:
         if not isinstance(value, bool) and (number := operator.index(value)) >= least:
             return number
     raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
+def _interval(every: object) -> int | timedelta | None:
+    if every is None or (isinstance(every, timedelta) and every > timedelta(0)):
+        return every
+    with contextlib.suppress(UsageError):
+        return _whole_number("every", every, least=1)
+    raise UsageError(f"every must be a whole number of steps, 1 or more, or a positive timedelta, not {every!r}.")
+
+
+def _criterion(best: object) -> Criterion | None:
+    match best:
+        case None:
+            return None
+        case [str(item), "min" | "max" as mode]:
+            return Criterion(item, mode)
+    raise UsageError(f"best must name an item and 'min' or 'max', as in ('val_loss', 'min'), not {best!r}.")
+
+
+def _score(name: str, value: object) -> float:
+    """NaN for a save that does not compete."""
+    if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
+        value = value.item()
+    if value is None or (isinstance(value, numbers.Real) and not isinstance(value, bool)):
+        return math.nan if value is None else float(value)
+    raise UsageError(f"{name} decides which checkpoint is the best, so it must be one number, not {value!r:.80}.")

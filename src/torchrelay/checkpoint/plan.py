@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from torchrelay._errors import TorchrelayError
+from torchrelay.checkpoint.ranks import Call
 from torchrelay.checkpoint.transfer import Transfer
 from torchrelay.formats.core.tree import Contents
 
@@ -40,7 +41,7 @@ class Plan:
     trials: list[Change] = field(default_factory=list)  # changes that may add to the three above
     changes: list[Change] = field(default_factory=list)
 
-    def carry_out(self, *, strict: bool) -> None:
+    def carry_out(self, call: Call, *, strict: bool) -> None:
         """All or nothing: whatever can fail comes first and can be undone, and live tensors are overwritten last."""
         with contextlib.ExitStack() as undo:
             self._apply(self.trials, undo)
@@ -49,6 +50,7 @@ class Plan:
             self.transfer.read()
             self.contents.check_unchanged()
             self._apply(self.changes, undo)
+            call.all_gather()
             undo.pop_all()
         self.transfer.overwrite()
 

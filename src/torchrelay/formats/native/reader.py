@@ -1,15 +1,14 @@
 """Checks a checkpoint's header against its checksum, and rebuilds its items around lazy tensors."""
 
-import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
 import xxhash
 
-from torchrelay._errors import TorchrelayError
+from torchrelay._errors import FormatError
 from torchrelay.formats import safetensors
 from torchrelay.formats.core.collector import collector_paused
 from torchrelay.formats.core.dtypes import DTYPES
@@ -25,6 +24,7 @@ class Checkpoint(Contents):
     """The contents of one of our files. `tree` has each item's state under the item's name."""
 
     items: dict[str, Item] = field(default_factory=dict)
+    tensors: dict[str, StridedTensor] = field(default_factory=dict)
     checksum: str = ""  # of the manifest, which has those of the tensors, so that it stands for the whole state
 
 
@@ -33,14 +33,12 @@ def matches(metadata: Mapping[str, str]) -> bool:
     return any(key in metadata for key in (VERSION_KEY, MANIFEST_KEY, CHECKSUM_KEY))
 
 
-@contextlib.contextmanager
-def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
+def open_checkpoint(path: Path, files: Files) -> Checkpoint:
     """Open a file that should be ours, so that anything else counts as damage."""
-    with Files() as files:
-        file = files.open(path)
-        contents = read(file.name, safetensors.read(file))
-        contents.path, contents.files = path, [file]
-        yield contents
+    file = files.open(path)
+    contents = read(file.name, safetensors.read(file))
+    contents.path, contents.files = path, [file]
+    return contents
 
 
 @collector_paused()
@@ -50,7 +48,7 @@ def read(subject: str, container: Contents) -> Checkpoint:
     if version != str(VERSION):
         if not version.isdecimal() or version.startswith("0"):
             raise damaged(subject, "it has no valid format version")
-        raise TorchrelayError(
+        raise FormatError(
             f"{subject} is a checkpoint of format version {version[:20]}, which is newer than this torchrelay reads "
             f"(version {VERSION}). Upgrade torchrelay."
         )
@@ -70,6 +68,7 @@ def read(subject: str, container: Contents) -> Checkpoint:
         {name: item.state for name, item in items.items()},
         weight_sets=modules or None,
         items=items,
+        tensors=tensors,
         checksum=checksum,
     )
 
