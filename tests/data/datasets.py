@@ -1,0 +1,70 @@
+"""Data sets and samplers as people write them."""
+
+import random
+
+import numpy as np
+import torch
+
+
+class Augmented(torch.utils.data.Dataset):
+    """A sample is its index and a draw from each global generator."""
+
+    def __init__(self, length=22):
+        self.length, self.reads = length, []
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        self.reads.append(index)
+        return torch.tensor([index, torch.rand(()), np.random.randn(), random.gauss(0, 1)], dtype=torch.float64)
+
+
+class Buckets:
+    """Batches of several sizes, drawn lazily from all three generators."""
+
+    def __init__(self, length=22):
+        self.length = length
+
+    def __iter__(self):
+        keys = np.random.permutation(self.length).tolist()
+        while keys:
+            size = random.randint(1, 3) + int(torch.randint(2, ()))
+            yield keys[:size]
+            del keys[:size]
+
+
+class ShuffledInPlace:
+    def __init__(self):
+        self.keys = list(range(22))
+
+    def __iter__(self):
+        random.shuffle(self.keys)
+        return iter(self.keys)
+
+
+class CountsItsEpochs:
+    def __init__(self):
+        self.epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(np.random.default_rng(self.epoch).permutation(22))
+
+
+class HoldsAGenerator:
+    def __init__(self):
+        self.rng = np.random.default_rng()
+
+    def __iter__(self):
+        return (int(self.rng.integers(22)) for _ in range(22))
+
+
+class Endless:
+    def __iter__(self):
+        while True:
+            yield random.randrange(22)
+
+
+def noisy_collate(samples):
+    return torch.stack(samples) + torch.rand(()) + random.random() + np.random.rand()
