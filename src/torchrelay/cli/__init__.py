@@ -1,6 +1,8 @@
 """The `torchrelay` command: one module a subcommand, which parses and prints, and decides nothing."""
 
 import importlib
+import io
+import sys
 import warnings
 from typing import Any
 
@@ -11,7 +13,7 @@ from torchrelay._advice import advising_flags
 from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._text import printable
 
-_COMMANDS = ["release", "inspect", "diff", "convert", "release_model"]
+_COMMANDS = ["release", "average", "inspect", "diff", "convert", "release_model"]
 
 
 class _Commands(click.Group):
@@ -24,6 +26,8 @@ class _Commands(click.Group):
         return importlib.import_module(f"torchrelay.cli.{cmd_name}").command if cmd_name in _COMMANDS else None
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             with warnings.catch_warnings(), advising_flags():
                 warnings.showwarning = lambda message, *_: click.echo(f"Warning: {_one_line(message)}", err=True)
@@ -40,7 +44,7 @@ def _one_line(message: object) -> str:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(__version__, prog_name="torchrelay")
 def main() -> None:
-    """Release, inspect and compare checkpoints, with no GPU and without running their code.
+    """Release, average, inspect and compare checkpoints, with no GPU and without running their code.
 
     \b
     Examples:

@@ -4,13 +4,13 @@ import dataclasses
 import json
 import math
 import os
-import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 
 from torchrelay._text import printable
+from torchrelay.weights.options import CAST_TYPES
 
 # A missing file is a refusal and not wrong usage, so click does not check it.
 PATH = click.Path(path_type=Path, readable=False)
@@ -24,17 +24,58 @@ strip_prefix_option = click.option(
 )
 
 
-def show(report: Any, *, as_json: bool) -> None:
+def release_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Those of `release` and `average`."""
+    options = [
+        # The output is text, because a trailing slash asks for a folder.
+        click.option(
+            "-o", "--output", type=click.Path(readable=False), help="A .safetensors or .pt file, or a folder."
+        ),
+        select_option,
+        click.option("--best", is_flag=True, help="Of a Checkpoints folder, take the best and not the newest."),
+        click.option(
+            "--dtype", type=click.Choice(CAST_TYPES), help="Cast the floating tensors. An overflow is refused."
+        ),
+        _repeated("--keep-dtype", "GLOB", "Exempt these tensors from the cast."),
+        keep_names_option,
+        strip_prefix_option,
+        _repeated("--exclude", "GLOB", "Leave these tensors out."),
+        _repeated("--rename", "OLD=NEW", "Rename tensors. A * in NEW stands for what OLD's matched."),
+        click.option(
+            "--merge-into", type=PATH, metavar="BASE", help="Fold a LoRA adapter into this folder or cached model."
+        ),
+        _repeated("--metadata", "KEY=VALUE", "Record this in the output's metadata."),
+        _repeated("--keep", "ITEM", "Record this saved plain data in the metadata, as JSON."),
+        click.option(
+            "--keep-metadata", is_flag=True, help="Keep all the source's metadata, not only what loaders need."
+        ),
+        click.option("--untie", is_flag=True, help="Store a tied tensor under each of its names."),
+        click.option("--keep-gradients", is_flag=True, help="In a .t7, keep zeroed gradients, so Torch7 can train it."),
+        click.option(
+            "--config-from",
+            type=PATH,
+            metavar="DIR",
+            help="Take the config and tokenizer from this folder or cached model.",
+        ),
+        click.option("--max-shard-size", metavar="SIZE", help="Split an output folder's weights, at 5GB for example."),
+        force_option,
+        json_option,
+    ]
+    for decorate in reversed(options):
+        command = decorate(command)
+    return command
+
+
+def _repeated(flag: str, metavar: str, text: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(flag, metavar=metavar, multiple=True, help=f"{text} May be repeated.")
+
+
+def show(report: object, *, as_json: bool) -> None:
     """Print a report, which is a dataclass, on standard output."""
-    if as_json:
-        click.echo(json.dumps(_plain(report), indent=2))
-        return
-    text = "\n".join(printable(line) for line in str(report).split("\n"))
-    encoding = sys.stdout.encoding or "utf-8"
-    click.echo(text.encode(encoding, "backslashreplace").decode(encoding))
+    click.echo(json.dumps(_plain(report), indent=2) if as_json else "\n".join(map(printable, str(report).split("\n"))))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if dataclasses.is_dataclass(value):
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, dict):

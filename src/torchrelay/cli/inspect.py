@@ -11,6 +11,7 @@ from torchrelay.weights import inspect
 @click.command("inspect")
 @click.argument("source", type=common.PATH)
 @click.option("--check", is_flag=True, help="Read every tensor. Exit with status 1 on damage or NaN.")
+@click.option("--tensors", is_flag=True, help="List every tensor's name, type and shape.")
 @click.option("--depth", type=int, default=2, show_default=True, help="Levels of parts to list.")
 @common.json_option
 def command(as_json: bool, **options: Any) -> None:
@@ -20,6 +21,7 @@ def command(as_json: bool, **options: Any) -> None:
     Examples:
       torchrelay inspect last.ckpt
       torchrelay inspect run --check
+      torchrelay inspect model.safetensors --tensors
       torchrelay inspect model.t7 --json
     """
     report = inspect(**options, progress=True)

@@ -1,9 +1,8 @@
 """Names the files that we do not read, and says what to do about each."""
 
 import re
-from collections.abc import Sequence
 
-from torchrelay._errors import DamagedFileError, TorchrelayError
+from torchrelay._errors import DamagedFileError, FormatError
 from torchrelay._text import size_text
 from torchrelay.formats.core.storage import truncated
 
@@ -32,7 +31,7 @@ _KINDS = [
 _STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19")
 
 
-def refusal(name: str, head: bytes) -> TorchrelayError:
+def refusal(name: str, head: bytes) -> FormatError:
     """The error for a file that starts with `head`, and that no reader takes."""
     if not head:
         return DamagedFileError(
@@ -41,31 +40,17 @@ def refusal(name: str, head: bytes) -> TorchrelayError:
     if re.match(rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)", head):
         stated = re.search(rb"size (\d{1,18})", head)
         weights = f"the {size_text(int(stated[1]))} of weights" if stated else "the weights"
-        return TorchrelayError(f"{name} is a Git LFS pointer, not {weights}. Run git lfs pull in its repository.")
+        return FormatError(f"{name} is a Git LFS pointer, not {weights}. Run git lfs pull in its repository.")
     if any(start.startswith(head) for start in _STARTS) or (len(head) < 9 and b"\0" in head):
         return truncated(name, f"it has only {len(head)} bytes")
     for pattern, kind, remedy in _KINDS:
         if re.match(pattern, head):
-            return TorchrelayError(f"{name} is {kind}, not a checkpoint that torchrelay reads. {remedy}.")
-    return TorchrelayError(
+            return refused(name, kind, remedy)
+    return FormatError(
         f"{name} is not a checkpoint that torchrelay reads: it starts with {head[:24]!r}. "
         "Name a PyTorch, safetensors or Torch7 file, or a checkpoint folder."
     )
 
 
-def refuse_archive(name: str, members: Sequence[str], folder: str | None) -> None:
-    """Refuse a zip archive that is not `torch.save`'s. `folder` is where it has `data.pkl`, if anywhere."""
-    leaves = {member.rpartition("/")[2] for member in members}
-    if folder is not None and f"{folder}constants.pkl" in members:
-        kind, remedy = "a TorchScript archive", "Save torch.jit.load(path).state_dict() with torch.save"
-    elif "archive_format" in leaves or "serialized_exported_program.json" in leaves:
-        kind, remedy = "a torch.export program", "Save torch.export.load(path).state_dict with torch.save"
-    elif "extern_modules" in leaves:
-        kind, remedy = "a torch.package archive", "Load it with PackageImporter, and save its state_dict"
-    elif folder is not None:
-        return
-    elif all(member.endswith(".npy") for member in members):
-        kind, remedy = "a NumPy archive", "Load it with numpy.load"
-    else:
-        kind, remedy = "a zip archive of other files", _UNPACK
-    raise TorchrelayError(f"{name} is {kind}, not a checkpoint that torchrelay reads. {remedy}.")
+def refused(name: str, kind: str, remedy: str) -> FormatError:
+    return FormatError(f"{name} is {kind}, not a checkpoint that torchrelay reads. {remedy}.")

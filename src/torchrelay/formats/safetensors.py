@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
-from torchrelay._errors import TorchrelayError
+from torchrelay._errors import FormatError
 from torchrelay.formats.core import limits, storage
-from torchrelay.formats.core.collector import collector_paused
 from torchrelay.formats.core.dtypes import DTYPES, DType
+from torchrelay.formats.core.jsonfile import parse_json
 from torchrelay.formats.core.storage import Bytes, Storage, damaged
 from torchrelay.formats.core.tensor import Shape, StridedTensor, checked_shape
 from torchrelay.formats.core.tree import Contents, Unread
@@ -43,7 +43,6 @@ def matches(head: bytes) -> bool:
     return head[8:9] == b"{" and (b"\0" in head[:8] or head[7] >= 0x7F)
 
 
-@collector_paused()
 def read(file: Bytes) -> Contents:
     """The tensors by name, including the tied names that `safetensors.torch.save_model` leaves in the metadata."""
     length = int.from_bytes(storage.read(file, 0, 8), "little")
@@ -71,31 +70,10 @@ def is_alias(key: str, value: str, stored: Mapping[str, object]) -> bool:
     return value in stored and key not in stored and key != "format" and not key.startswith("torchrelay")
 
 
-def parse_json(subject: str, data: bytes | bytearray) -> dict[str, Any]:
-    """A JSON object, in any Unicode encoding, with or without a byte-order mark."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        table: dict[str, Any] = {}
-        for key, value in pairs:
-            if table.setdefault(key, value) is not value and table[key] != value:
-                raise damaged(subject, f"it gives {key!r} two different values")
-        return table
-
-    try:
-        value = json.loads(data, object_pairs_hook=unique)
-    except RecursionError:
-        raise damaged(subject, "its JSON is nested past the limit") from None
-    except ValueError as error:
-        raise damaged(subject, f"its JSON is not valid ({error})") from None
-    if not isinstance(value, dict):
-        raise damaged(subject, "its JSON is not an object")
-    return value
-
-
 def _tensor(file: Bytes, base: int, name: str, entry: Any) -> StridedTensor | Unread:
     match entry:
         case {"dtype": str(code), "shape": list(sizes), "data_offsets": [int(start), int(stop)]}:
-            data = Storage(file, base + start, stop - start, label=f"tensor {name!r}")
+            data = Storage(file, base + start, stop - start, label=f"tensor {name!r:.200}")
         case _:
             raise damaged(file.name, f"the header's entry for {name!r} lacks a type, a shape or a position")
     shape, dtype = checked_shape(file.name, sizes), _BY_CODE.get(code)
@@ -116,7 +94,7 @@ def layout(tensors: Mapping[str, Described], metadata: Mapping[str, str]) -> Lay
         dtype, shape = tensor.dtype, list(tensor.shape)
         if dtype.code is None or name == _METADATA:
             what = f"the type {dtype}" if dtype.code is None else "that name"
-            raise TorchrelayError(f"{name!r} cannot be stored: safetensors does not allow {what}. Write a .pt file.")
+            raise FormatError(f"{name!r} cannot be stored: safetensors does not allow {what}. Write a .pt file.")
         starts[name], end = end, end + math.prod(shape) * dtype.size
         if dtype is _FLOAT4 and shape:
             shape[-1] *= 2
@@ -125,10 +103,10 @@ def layout(tensors: Mapping[str, Described], metadata: Mapping[str, str]) -> Lay
         text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     except UnicodeEncodeError as error:
         near = error.object[max(0, error.start - 20) : error.end + 20]
-        raise TorchrelayError(f"A name is not valid Unicode, as safetensors needs: {near!r}. Rename it.") from None
+        raise FormatError(f"A name is not valid Unicode, as safetensors needs: {near!r}. Rename it.") from None
     text += b" " * (-len(text) % 8)
     if len(text) > limits.HEADER_BYTES:
-        raise TorchrelayError(
+        raise FormatError(
             f"The header would take {len(text):,} bytes, and safetensors allows {limits.HEADER_BYTES:,}. "
             "Spread the tensors over several files."
         )

@@ -1,54 +1,60 @@
 """Opens any source: a file, an index of shards, or a folder."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchrelay._errors import DamagedFileError, warn
-from torchrelay._paths import StrPath as StrPath
-from torchrelay._paths import as_path as as_path
-from torchrelay.formats import folders
+from torchrelay._advice import option
+from torchrelay._errors import UsageError
+from torchrelay._paths import StrPath, as_path
 from torchrelay.formats.core.storage import Files, unreadable
-from torchrelay.formats.core.tensor import LazyTensor
-from torchrelay.formats.core.tree import Contents, descendants
-from torchrelay.formats.native.folder import step_path, steps
+from torchrelay.formats.core.tree import Contents
+from torchrelay.formats.folders import components, locate
+from torchrelay.formats.native.folder import open_good, steps
 
 
 @contextlib.contextmanager
-def open_source(source: StrPath, *, describe_only: bool = False) -> Iterator[Contents]:
+def open_source(
+    source: StrPath, *, describe_only: bool = False, best: bool = False, whole: bool = False
+) -> Iterator[Contents]:
     """Read the description of a file or a folder. Its tensors can be read until the block ends.
 
-    Of a `Checkpoints` folder, this opens the newest file whose weights are whole; with `describe_only`, it does not
-    read them to find out.
+    Of a `Checkpoints` folder, this opens the newest undamaged file, or the `best`; with `describe_only`, it does not
+    read the tensors to find out. With `whole`, a folder that lists components gives the weights of them all.
     """
     path = as_path(source)
     with Files() as files:
         try:
-            if not path.is_dir():
-                contents = folders.read_member(path, files)
-            elif saved := [step_path(path, step) for step in steps(path)]:
-                contents = _newest_good(saved, files, describe_only)
+            if path.is_dir() and steps(path):
+                contents: Contents = open_good(path, files, best=best, verify=not describe_only)
+            elif best and path.exists():
+                raise UsageError(
+                    f"{option('best', True)} needs the folder of a Checkpoints, and {path} is none. Leave it out."
+                )
+            elif path.is_dir():
+                contents = (components.read(path, files) if whole else None) or locate.read_folder(path, files)
+                unread = _unread(path, files)
+                contents.path, contents.size = path, sum(unread.values())
+                contents.unread_files |= unread
             else:
-                contents = folders.read_folder(path, files)
+                contents = locate.read_member(path, files)
         except OSError as error:
             raise unreadable(error.filename or path, error) from None
         contents.files = list(files.opened.values())
+        contents.size += sum(file.size for file in contents.files)
         yield contents
 
 
-def _newest_good(paths: list[Path], files: Files, describe_only: bool) -> Contents:
-    errors: list[DamagedFileError] = []
-    for path in paths:
-        try:
-            contents = folders.read_member(path, files)
-            for node in () if describe_only else descendants(contents.weight_sets):
-                if isinstance(node, LazyTensor):
-                    node.verify()
-        except DamagedFileError as error:
-            errors.append(error)
-            files.close(path)
-            continue
-        for passed in errors:
-            warn(f"Using the older checkpoint {path.name}. {passed}")
-        return contents
-    raise errors[0]
+def _unread(folder: Path, files: Files) -> dict[str, int]:
+    """The sizes of a folder's other files. An inner folder from which nothing was read is one entry."""
+    used = {parent for path in files.opened for parent in (path, *path.parents)}
+    sizes, pending = {}, sorted(folder.iterdir())
+    for path in pending:
+        name = path.relative_to(folder).as_posix()
+        if path not in used:
+            inside = [Path(top, each) for top, _, names in os.walk(path) for each in names] or [path]
+            sizes[f"{name}/" if path.is_dir() else name] = sum(each.stat().st_size for each in inside if each.is_file())
+        elif path.is_dir():
+            pending += sorted(path.iterdir())
+    return sizes

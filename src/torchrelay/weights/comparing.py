@@ -4,20 +4,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
+from torchrelay._advice import option
 from torchrelay._errors import TorchrelayError, UsageError
-from torchrelay._text import counted, listed, printable
+from torchrelay._paths import StrPath
+from torchrelay._text import counted, listed, printable, shortened
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.core.tree import Contents
-from torchrelay.formats.source import StrPath, open_source
-from torchrelay.weights.report.progress import Advance, progress_bar
+from torchrelay.formats.source import open_source
+from torchrelay.weights.edits.computed import Values, in_step
+from torchrelay.weights.progress import Advance, progress_bar
 from torchrelay.weights.select.choose import NoMatchError, check_prefix, choose_weights, without_prefix
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-_STEP = 1 << 16  # elements compared at once; each takes several float64 temporaries
 _SHOWN = 20
 _Pair = tuple[dict[str, LazyTensor], dict[str, LazyTensor]]
 
@@ -37,27 +35,46 @@ class Difference:
 
 @dataclass(frozen=True)
 class DiffReport:
-    """The differences between two sets of weights."""
+    """The differences between two sets of weights. It prints the worst of them.
+
+    Attributes:
+        a: The first source.
+        b: The second source.
+        ok: Whether they have the same names, and no differences.
+        compared: The number of names that both have.
+        only_in_a: The names that `b` lacks.
+        only_in_b: The names that `a` lacks.
+        differences: The tensors that differ, the worst first. Each has its `name`, the type and shape in `a` and `b`,
+            how many are `differing` of its `elements`, and their `max_absolute` and `max_relative` difference.
+
+    Example:
+        import torch
+
+        torch.save({"weight": torch.zeros(2, 2)}, "a.pt")
+        torch.save({"weight": torch.eye(2)}, "b.pt")
+        assert tr.diff("a.pt", "b.pt").differences[0].differing == 2
+    """
 
     a: Path
     b: Path
-    ok: bool  # the same names, and no differences
-    compared: int  # names that both have
+    ok: bool
+    compared: int
     only_in_a: list[str]
     only_in_b: list[str]
-    differences: list[Difference]  # the worst first
+    differences: list[Difference]
 
     def __str__(self) -> str:
         if self.ok:
             return printable(f"{self.a} and {self.b} match ({counted(self.compared, 'tensor')}).")
         counts = f"{len(self.differences):,} of {counted(self.compared, 'shared tensor')}"
         lines = [f"{self.a} and {self.b} differ in {counts if self.differences else 'their names'}."]
-        for path, names in ((self.a, self.only_in_a), (self.b, self.only_in_b)):
-            lines += [f"  only in {path}: {listed(names)}"] * bool(names)
+        sides = ((self.a, self.only_in_a), (self.b, self.only_in_b))
+        lines += [f"  only in {path}: {listed(names)}" for path, names in sides if names]
         shown = self.differences[:_SHOWN]
         width = min(max((len(each.name) for each in shown), default=0), 60)
-        lines += [f"  {each.name:{width}}  {_described(each)}" for each in shown]
-        lines += [f"  and {len(self.differences) - _SHOWN:,} more"] * (len(self.differences) > _SHOWN)
+        lines += [f"  {shortened(each.name):{width}}  {_described(each)}" for each in shown]
+        if len(self.differences) > _SHOWN:
+            lines.append(f"  and {len(self.differences) - _SHOWN:,} more")
         return "\n".join(map(printable, lines))
 
 
@@ -78,8 +95,10 @@ def diff(
     Elements match if `|a - b| <= atol + rtol * |b|`, and NaN matches NaN. With no tolerance, types must be equal too.
 
     Args:
-        a, b: Checkpoint files or folders.
-        rtol, atol: The relative and the absolute tolerance.
+        a: A checkpoint file or folder.
+        b: Another.
+        rtol: The tolerance, relative to the element of `b`.
+        atol: The absolute tolerance.
         select: The dotted key of the weights, in both sources or in one, whichever pairs the most names.
         select_b: The key in `b`, where it is another than in `a`.
         keep_names: Leave wrappers such as `module.` in the names.
@@ -87,12 +106,16 @@ def diff(
         progress: Show a progress bar, if standard error is a terminal.
 
     Example:
-        report = tr.diff("last.ckpt", "model.safetensors", rtol=0.01)
+        import torch
+
+        torch.save(torch.nn.Linear(4, 2).state_dict(), "last.pt")
+        tr.release("last.pt", "model.safetensors", dtype="bfloat16", force=True)
+        report = tr.diff("last.pt", "model.safetensors", rtol=0.01)
         assert report.ok, report
     """
     if not all(isinstance(value, int | float) and 0 <= value < math.inf for value in (rtol, atol)):
-        raise UsageError(f"rtol={rtol!r} and atol={atol!r} are not both tolerances. Give finite numbers, 0 or more.")
-    with open_source(a) as first, open_source(b) as second:
+        raise UsageError(f"{option('rtol', rtol)} and {option('atol', atol)} must both be finite numbers, 0 or more.")
+    with open_source(a, whole=True) as first, open_source(b, whole=True) as second:
         pairs = _readings(first, second, select, select_b, keep_names)
         if strip_prefix:
             check_prefix(first.path, strip_prefix, (name for pair in pairs for side in pair for name in side))
@@ -105,12 +128,18 @@ def diff(
         first.check_unchanged()
         second.check_unchanged()
         differences = sorted(filter(None, found), key=lambda each: -each.max_absolute)
-        only_in_a, only_in_b = (
-            [name for name in left if name not in right],
-            [name for name in right if name not in left],
-        )
+        only_in_a = [name for name in left if name not in right]
+        only_in_b = [name for name in right if name not in left]
         ok = not (differences or only_in_a or only_in_b)
-        return DiffReport(first.path, second.path, ok, len(shared), only_in_a, only_in_b, differences)
+        return DiffReport(
+            first.path,
+            second.path,
+            ok=ok,
+            compared=len(shared),
+            only_in_a=only_in_a,
+            only_in_b=only_in_b,
+            differences=differences,
+        )
 
 
 def _readings(a: Contents, b: Contents, select: str | None, select_b: str | None, keep_names: bool) -> list[_Pair]:
@@ -149,7 +178,7 @@ def _compare(name: str, a: LazyTensor, b: LazyTensor, rtol: float, atol: float, 
     if a.shape != b.shape or (is_packed and a.dtype is not b.dtype):
         return Difference(name, repr(a), repr(b), a.numel, a.numel, math.inf, math.inf)
     differing, absolute, relative = 0, 0.0, 0.0
-    for x, y in _in_step(a, b):
+    for _, (x, y) in in_step([a, b], (a.numel,)):
         advance(x.nbytes)
         if a.dtype is b.dtype and x.tobytes() == y.tobytes():
             continue
@@ -165,7 +194,7 @@ def _compare(name: str, a: LazyTensor, b: LazyTensor, rtol: float, atol: float, 
     return None
 
 
-def _gaps(x: "NDArray[Any]", y: "NDArray[Any]") -> tuple["NDArray[Any]", "NDArray[Any]"]:
+def _gaps(x: Values, y: Values) -> tuple[Values, Values]:
     """|x - y|, and |y| where it is finite. Two NaNs have no gap, and one NaN has an infinite one."""
     import numpy as np
 
@@ -178,22 +207,6 @@ def _gaps(x: "NDArray[Any]", y: "NDArray[Any]") -> tuple["NDArray[Any]", "NDArra
         gaps[np.isnan(gaps)] = np.inf
         gaps[(wide_x == wide_y) | (np.isnan(wide_x) & np.isnan(wide_y))] = 0
     return gaps, np.nan_to_num(np.abs(wide_y), posinf=0)
-
-
-def _in_step(a: LazyTensor, b: LazyTensor) -> Iterator[tuple["NDArray[Any]", "NDArray[Any]"]]:
-    """Equally long runs of both tensors' elements, however each cuts its chunks."""
-    import numpy as np
-
-    others = (np.frombuffer(chunk, b.dtype.numpy) for chunk in b.chunks())
-    y = np.empty(0)
-    for chunk in a.chunks():
-        x = np.frombuffer(chunk, a.dtype.numpy)
-        while len(x):
-            y = y if len(y) else next(others)
-            count = min(len(x), len(y), _STEP)
-            yield x[:count], y[:count]
-            x, y = x[count:], y[count:]
-    next(others, None)  # a checksum is judged after the last chunk
 
 
 def _described(each: Difference) -> str:

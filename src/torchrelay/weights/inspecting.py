@@ -2,26 +2,29 @@
 
 import contextlib
 import struct
-from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torchrelay._advice import option
 from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._names import removed_segments
-from torchrelay._text import counted, printable, size_text
+from torchrelay._paths import StrPath
+from torchrelay._text import counted, listed, printable, shortened, size_text
 from torchrelay.formats.core import limits
 from torchrelay.formats.core.storage import Storage
 from torchrelay.formats.core.tensor import LazyTensor, StridedTensor
-from torchrelay.formats.core.tree import Contents, Unread, children, dotted, is_container, key_text
-from torchrelay.formats.source import StrPath, open_source
+from torchrelay.formats.core.tree import Contents, Unread, children, dotted, is_container, key_text, named_leaves
+from torchrelay.formats.source import open_source
 from torchrelay.weights.networks import lua_nn
+from torchrelay.weights.progress import progress_bar
 from torchrelay.weights.report.checking import Check, check_tensors
-from torchrelay.weights.report.parts import Ledger, Part, other_files, source_size, stored_size
-from torchrelay.weights.report.progress import progress_bar
+from torchrelay.weights.report.parts import Ledger, Part, stored_size
 from torchrelay.weights.select.candidates import Candidate, is_module, is_optimizer
-from torchrelay.weights.select.choose import TOP_LEVEL, candidates, tied_names, unwrapped
+from torchrelay.weights.select.choose import candidates, moving_averages, unwrapped
+from torchrelay.weights.select.weights import TOP_LEVEL, tied_names
 
 Scalar = bool | int | float | str
 _SHOWN = 12  # of any list, when printed
@@ -31,26 +34,63 @@ _STRUCT_CODES = {"float64": "<d", "float32": "<f", "float16": "<e", "int64": "<q
 
 
 @dataclass(frozen=True)
+class TensorInfo:
+    name: str  # dotted, from the top of the source
+    dtype: str
+    shape: list[int]
+
+
+@dataclass(frozen=True)
 class InspectReport:
-    """A description of a checkpoint. Sizes are in bytes, and keys are dotted from the top of the source."""
+    """A description of a checkpoint. It prints as a table. Sizes are in bytes, and keys are dotted from the top.
+
+    Attributes:
+        source: What was read.
+        format: Its format, in words.
+        size: Its size on disk.
+        parts: Its parts, the largest first. Each has a `name`, a `size`, a count of `tensors`, and `parts` of its own.
+        candidates: The number of tensors in each set of weights, by the key that selects it.
+        wrappers: The segments that a release would remove from names.
+        tied: Each group of names for one tensor.
+        devices: The number of tensors that were saved from each device.
+        dtypes: The number of tensors of each type.
+        scalars: Numbers and short texts near the top, such as the epoch.
+        classes: Every class and function that the file names.
+        metadata: The metadata of a safetensors file.
+        unread: The kind of each tensor that cannot be read.
+        layers: The lines that list a Torch7 network's layers.
+        notes: Sentences on what else a user should know.
+        check: With `check=True`, the number of `tensors` read and of those `verified` by a checksum, and by name,
+            those that are `damaged` or hold `nan` or `infinite` values.
+        ok: False if the check found damage, NaN or no values. Infinity is allowed, because masks hold it.
+        tensors: With `tensors=True`, the `name`, `dtype` and `shape` of each.
+
+    Example:
+        import torch
+
+        torch.save({"model": torch.nn.Linear(4, 2).state_dict(), "epoch": 3}, "last.pt")
+        report = tr.inspect("last.pt")
+        assert (report.candidates, report.scalars) == ({"model": 2}, {"epoch": 3})
+    """
 
     source: Path
     format: str
     size: int
-    parts: tuple[Part, ...]  # the largest first
-    candidates: dict[str, int]  # the number of tensors in each set of weights, by the key that selects it
-    wrappers: list[str]  # the segments that a release would remove from names
+    parts: tuple[Part, ...]
+    candidates: dict[str, int]
+    wrappers: list[str]
     tied: list[list[str]]
-    devices: dict[str, int]  # the number of tensors that were saved from each
+    devices: dict[str, int]
     dtypes: dict[str, int]
     scalars: dict[str, Scalar]
     classes: list[str]
     metadata: dict[str, str]
-    unread: dict[str, str]  # the kind of each tensor that cannot be read
-    layers: list[str]  # of a Torch7 network
+    unread: dict[str, str]
+    layers: list[str]
     notes: list[str]
     check: Check | None
-    ok: bool  # false if the check found damage or NaN; infinity is reported and allowed, because masks hold it
+    ok: bool
+    tensors: list[TensorInfo] = field(default_factory=list)
 
     def __str__(self) -> str:
         total = max(sum(part.size for part in self.parts), 1)
@@ -70,69 +110,88 @@ class InspectReport:
             "check": self.check.lines() if self.check else [],
         }
         lines = [f"{self.source}: {self.format}, {size_text(self.size)}", ""]
-        lines += [f"{name:{width}}  {figures}".rstrip() for name, figures in table] + [""] * bool(table)
-        lines += [f"  {label:9} {text}" for label, texts in facts.items() for text in texts if text]
-        lines += ["", *(f"  {line}" for line in self.layers)] if self.layers else []
+        lines += [f"{name:{width}}  {figures}".rstrip() for name, figures in table] + ([""] if table else [])
+        lines += [f"  {label:9} {shortened(text, 4000)}" for label, texts in facts.items() for text in texts if text]
+        width = min(max((len(each.name) for each in self.tensors), default=0), 80)
+        tensors = [f"{shortened(each.name):{width}}  {each.dtype:9} {each.shape}" for each in self.tensors]
+        for section in filter(None, (self.layers, tensors)):
+            lines += ["", *(f"  {shortened(line, 1000)}" for line in section)]
         return "\n".join(map(printable, lines))
 
 
-def inspect(source: StrPath, *, check: bool = False, depth: int = 2, progress: bool = False) -> InspectReport:
+def inspect(
+    source: StrPath, *, check: bool = False, tensors: bool = False, depth: int = 2, progress: bool = False
+) -> InspectReport:
     """Describe a checkpoint: its format, the size of each part, its sets of weights, and the classes that it names.
 
     Args:
         source: A checkpoint file or folder, of any supported format.
         check: Also read every tensor, and report checksums, NaN and infinity. `.ok` gives the verdict.
+        tensors: Also list every tensor's name, type and shape.
         depth: How many levels of parts to list.
         progress: Show a progress bar during the check, if standard error is a terminal.
 
     Example:
-        report = tr.inspect("last.ckpt", check=True)
-        print(report.candidates, report.ok)
+        import torch
+
+        torch.save(torch.nn.Linear(4, 2).state_dict(), "last.pt")
+        print(tr.inspect("last.pt", check=True, tensors=True))
     """
     if not isinstance(depth, int) or not 1 <= depth <= _DEPTH:
         raise UsageError(f"A depth of {depth!r} is out of range. Give a whole number from 1 to {_DEPTH}.")
-    with open_source(source, describe_only=True) as contents:
+    with open_source(source, describe_only=True, whole=True) as contents:
         notes, layers = list(contents.notes), []
         found: list[Candidate] = []
+        averages: list[Candidate] = []
         wrappers: dict[str, None] = {}
         # What would stop a release is worth knowing, and is no reason to describe nothing.
         with _noting(notes):
             found = candidates(contents)
+            averages = moving_averages(contents, found)
             for candidate in found:
                 renamed = [pair for pair in unwrapped(candidate, notes).items() if pair[0] != pair[1]]
                 wrappers.update(dict.fromkeys(segment for pair in renamed for segment in removed_segments(*pair)))
         if contents.is_torch7:
             with _noting(notes):
                 layers = lua_nn().layers(contents)
-        if len(found) != 1 and not contents.is_torch7:
-            notes.append("To release it, choose with --select." if found else "It holds no weights to release.")
-        leaves = _leaves(contents.tree, found)
-        tensors = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, LazyTensor)}
+        if not contents.is_torch7 and len(found + averages) != 1:
+            notes.append(
+                f"To release it, choose with {option('select')}." if found else "It holds no weights to release."
+            )
+        named = [(_joined(each.key, name), leaf) for each in found for name, leaf in each.state.items()]
+        leaves = _leaves(named, contents.tree)
+        readable = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, LazyTensor)}
+        weights = [leaf for _, leaf in named if isinstance(leaf, LazyTensor)]
+        if is_hollow := bool(weights) and not any(tensor.numel for tensor in weights):
+            notes.append("Every tensor of the weights is empty.")
         outcome = None
         if check:
-            contents.check_expansion(tensors.values())
-            total = sum(tensor.nbytes for tensor in tensors.values())
-            with progress_bar("Checking", total, wanted=progress) as advance:
-                outcome = check_tensors(tensors, advance)
-        devices = Counter(name for t in tensors.values() for name in {each.device: None for each in t.storages})
+            contents.check_expansion(readable.values())
+            with progress_bar("Checking", sum(t.nbytes for t in readable.values()), wanted=progress) as advance:
+                outcome = check_tensors(readable, advance)
+        devices = Counter(name for t in readable.values() for name in {each.device: None for each in t.storages})
+        listing = {**dict(named), **leaves} if tensors else {}
         return InspectReport(
-            contents.path,
-            contents.format,
-            source_size(contents),
-            _parts(contents, tensors.values(), depth),
-            {candidate.key or TOP_LEVEL: len(candidate.state) for candidate in found},
-            list(wrappers),
-            [[dotted(each.key, name) for name in names] for each in found for names in tied_names(each.state)],
-            dict(devices.most_common()),
-            dict(Counter(tensor.dtype.name for tensor in tensors.values()).most_common()),
-            _scalars(contents.tree, found),
-            contents.classes,
-            contents.metadata,
-            {key: leaf.kind for key, leaf in leaves.items() if isinstance(leaf, Unread)},
-            layers,
-            list(dict.fromkeys(notes)),
-            outcome,
-            outcome is None or not (outcome.damaged or outcome.nan),
+            source=contents.path,
+            format=contents.format,
+            size=contents.size,
+            parts=_parts(contents, readable.values(), depth),
+            candidates={candidate.key or TOP_LEVEL: len(candidate.state) for candidate in found + averages},
+            wrappers=list(wrappers),
+            tied=[[dotted(each.key, name) for name in names] for each in found for names in tied_names(each.state)],
+            devices=dict(devices.most_common()),
+            dtypes=dict(Counter(tensor.dtype.name for tensor in readable.values()).most_common()),
+            scalars=_scalars(contents.tree, found),
+            classes=contents.classes,
+            metadata=contents.metadata,
+            unread={key: leaf.kind for key, leaf in leaves.items() if isinstance(leaf, Unread)},
+            layers=layers,
+            notes=list(dict.fromkeys(notes)),
+            check=outcome,
+            ok=outcome is None or not (outcome.damaged or outcome.nan or is_hollow),
+            tensors=[
+                TensorInfo(key, t.dtype.name, list(t.shape)) for key, t in listing.items() if isinstance(t, LazyTensor)
+            ],
         )
 
 
@@ -148,28 +207,18 @@ def _joined(key: str, name: Any) -> str:
     return dotted(key, key_text(name))[: limits.KEY_LENGTH]
 
 
-def _leaves(root: Any, found: list[Candidate]) -> dict[str, LazyTensor | Unread]:
+def _leaves(weights: list[tuple[str, LazyTensor | Unread]], root: object) -> dict[str, LazyTensor | Unread]:
     """Every distinct tensor, under its name as a weight if it is one, and else under its shortest key."""
     leaves: dict[str, LazyTensor | Unread] = {}
-    seen: set[Hashable] = set()
-    pending = deque((_joined(each.key, name), leaf) for each in found for name, leaf in each.state.items())
-    pending.append(("", root))
-    while pending:
-        key, node = pending.popleft()
-        if isinstance(node, LazyTensor | Unread):
-            if (identity := getattr(node, "identity", node)) not in seen:
-                seen.add(identity)
-                leaves[f"{key} ({len(leaves)})" if key in leaves else key or TOP_LEVEL] = node
-        elif is_container(node) and id(node) not in seen:
-            seen.add(id(node))
-            pending.extend((_joined(key, name), child) for name, child in children(node))
+    for key, leaf in named_leaves([*weights, ("", root)]):
+        leaves[f"{key} ({len(leaves)})" if key in leaves else key or TOP_LEVEL] = leaf
     return leaves
 
 
 def _parts(contents: Contents, tensors: Iterable[LazyTensor], depth: int) -> tuple[Part, ...]:
     ledger = Ledger()
     entries = ledger.entries(contents.tree) if is_container(contents.tree) else [("value", contents.tree)]
-    parts = [*ledger.divide(entries, depth), *other_files(contents)]
+    parts = [*ledger.divide(entries, depth), *(Part(name, size) for name, size in contents.unread_files.items())]
     # A view keeps its whole storage in the file.
     unused: dict[Storage, int] = {}
     for tensor in tensors:
@@ -217,16 +266,15 @@ def _table(parts: tuple[Part, ...], total: int, indent: str) -> Iterator[tuple[s
         shown[_SHOWN - 1 :] = [Part(f"({len(rest):,} more)", sum(p.size for p in rest), sum(p.tensors for p in rest))]
     for part in shown:
         count = counted(part.tensors, "tensor") if part.tensors else ""
-        yield indent + printable(part.name[:200]), f"{size_text(part.size):>9}  {part.size / total:6.1%}  {count}"
+        yield indent + printable(shortened(part.name)), f"{size_text(part.size):>9}  {part.size / total:6.1%}  {count}"
         yield from _table(part.parts, total, indent + "  ")
 
 
 def _some(texts: Iterable[str], limit: int = _SHOWN) -> str:
-    texts = list(texts)
-    return ", ".join(text[:300] for text in texts[:limit]) + f" and {len(texts) - limit:,} more" * (len(texts) > limit)
+    return listed(texts, limit, show=shortened)
 
 
 def _brief(value: Scalar) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
-    return repr(value[:57] + "..." if isinstance(value, str) and len(value) > 60 else value)
+    return repr(shortened(value, 60) if isinstance(value, str) else value)

@@ -45,9 +45,19 @@ class Networks(Protocol):
         """The lines with which `inspect` lists the layers."""
 
     def write_release(
-        self, contents: Contents, output: Path, *, force: bool, advance: Callable[[int], object]
+        self,
+        contents: Contents,
+        output: Path,
+        *,
+        force: bool,
+        advance: Callable[[int], object],
+        dtype: str,
+        keep_gradients: bool,
     ) -> Written:
-        """Write the whole file for a CPU, from the Lua values as they now stand."""
+        """Write the whole file for a CPU, with floating tensors of "float32" or "float64"."""
+
+    def overflow_note(self, count: int) -> str:
+        """The sentence for doubles that became infinite, where nobody asked for a cast."""
 
 
 def lua_nn() -> Networks:

@@ -1,65 +1,23 @@
-"""`release`: a model's weights alone, under bare names, in a file that loads anywhere."""
+"""`release` and `average`: a model's weights alone, under bare names, in a file that loads anywhere."""
 
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from torchrelay._atomic import atomic_file, atomic_folder
+from torchrelay._advice import option
 from torchrelay._errors import TorchrelayError, UsageError
-from torchrelay._names import bare_names, removed_segments
-from torchrelay._text import counted, listed, printable, size_text
-from torchrelay.formats import safetensors
-from torchrelay.formats.core.dtypes import DType
-from torchrelay.formats.core.tensor import LazyTensor
-from torchrelay.formats.core.tree import Contents
-from torchrelay.formats.safetensors import Streamed
-from torchrelay.formats.source import StrPath, as_path, open_source
-from torchrelay.weights.edits.cast import cast, target_dtype
-from torchrelay.weights.networks import lua_nn
-from torchrelay.weights.output import pretrained
-from torchrelay.weights.output import target as outputs
-from torchrelay.weights.output.pretrained import Companions
-from torchrelay.weights.report.parts import left_out, source_size
-from torchrelay.weights.report.progress import Advance, progress_bar
-from torchrelay.weights.select.choose import BARE_KEY, TOP_LEVEL, Weights, choose_weights, tied_names
+from torchrelay._paths import StrPath, as_path
+from torchrelay._text import counted
+from torchrelay.formats.folders.companions import CONFIGS
+from torchrelay.formats.native.folder import step_path, steps
+from torchrelay.weights import pipeline
+from torchrelay.weights.hub import local_model
+from torchrelay.weights.options import Options, Pairs, Texts, as_dtype, as_pairs, as_size, as_texts
+from torchrelay.weights.report.release import ReleaseReport
 
-
-@dataclass(frozen=True)
-class ReleaseReport:
-    """What a release kept, dropped and renamed. Sizes are in bytes."""
-
-    source: Path
-    output: Path
-    format: str  # the source's
-    source_size: int
-    output_size: int
-    tensors: int  # names in the state_dict, tied ones included
-    elements: int  # tied tensors count once
-    dtypes: dict[str, int]  # how many tensors of each type were written
-    select: str = TOP_LEVEL  # where the weights were found
-    renamed: dict[str, str] = field(default_factory=dict)  # new names, by old name
-    tied: list[list[str]] = field(default_factory=list)
-    dropped: dict[str, int] = field(default_factory=dict)  # sizes by dotted key or file name, the largest first
-    notes: list[str] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        where = "" if self.select == TOP_LEVEL else f" from {self.select!r}"
-        kept = f"{counted(self.tensors, 'tensor')}{where}, {counted(self.elements, 'element')}"
-        rows = [("kept", f"{kept} ({', '.join(self.dtypes)})" if self.dtypes else kept)]
-        if self.renamed:
-            removed = dict.fromkeys(part for pair in self.renamed.items() for part in removed_segments(*pair))
-            rows.append(("renamed", f"{counted(len(self.renamed), 'name')} lost {listed(removed, 5)}"))
-        rows += [("tied", " = ".join(names[:5]) + " = ..." * (len(names) > 5)) for names in self.tied[:5]]
-        if self.tied[5:]:
-            rows.append(("tied", f"and {counted(len(self.tied) - 5, 'more group')}"))
-        if self.dropped:
-            parts = [f"{name} ({size_text(size)})" if size >= 100 else name for name, size in self.dropped.items()]
-            rows.append(("dropped", ", ".join(parts[:10]) + f" and {len(parts) - 10:,} more" * (len(parts) > 10)))
-        rows += [("note", note) for note in self.notes]
-        rows.append(("size", f"{size_text(self.source_size)} -> {size_text(self.output_size)}"))
-        lines = [f"Released {self.source} ({self.format}) to {self.output}", *(f"  {a:8} {b}" for a, b in rows)]
-        return "\n".join(map(printable, lines))
+_TRAINER_STEP = re.compile(r"checkpoint-([0-9]+)")
 
 
 def release(
@@ -67,10 +25,19 @@ def release(
     output: StrPath | None = None,
     *,
     select: str | None = None,
+    best: bool = False,
     dtype: object = None,
+    keep_dtype: Texts | None = None,
     keep_names: bool = False,
     strip_prefix: str | None = None,
+    exclude: Texts | None = None,
+    rename: Pairs | None = None,
+    merge_into: StrPath | None = None,
+    metadata: Pairs | None = None,
+    keep: Texts | None = None,
+    keep_metadata: bool = False,
     untie: bool = False,
+    keep_gradients: bool = False,
     config_from: StrPath | None = None,
     max_shard_size: int | str | None = None,
     force: bool = False,
@@ -78,184 +45,130 @@ def release(
 ) -> ReleaseReport:
     """Write a checkpoint's weights under bare names, without its training state. No code from the file is run.
 
+    Globs match whole bare names, before any renaming. One that matches nothing is an error.
+
     Args:
         source: A checkpoint file or folder, of any supported format.
         output: A `.safetensors` or `.pt` file, or a folder. By default `NAME_release.safetensors`, beside the source;
-            a transformers folder gives a folder, and a Torch7 file gives `NAME_release.t7`.
+            a `save_pretrained` folder gives a folder, and a Torch7 file gives `NAME_release.t7`.
         select: The dotted key of the weights, where the source holds several sets.
-        dtype: "float32", "float16" or "bfloat16", or that `torch.dtype`, for the floating tensors.
+        best: Of a `Checkpoints` folder, take the best checkpoint and not the newest.
+        dtype: "float64", "float32", "float16" or "bfloat16", or that `torch.dtype`, for the floating tensors.
+        keep_dtype: Globs of the tensors that `dtype` leaves as they are.
         keep_names: Leave wrappers such as `module.` in the names.
         strip_prefix: One more prefix to remove, such as Lightning's "model.".
+        exclude: Globs of the tensors to leave out.
+        rename: New names by glob, such as `{"backbone.*": "encoder.*"}`. Each `*` stands for what its like matched.
+        merge_into: The base model that `source`, a LoRA adapter, is folded into: a path, or a name in the local
+            Hugging Face cache.
+        metadata: Texts to record in the output's metadata, by key.
+        keep: Keys of saved plain data, such as a vocabulary, to record in the metadata as JSON.
+        keep_metadata: Keep all of the source's metadata, and not only what a loader needs.
         untie: Store a tied tensor under each of its names.
-        config_from: A folder whose config and tokenizer files go into the output folder.
+        keep_gradients: In a `.t7` release, keep zeroed gradients, so that Torch7 can go on training it.
+        config_from: The folder, or cached model, whose config and tokenizer files go into the output folder. With
+            `merge_into`, the folder that holds `adapter_config.json`.
         max_shard_size: The most bytes of tensors in one file of the output folder, such as "5GB".
         force: Replace an existing output, once the new one is complete.
         progress: Show a progress bar, if standard error is a terminal.
 
+    Returns:
+        What was kept, renamed and dropped.
+
+    Raises:
+        TorchrelayError: The output would not be the source's model, or cannot be written. Nothing has then changed.
+
     Example:
-        report = tr.release("last.ckpt", "model.safetensors", select="ema", dtype="bfloat16")
-        print(report)
+        import torch
+
+        model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
+        torch.save({"model": model.state_dict(), "epoch": 3}, "last.pt")
+        print(tr.release("last.pt", "encoder.safetensors", exclude="1.*", dtype="bfloat16", force=True))
     """
     path = as_path(source)
-    target = None if dtype is None else target_dtype(dtype)
-    shard_size = None if max_shard_size is None else pretrained.parse_size(max_shard_size)
-    form = None if output is None else outputs.form_of(output)
-    needs_folder = config_from is not None or shard_size is not None
-    if needs_folder and form not in (None, "folder"):
-        raise UsageError(f"--config-from and --max-shard-size need a folder, and {output} is a file. Name a folder.")
-    with open_source(path) as contents:
-        is_pretrained = pretrained.has_config(path) and any(
-            pretrained.WEIGHTS.fullmatch(file.path.name) for file in contents.files
-        )
-        if form is None:
-            form = "folder" if needs_folder or is_pretrained else "t7" if contents.is_torch7 else "safetensors"
-        destination = outputs.default_output(path, form) if output is None else as_path(output)
-        if form == "t7":
-            if select is not None or target or keep_names or strip_prefix or untie:
-                raise UsageError(
-                    "A .t7 release keeps the whole file, so it takes no option that chooses, casts or renames "
-                    "weights. Add -o NAME.safetensors to write the weights alone."
-                )
-            return _release_torch7(path, contents, destination, force=force, progress=progress)
-        if target is None and contents.is_torch7:
-            target = target_dtype("float32")  # Torch7 defaults to double, and its releases are float
-        outputs.check_output(destination, path, contents, force=force)
-        weights = choose_weights(contents, select=select, keep_names=keep_names, strip_prefix=strip_prefix)
-        companions = Companions.find(_config_folder(path, config_from) if form == "folder" else None)
-        # from_pretrained restores only the ties that the config asks for, and fills other gaps with random numbers.
-        untie = untie or companions.config.get("tie_word_embeddings") is False
-        ties = tied_names(weights.tensors)
-        aliases = {} if untie else {alias: names[0] for names in ties for alias in names[1:]}
-        if form != "pt":
-            aliases = {k: v for k, v in aliases.items() if safetensors.is_alias(k, v, {v: None})}
-        tensors = {name: cast(name, t, target) for name, t in weights.tensors.items() if name not in aliases}
-        job = _Job(contents, weights, tensors, aliases, _metadata(weights, keep_names), destination, force)
-        with progress_bar("Releasing", sum(map(pretrained.byte_count, tensors.values())), wanted=progress) as advance:
-            if form == "folder":
-                size = job.write_folder(companions, target, shard_size, advance)
-            else:
-                size = job.write_pt(advance) if form == "pt" else job.write_safetensors(advance)
-        carried = {companion.name for companion in companions.paths if companion.parent == path}
-        return ReleaseReport(
-            contents.path,
-            destination,
-            contents.format,
-            source_size(contents),
-            size,
-            len(weights.tensors),
-            _elements(weights.tensors),
-            dict(Counter(tensor.dtype.name for tensor in tensors.values())),
-            weights.key or TOP_LEVEL,
-            {old: new for new, old in weights.stored_names.items() if old != new},
-            ties,
-            {part.name: part.size for part in left_out(contents, weights) if part.name not in carried}
-            | {name: t.nbytes for name, t in weights.left_out.items()},
-            [*contents.notes, *weights.notes, *_notes(job, form, bool(ties), companions)],
-        )
+    options = _options(
+        select=select,
+        best=best,
+        dtype=dtype,
+        keep_dtype=keep_dtype,
+        keep_names=keep_names,
+        strip_prefix=strip_prefix,
+        exclude=exclude,
+        rename=rename,
+        merge_into=merge_into,
+        metadata=metadata,
+        keep=keep,
+        keep_metadata=keep_metadata,
+        untie=untie,
+        keep_gradients=keep_gradients,
+        config_from=config_from,
+        max_shard_size=max_shard_size,
+        force=force,
+        progress=progress,
+    )
+    return pipeline.run([path], output, options, named_after=path)
+
+
+def average(
+    sources: StrPath | Iterable[StrPath], output: StrPath | None = None, *, last: int | None = None, **options: Any
+) -> ReleaseReport:
+    """Release the mean of several checkpoints of one model, which may be of different formats.
+
+    Floating tensors are added in float64, and ties are kept. The others, such as counters, come from the last source.
+
+    Args:
+        sources: Two or more checkpoints; or with `last`, the folder of a `Checkpoints` or of a transformers Trainer.
+        output: As for `release`. By default it is called `NAME_average`, after the last source or the folder.
+        last: How many of the folder's newest checkpoints to take.
+        **options: Those of `release`.
+
+    Raises:
+        MismatchError: The sources differ in a tensor's name or shape.
+
+    Example:
+        import torch
+
+        for epoch in (1, 2):
+            torch.save(torch.nn.Linear(4, 2).state_dict(), f"epoch{epoch}.pt")
+        print(tr.average(["epoch1.pt", "epoch2.pt"], "mean.safetensors", force=True))
+    """
+    is_one = isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable)
+    paths = [as_path(each) for each in ([sources] if is_one else sources)]  # type: ignore[arg-type, union-attr]
+    if len(paths) != 1 if last is not None else len(paths) < 2:
+        raise UsageError(f"An average needs a list of two or more sources, or one run's folder and {option('last')}.")
+    chosen = paths if last is None else _newest(paths[0], last)
+    return pipeline.run(chosen, output, _options(**options), named_after=paths[-1], suffix="average")
 
 
 def release_torch7(source: StrPath, output: StrPath, *, force: bool = False, progress: bool = False) -> ReleaseReport:
     """Release a Torch7 file as a Torch7 file, whatever the output is called."""
-    with open_source(source) as contents:
-        return _release_torch7(as_path(source), contents, as_path(output), force=force, progress=progress)
+    path = as_path(source)
+    return pipeline.run([path], output, Options(force=force, progress=progress), named_after=path, form="t7")
 
 
-def _release_torch7(source: Path, contents: Contents, output: Path, *, force: bool, progress: bool) -> ReleaseReport:
-    if not contents.is_torch7:
+def _options(**given: Any) -> Options:
+    """From the forms that a caller may give."""
+    config_from = local_model(given.get("config_from"))
+    checked: dict[str, Any] = {
+        "dtype": as_dtype(given.get("dtype")),
+        "max_shard_size": as_size(given.get("max_shard_size")),
+        "merge_into": local_model(given.get("merge_into")),
+        "config_from": config_from.parent if config_from and config_from.name in CONFIGS else config_from,
+        **{name: as_texts(name, given.get(name)) for name in ("exclude", "keep_dtype", "keep")},
+        **{name: as_pairs(name, given.get(name)) for name in ("rename", "metadata")},
+    }
+    return Options(**given | checked)
+
+
+def _newest(run: Path, count: int) -> list[Path]:
+    """The oldest of them first."""
+    if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+        raise UsageError(f"{option('last', count)} is not a count. Give a whole number, 1 or more.")
+    saved = {int(found[1]): path for path in run.glob("checkpoint-*/") if (found := _TRAINER_STEP.fullmatch(path.name))}
+    saved = {step: step_path(run, step) for step in steps(run)} or saved
+    if len(saved) < count:
         raise TorchrelayError(
-            f"{source} is in the {contents.format} format, and only a Torch7 file can be released as one. "
-            "Run torchrelay release with an output that ends in .safetensors or .pt."
+            f"{run} holds {counted(len(saved), 'checkpoint')} of a Checkpoints or a Trainer, and {count} were asked "
+            f"for. Lower {option('last')}, or name the sources one by one."
         )
-    outputs.check_output(output, source, contents, force=force)
-    with progress_bar("Releasing", None, wanted=progress) as advance:
-        written = lua_nn().write_release(contents, output, force=force, advance=advance)
-    kept, notes, dropped = written.weights, written.notes, dict(written.dropped)
-    dtypes = Counter("float32" if tensor.dtype.kind == "float" else tensor.dtype.name for tensor in kept.values())
-    sizes = source_size(contents), output.stat().st_size
-    return ReleaseReport(
-        source, output, contents.format, *sizes, len(kept), _elements(kept), dict(dtypes), dropped=dropped, notes=notes
-    )
-
-
-@dataclass
-class _Job:
-    """One release's tensors, and the three ways to write them. Each returns the bytes written."""
-
-    contents: Contents
-    weights: Weights
-    tensors: dict[str, Streamed]  # those to store
-    aliases: dict[str, str]  # for each other name, the stored one that it is tied to
-    metadata: dict[str, str]
-    output: Path
-    force: bool
-
-    def write_safetensors(self, advance: Advance) -> int:
-        plan = safetensors.layout(self.tensors, {**self.metadata, **self.aliases})
-        with atomic_file(self.output, size=plan.size, force=self.force) as out:
-            safetensors.write(out, plan, self.tensors, advance)
-            self.contents.check_unchanged()
-        return plan.size
-
-    def write_pt(self, advance: Advance) -> int:
-        from torchrelay.formats.pytorch import writer
-
-        names = {name: self.aliases.get(name, name) for name in self.weights.tensors}
-        size = sum(map(pretrained.byte_count, self.tensors.values())) + writer.BYTES_PER_TENSOR * len(names)
-        with atomic_file(self.output, size=size, force=self.force) as out:
-            writer.write(out, self.tensors, names, self.metadata, advance)
-            self.contents.check_unchanged()
-            return out.tell()
-
-    def write_folder(
-        self, companions: Companions, dtype: DType | None, shard_size: int | None, advance: Advance
-    ) -> int:
-        plan = pretrained.Folder(self.tensors, self.aliases, self.metadata, companions, dtype, shard_size)
-        with atomic_folder(self.output, size=plan.size, force=self.force) as folder:
-            pretrained.check_replaceable(self.output)
-            plan.write(folder, advance)
-            pretrained.carry_over(self.output, folder)
-            self.contents.check_unchanged()
-            return plan.size
-
-
-def _config_folder(source: Path, config_from: StrPath | None) -> Path | None:
-    if config_from is not None:
-        folder = as_path(config_from)
-        return folder.parent if folder.name in pretrained.CONFIGS else folder
-    folder = source.parent if pretrained.WEIGHTS.fullmatch(source.name) else source
-    return folder if pretrained.has_config(folder) else None
-
-
-def _metadata(weights: Weights, keep_names: bool) -> dict[str, str]:
-    """Nothing here depends on the time or the source's path, so that the same input gives the same bytes."""
-    metadata = {"format": "pt"}
-    if weights.key:
-        metadata["torchrelay.select"] = weights.key
-    may_look_wrapped = not keep_names and any("module." in name for name in weights.tensors)
-    if may_look_wrapped and any(old != new for old, new in bare_names(weights.tensors).items()):
-        metadata[BARE_KEY] = "true"
-    return metadata
-
-
-def _elements(tensors: Mapping[str, LazyTensor]) -> int:
-    return sum({tensor.identity: tensor.numel for tensor in tensors.values()}.values())
-
-
-def _notes(job: _Job, form: outputs.Form, has_ties: bool, companions: Companions) -> list[str]:
-    notes = []
-    if job.aliases:
-        how = "" if form == "pt" else " Load with safetensors.torch.load_model, or pass --untie to store every name."
-        notes.append(f"Tied tensors are stored once.{how}")
-    elif has_ties:
-        notes.append("Tied tensors are stored under each of their names.")
-    if changed := sum(tensor is not job.weights.tensors[name] for name, tensor in job.tensors.items()):
-        notes.append(f"Cast {counted(changed, 'floating tensor')}.")
-    if lost := [key for key in job.contents.metadata if key != "format" and not key.startswith("torchrelay")]:
-        notes.append(f"The source's metadata is left out: {listed(lost)}.")
-    if companions.paths:
-        notes.append(f"Copied {listed(path.name for path in companions.paths)}.")
-    if form == "folder" and (older := companions.others_in(job.output)):
-        notes.append(f"Kept the folder's earlier {listed(older)}. Delete any that belong to another model.")
-    if form == "folder" and not pretrained.has_config(job.output):
-        notes.append("No config.json came with the weights. from_pretrained needs one: pass --config-from DIR.")
-    return notes
+    return [saved[step] for step in sorted(saved)[-count:]]

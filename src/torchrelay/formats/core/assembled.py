@@ -39,7 +39,7 @@ class TiledTensor(LazyTensor):
         return tuple((corner, tile.identity) for corner, tile in self.tiles) or self
 
     def verify(self) -> bool:
-        return False not in [tile.verify() for _, tile in self.tiles]
+        return self.numel > 0 and False not in [tile.verify() for _, tile in self.tiles]
 
     def chunks(self) -> Iterator[memoryview]:
         if all(is_run(tile.shape, self.shape) for _, tile in self.tiles):

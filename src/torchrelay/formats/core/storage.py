@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 from torchrelay._errors import DamagedFileError, TorchrelayError
+from torchrelay.formats.core import limits
 
 CHUNK_BYTES = 1 << 20  # small enough to be hashed and written while it is still in the processor's cache
 _KEPT_OPEN = 100  # a folder can hold more shards than a process may have open
@@ -28,13 +29,14 @@ def truncated(subject: object, cause: str) -> DamagedFileError:
 
 
 @contextlib.contextmanager
-def well_formed(subject: object, what: str) -> Iterator[None]:
+def well_formed(subject: object, what: str, *errors: type[Exception]) -> Iterator[None]:
     """Around code that takes a file's structure on trust: any surprise in it means damage."""
+    errors += (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error)
     try:
         yield
     except TorchrelayError:
         raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
+    except errors as error:
         raise damaged(subject, f"{what} is malformed ({type(error).__name__}: {str(error)[:100]})") from error
 
 
@@ -175,6 +177,7 @@ class Files:
 
     def __init__(self) -> None:
         self.opened: dict[Path, File] = {}
+        self.depth = 0  # how many archives lie around the file that is being described
         self._scratch: File | None = None
         self._lock = threading.Lock()
 
@@ -205,17 +208,24 @@ class Files:
             file.handle.close()
 
     def spill(self, name: str, chunks: Iterable[bytes]) -> "Storage":
-        """Keep unpacked data in a nameless temporary file, where it can be read in any order."""
+        """Keep unpacked data in a nameless temporary file, where it can be read in any order.
+
+        The limit on expansion holds for all of it together, so archives inside archives do not multiply it.
+        """
         import tempfile
 
+        # Packed data may itself be packed. Its first chunk has that unpacked, which must not wait for our lock.
+        chunks = iter(chunks)
+        chunks = itertools.chain([next(chunks, b"")], chunks)
         with self._lock:
             try:
                 if self._scratch is None:
                     handle = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed in __exit__)
                     self._scratch = File(Path(tempfile.gettempdir()), handle, "a temporary file")
                 scratch = self._scratch
-                start = scratch.size
+                start, stored = scratch.size, sum(file.size for file in self.opened.values())
                 for chunk in chunks:
+                    limits.check_expansion(name, stored, scratch.size + len(chunk))
                     scratch.append(chunk)
             except OSError as error:
                 raise TorchrelayError(

@@ -73,16 +73,25 @@ class LazyTensor(ABC):
         """Raise `DamagedFileError` if a checksum is wrong, and say whether all bytes had one. Later reads skip it."""
         for storage in self.storages:
             storage.verify()
-        return all(storage.verified or not storage.size for storage in self.storages)
+        return self.numel > 0 and all(storage.verified for storage in self.storages)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the stored bytes are already the ones to yield, in one run."""
+        return False
 
     def chunks(self) -> Iterator[memoryview]:
         """The bytes, a bounded and whole number of elements at a time. Each step overwrites the last chunk."""
+        return self.gathered()
+
+    def gathered(self, sharing: int = 1) -> Iterator[memoryview]:
+        """`chunks` by way of `fill`. `sharing` tensors that are read in step divide one buffer's memory."""
         import numpy as np
 
         self.verify()
         if not self.numel:
             return
-        buffer = np.empty(min(self.numel, _BLOCK_BYTES // self.dtype.size), self.dtype.bits)
+        buffer = np.empty(min(self.numel, max(1, _BLOCK_BYTES // sharing // self.dtype.size)), self.dtype.bits)
         for corner, shape in blocks(self.shape, len(buffer)):
             flat = buffer[: math.prod(shape)]
             self.fill(corner, flat.reshape(shape))
@@ -149,7 +158,6 @@ class StridedTensor(LazyTensor):
 
     @property
     def is_plain(self) -> bool:
-        """Whether the stored bytes are already the ones to yield, in one run."""
         if self.conj or self.neg or self.storage.big_endian or 0 in self.shape:
             return False
         expected = 1

@@ -1,12 +1,13 @@
 """What a reader returns: a tree of plain containers, inert objects and lazy tensors, and some facts about it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torchrelay.formats.core import limits
-from torchrelay.formats.core.storage import File
+from torchrelay.formats.core.storage import File, Storage
 from torchrelay.formats.core.tensor import LazyTensor
 
 
@@ -42,9 +43,13 @@ class Unread:
 
 @dataclass(eq=False)
 class Skipped:
-    """A long string or array inside a pickle. It is no weight, so it is measured and not loaded."""
+    """A long string or array inside a pickle. It is located and not loaded."""
 
-    size: int
+    data: Storage
+
+    @property
+    def size(self) -> int:
+        return self.data.size
 
 
 @dataclass(eq=False)
@@ -60,10 +65,19 @@ class Contents:
     weight_sets: dict[str, Mapping[str, Any]] | None = None
     bare: bool = False  # all names are final: a segment called `module` is no wrapper
     flattened: bool = False  # the format has turned every key into text, and some lists into tables
+    unread_files: dict[str, int] = field(
+        default_factory=dict
+    )  # the sizes of the rest of its folder or archive, by name
+    components: dict[str, "Contents"] = field(default_factory=dict)  # of a pipeline, by the prefix of their names
     # The remaining fields are set on the way out of `open_source`.
     path: Path = field(default_factory=Path)
     files: list[File] = field(default_factory=list)  # those that were opened to read it
-    others: list[Path] = field(default_factory=list)  # the rest of its folder, such as optimizer.pt
+    size: int = 0  # on disk, with the rest of its folder
+
+    @property
+    def others(self) -> list[Path]:
+        """The rest of its folder, such as optimizer.pt."""
+        return [self.path / name for name in self.unread_files] if self.path.is_dir() else []
 
     @property
     def is_torch7(self) -> bool:
@@ -109,6 +123,30 @@ def descendants(root: Any, seen: set[int] | None = None) -> Iterator[Any]:
             seen.add(id(node))
             pending.extend(child for _, child in children(node))
         yield node
+
+
+def named_leaves(roots: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, "LazyTensor | Unread"]]:
+    """Every distinct tensor at or under the named `roots`, by its shortest key."""
+    seen: set[Hashable] = set()
+    pending = deque(roots)
+    while pending:
+        key, node = pending.popleft()
+        if isinstance(node, LazyTensor | Unread):
+            if (identity := getattr(node, "identity", node)) not in seen:
+                seen.add(identity)
+                yield key, node
+        elif is_container(node) and id(node) not in seen:
+            seen.add(id(node))
+            pending.extend((dotted(key, name)[: limits.KEY_LENGTH], child) for name, child in entries(node))
+
+
+def entries(node: Any) -> Iterator[tuple[str, Any]]:
+    """`children`, with keys as text. A pickled module shows as its state_dict does."""
+    for key, child in children(node):
+        if isinstance(node, Inert) and key in ("_parameters", "_buffers", "_modules"):
+            yield from ((key_text(name), value) for name, value in children(child))
+        else:
+            yield key_text(key), child
 
 
 def is_container(node: Any) -> bool:

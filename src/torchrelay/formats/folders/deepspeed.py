@@ -7,15 +7,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchrelay._errors import TorchrelayError
+from torchrelay._errors import FormatError, TorchrelayError
 from torchrelay.formats import detect
+from torchrelay.formats.bundles import missing
 from torchrelay.formats.core import storage
 from torchrelay.formats.core.assembled import joined
 from torchrelay.formats.core.dtypes import DTYPES
 from torchrelay.formats.core.storage import File, Files, damaged, well_formed
 from torchrelay.formats.core.tensor import LazyTensor, StridedTensor, checked_shape
 from torchrelay.formats.core.tree import Contents, Unread, key_text
-from torchrelay.formats.folders.shards import missing, path_inside
+from torchrelay.formats.folders.shards import path_inside
 
 _MODEL = re.compile(r"(?:zero_pp_rank_([0-9]+)_)?mp_rank_00_model_states\.pt", re.IGNORECASE)
 _OPTIMIZER = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]+)_mp_rank_00_optim_states\.pt", re.IGNORECASE)
@@ -37,6 +38,14 @@ class _Buffer:
             count -= taken
         return pieces
 
+    def check_used(self, subject: str, padding: int) -> None:
+        """Elements that no parameter accounts for mean a layout that we do not know, and so wrong values."""
+        if (left := sum(part.numel for part in self._parts)) > padding:
+            raise FormatError(
+                f"{subject} has {left:,} elements left over in a flat buffer, so its layout is not plain ZeRO's. "
+                "Merge it with the converter of the framework that trained it."
+            )
+
 
 def is_step_folder(entries: Iterable[Path]) -> bool:
     return any(_MODEL.fullmatch(path.name) or _OPTIMIZER.fullmatch(path.name) for path in entries)
@@ -54,10 +63,7 @@ def latest(file: File) -> Path:
 def read(folder: Path, entries: Sequence[Path], files: Files) -> Contents:
     for path in entries:
         if path.name.lower().endswith("model_states.pt") and not _MODEL.fullmatch(path.name):
-            raise TorchrelayError(
-                f"{folder} is split by tensor, pipeline or expert parallelism ({path.name!r}), and does not record "
-                "how to join the parts. Merge it with the converter of the framework that trained it."
-            )
+            raise _split(folder, path.name)
     model_paths, optimizer_paths = _by_rank(_MODEL, entries), _by_rank(_OPTIMIZER, entries)
 
     def rank_file(paths: Mapping[int, Path], rank: int, kind: str) -> Contents:
@@ -68,6 +74,8 @@ def read(folder: Path, entries: Sequence[Path], files: Files) -> Contents:
     contents = rank_file(model_paths, 0, "model")
     with well_formed(folder, "its DeepSpeed state"):
         state = contents.tree
+        if state.get("ds_autoep_layers"):
+            raise _split(folder, "ds_autoep_layers")
         is_stage3 = model_paths[0].name.lower().startswith("zero")
         optimizers = []
         if is_stage3 or 0 in optimizer_paths:
@@ -101,6 +109,13 @@ def mark_placeholders(contents: Contents) -> None:
             contents.weight_sets = {"module": state["module"]}
 
 
+def _split(folder: Path, sign: str) -> FormatError:
+    return FormatError(
+        f"{folder} is split by tensor, pipeline or expert parallelism ({sign!r}), and does not record how to join the "
+        "parts. Merge it with the converter of the framework that trained it."
+    )
+
+
 def _by_rank(pattern: re.Pattern[str], entries: Sequence[Path]) -> dict[int, Path]:
     return {int(found[1] or 0): path for path in entries if (found := pattern.fullmatch(path.name))}
 
@@ -112,6 +127,7 @@ def _stage2(subject: str, state: Any, optimizers: Sequence[Any]) -> dict[str, La
         buffer = _Buffer(optimizer["single_partition_of_fp32_groups"][group] for optimizer in optimizers)
         for name, shape in shapes.items():
             parameters[name] = _parameter(subject, name, shape, buffer.take(_numel(subject, shape)))
+        buffer.check_used(subject, padding=2 * len(optimizers) - 1)
     return parameters
 
 
@@ -123,6 +139,8 @@ def _stage3(subject: str, models: Sequence[Any], optimizers: Sequence[Any]) -> d
         for name, shape in shapes.items():
             each = -(-_numel(subject, shape) // len(buffers))
             parameters[name] = _parameter(subject, name, shape, [p for buffer in buffers for p in buffer.take(each)])
+    for buffer in buffers:
+        buffer.check_used(subject, padding=0)
     for name, shape in (models[0].get("frozen_param_shapes") or {}).items():
         parameters[name] = _parameter(subject, name, shape, [model["frozen_param_fragments"][name] for model in models])
     return parameters

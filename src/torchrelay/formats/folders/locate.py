@@ -6,29 +6,24 @@ from pathlib import Path
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._text import listed
-from torchrelay.formats import detect
+from torchrelay.formats import bundles, detect
+from torchrelay.formats.core import archives
 from torchrelay.formats.core.storage import Files
 from torchrelay.formats.core.tree import Contents
-from torchrelay.formats.folders import dcp, deepspeed, ranks, shards
-
-_SUFFIX = re.compile(r"(\.(safetensors|bin|pt|pth|ckpt|th|t7|pkl|tar|gz))+(\.index(\.\w+)?\.json)?$", re.IGNORECASE)
-_TRAINING_STATE = re.compile(
-    r"\.|(optim|optimizer|scheduler|scaler|rng_state|random_states|training_args|sampler|dl_state_dict|extra_state"
-    r"|custom_checkpoint)(?![a-z])",
-    re.IGNORECASE,
+from torchrelay.formats.folders import dcp, deepspeed, pieces, ranks, shards
+from torchrelay.formats.naming import (
+    CHECKPOINT_SUFFIX,
+    NUMBERED,
+    PRETRAINED_WEIGHTS,
+    TRAINING_STATE,
+    natural_order,
+    stem,
 )
+from torchrelay.formats.pytorch.archive import PICKLE
+
 # What Hugging Face's loaders look for, in their order.
 _STANDARD = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model", "pytorch_model_fsdp")
 _ACCELERATE = re.compile(r"(pytorch_)?model(_fsdp)?(_[0-9]{1,2})?")
-
-
-def read_folder(folder: Path, files: Files) -> Contents:
-    entries = sorted(folder.iterdir(), key=lambda path: natural_order(path.name))
-    contents = _read_entries(folder, entries, files)
-    contents.path = folder
-    used = {parent for path in files.opened for parent in (path, *path.parents)}
-    contents.others = [path for path in entries if path not in used and not path.name.startswith(".")]
-    return contents
 
 
 def read_member(path: Path, files: Files) -> Contents:
@@ -38,30 +33,41 @@ def read_member(path: Path, files: Files) -> Contents:
     if shards.is_index(file, head):
         contents = shards.read_index(file, files)
     elif dcp.is_metadata(head):
-        contents = dcp.read(file, files)
+        contents = dcp.read([file], files)
+    elif path.name == PICKLE and _is_unpacked(path.parent):
+        contents = _read_unpacked(path.parent, files)
     else:
         contents = detect.read_file(file, files)
         deepspeed.mark_placeholders(contents)
-        if shards.NUMBERED.search(path.name):
+        pieces.refuse_piece(contents, path)
+        if NUMBERED.search(path.name):
             contents.notes.append("This file is one shard of several. Name its folder to get the whole model.")
     contents.path = path
     return contents
 
 
-def stem(name: str) -> str:
-    """A file's name without its checkpoint suffixes."""
-    return _SUFFIX.sub("", name)
+def _listing(folder: Path) -> list[Path]:
+    return sorted(folder.iterdir(), key=lambda path: natural_order(path.name))
 
 
-def natural_order(name: str) -> list[tuple[int, str]]:
-    """A sort key under which rank 10 follows rank 9."""
-    return [(int(number or -1), text) for number, text in re.findall(r"([0-9]+)|([^0-9]+)", name)]
+def _is_unpacked(folder: Path) -> bool:
+    return (folder / PICKLE).is_file() and ((folder / "data").is_dir() or (folder / "version").is_file())
 
 
-def _read_entries(folder: Path, entries: list[Path], files: Files) -> Contents:
+def _read_unpacked(folder: Path, files: Files) -> Contents:
+    """A `torch.save` file that was unzipped, as happens to those whose names end in .tar or .zip."""
+    contents = detect.read_archive(archives.open_folder(folder, files), "unpacked", files)
+    contents.format += ", unpacked"
+    return contents
+
+
+def read_folder(folder: Path, files: Files) -> Contents:
+    entries = _listing(folder)
     names = {path.name.lower() for path in entries}
-    if dcp.METADATA in names:
-        return dcp.read(files.open(folder / dcp.METADATA), files)
+    if indexes := dcp.indexes_in(entries):
+        return dcp.read([files.open(path) for path in indexes], files)
+    if _is_unpacked(folder):
+        return _read_unpacked(folder, files)
     if any(name.endswith(".distcp") for name in names):
         raise TorchrelayError(
             f"{folder} has torch.distributed.checkpoint shards, but the hidden file {dcp.METADATA} is missing. Copy "
@@ -69,19 +75,24 @@ def _read_entries(folder: Path, entries: list[Path], files: Files) -> Contents:
         )
     if deepspeed.is_step_folder(entries):
         return deepspeed.read(folder, entries, files)
+    shares = [path for path in entries if pieces.RANK_FILE.fullmatch(path.name)]
+    if shares and not any(map(PRETRAINED_WEIGHTS.fullmatch, names)):
+        return pieces.read(folder, shares, files)
     # Accelerate numbers its models as others number their ranks, and always has one with no number.
     models = _models(entries, has_several=any(stem(name) in _STANDARD or "_fsdp_" in name for name in names))
     standard = [name for name in _STANDARD if name in models]
     if len(models) > 1 and all(_ACCELERATE.fullmatch(name) for name in models) and len(standard) < 2:
-        parts = {name: _read_model(paths, files) for name, paths in models.items()}
-        classes = dict.fromkeys(name for part in parts.values() for name in part.classes)
-        return Contents("Accelerate folder", {name: part.tree for name, part in parts.items()}, list(classes))
+        return bundles.side_by_side(
+            "Accelerate folder", {name: _read_model(paths, files) for name, paths in models.items()}
+        )
     is_pretrained = names & {"config.json", "adapter_config.json"} or len(standard) == len(models)
     if len(models) == 1 or (standard and is_pretrained):
         return _read_model(models[standard[0] if standard else next(iter(models))], files)
     if "latest" in names and (folder / "latest").is_file():
         step = deepspeed.latest(files.open(folder / "latest"))
-        return deepspeed.read(step, sorted(step.iterdir(), key=lambda path: natural_order(path.name)), files)
+        return deepspeed.read(step, _listing(step), files)
+    if len(entries) == 1 and _is_unpacked(entries[0]):
+        return _read_unpacked(entries[0], files)
     raise _no_single_model(folder, [paths[0] for paths in models.values()], entries)
 
 
@@ -90,11 +101,13 @@ def _models(entries: Iterable[Path], *, has_several: bool) -> dict[str, list[Pat
     forms: dict[str, dict[tuple[bool, int, str], list[Path]]] = {}
     for path in entries:
         name = path.name.lower()
-        if _TRAINING_STATE.match(name) or not (_ACCELERATE.fullmatch(name) if path.is_dir() else _SUFFIX.search(name)):
+        if TRAINING_STATE.match(name) or not (
+            _ACCELERATE.fullmatch(name) if path.is_dir() else CHECKPOINT_SUFFIX.search(name)
+        ):
             continue
-        if path.is_dir() and not (path / dcp.METADATA).exists():
+        if path.is_dir() and not dcp.indexes_in(_listing(path)):
             continue
-        model = shards.NUMBERED.sub("", stem(name))
+        model = NUMBERED.sub("", stem(name))
         if not (has_several and _ACCELERATE.fullmatch(model)):
             model, _ = ranks.split_rank(model)
         # Of one model's forms, safetensors goes before a pickle, and a whole file before an index and its shards.
@@ -113,8 +126,8 @@ def _models(entries: Iterable[Path], *, has_several: bool) -> dict[str, list[Pat
 def _read_model(paths: list[Path], files: Files) -> Contents:
     first = paths[0]
     if first.is_dir():
-        return dcp.read(files.open(first / dcp.METADATA), files)
-    if shards.NUMBERED.search(first.name):
+        return read_folder(first, files)
+    if NUMBERED.search(first.name):
         return shards.read_numbered(paths, files)
     if len(paths) > 1 or "rank" in first.name.lower():
         return ranks.read(paths, [ranks.split_rank(stem(path.name))[1] for path in paths], files)

@@ -8,10 +8,10 @@ from typing import Any
 from torchrelay._errors import TorchrelayError
 from torchrelay._text import listed
 from torchrelay.formats import detect
+from torchrelay.formats.bundles import missing
 from torchrelay.formats.core.storage import Files, well_formed
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.core.tree import Contents, dotted, key_text
-from torchrelay.formats.folders.shards import missing
 from torchrelay.formats.pytorch.distributed import Share, join
 
 # The rank follows that word, or else ends the name.

@@ -1,21 +1,23 @@
 """The two layouts from before PyTorch 1.6: pickles followed by raw storages, and before that a tar archive.
 
-Neither has checksums, and both store their data little-endian whatever machine wrote them.
+Neither has checksums, and both store their data little-endian whatever machine wrote them. Plain pickles are here too.
 """
 
 import struct
 from typing import Any
 
-from torchrelay._errors import TorchrelayError
+from torchrelay._errors import DamagedFileError
+from torchrelay.formats import foreign
+from torchrelay.formats.arrays import Array
 from torchrelay.formats.core import limits, storage
-from torchrelay.formats.core.storage import Bytes, Storage, damaged, truncated, well_formed
+from torchrelay.formats.core.archives import Archive
+from torchrelay.formats.core.storage import Bytes, Files, Storage, damaged, truncated, well_formed
 from torchrelay.formats.core.tensor import StridedTensor
-from torchrelay.formats.core.tree import Contents, key_text
+from torchrelay.formats.core.tree import Contents, descendants, key_text
 from torchrelay.formats.pytorch.rebuild import storage_dtype
 from torchrelay.formats.pytorch.unpickle import Pickles
 
 _MAGIC = 0x1950A86A20F9469CFC6C
-_TAR_MEMBERS = ("storages", "tensors", "pickle")
 
 
 def matches(head: bytes) -> bool:
@@ -27,7 +29,29 @@ def matches_tar(head: bytes) -> bool:
     return head[257:262] == b"ustar"
 
 
-def read(file: Bytes) -> Contents:
+def matches_pickle(head: bytes) -> bool:
+    return len(head) > 14 and head[0] == 0x80 and 2 <= head[1] <= 5  # a shorter one may be the magic number's start
+
+
+def is_tar_layout(archive: Archive) -> bool:
+    return bool(archive.sizes) and archive.sizes.keys() <= {"sys_info", "storages", "tensors", "pickle"}
+
+
+def read_pickle(file: Bytes, files: Files) -> Contents:
+    """A plain pickle counts if it holds NumPy arrays, as those of Detectron's model zoo do."""
+    reader = Pickles(file, files)
+    try:
+        tree = reader.load()
+    except DamagedFileError:
+        if not any(name.startswith(("joblib.", "torch.")) for name in reader.classes):  # these keep data elsewhere
+            raise
+        tree = None
+    if "torch.storage._load_from_bytes" in reader.classes or not any(isinstance(x, Array) for x in descendants(tree)):
+        raise foreign.refusal(file.name, bytes(storage.read(file, 0, 15)))
+    return Contents("pickle of NumPy arrays", tree, list(reader.classes))
+
+
+def read(file: Bytes, files: Files) -> Contents:
     storages: dict[str, StridedTensor] = {}
 
     def resolve(pid: Any) -> StridedTensor:
@@ -37,7 +61,7 @@ def read(file: Bytes) -> Contents:
         data = storages[key_text(key)]
         return data if view is None else data.narrow(0, view[1], view[2])
 
-    reader = Pickles(file, resolve)
+    reader = Pickles(file, files, resolve)
     *_, tree, keys = [reader.load() for _ in ("magic", "version", "system", "object", "keys")]
     position = reader.stream.tell()
     with well_formed(file.name, "its list of storages"):
@@ -54,11 +78,10 @@ def read(file: Bytes) -> Contents:
     return Contents("PyTorch legacy", tree, list(reader.classes))
 
 
-def read_tar(file: Bytes) -> Contents:
-    members = _tar_members(file)
+def read_tar(archive: Archive, files: Files) -> Contents:
     objects: dict[int, StridedTensor] = {}
-    with well_formed(file.name, "its table of tensors"):
-        reader = Pickles(members["storages"])
+    with well_formed(archive.name, "its table of tensors"):
+        reader = Pickles(archive.open("storages"), files)
         for _ in range(reader.load()):
             key, device, storage_class = reader.load()
             start = reader.stream.tell()
@@ -67,7 +90,7 @@ def read_tar(file: Bytes) -> Contents:
             reader.stream.seek(start + 8 + data.nbytes)
         for key, root, offset, count in reader.load():
             objects[int(key)] = objects[int(root)].narrow(0, offset, count)
-        reader = Pickles(members["tensors"])
+        reader = Pickles(archive.open("tensors"), files)
         for _ in range(reader.load()):
             key, storage_key, _ = reader.load()
             (rank,) = struct.unpack("<I4x", reader.read(8))
@@ -75,27 +98,8 @@ def read_tar(file: Bytes) -> Contents:
             data = objects[int(storage_key)]
             shape, strides = (sizes[:rank], sizes[rank:]) if rank or data.numel else ([0], [1])
             objects[int(key)] = StridedTensor(data.storage, data.dtype, shape, strides, data.offset + offset)
-    reader = Pickles(members["pickle"], lambda pid: objects[int(pid)])
+    reader = Pickles(archive.open("pickle"), files, lambda pid: objects[int(pid)])
     return Contents("PyTorch tar", reader.load(), list(reader.classes))
-
-
-def _tar_members(file: Bytes) -> dict[str, Storage]:
-    import tarfile
-
-    members: dict[str, Storage] = {}
-    try:
-        with tarfile.open(fileobj=storage.stream(Storage(file, 0, file.size)), mode="r:") as archive:
-            for _, member in zip(range(8), archive, strict=False):
-                members[member.name.removeprefix("./")] = Storage(file, member.offset_data, member.size)
-    except TorchrelayError:
-        raise
-    except (tarfile.TarError, MemoryError, OSError, OverflowError, RecursionError, ValueError) as error:
-        raise truncated(file.name, f"its tar archive cannot be followed ({error})") from None
-    if all(name in members for name in _TAR_MEMBERS):
-        return members
-    if members.keys() <= {"sys_info", *_TAR_MEMBERS}:
-        raise truncated(file.name, "its tar archive lacks a member")
-    raise TorchrelayError(f"{file.name} is a tar archive of other files. Unpack it, and name the checkpoint inside.")
 
 
 def _flat(source: Bytes, start: int, storage_class: Any, count: int, device: Any) -> StridedTensor:

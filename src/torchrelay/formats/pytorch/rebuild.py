@@ -35,9 +35,9 @@ class Instance(Inert):
 
 
 class Table(dict[Any, Any]):
-    """An OrderedDict. One that `state_dict()` made has the attribute `_metadata`."""
+    """An OrderedDict. One that `state_dict()` made has the attribute `_metadata`, with its layers' versions."""
 
-    _metadata: bool
+    _metadata: object
 
 
 COLLECTIONS: dict[str, type] = {
@@ -130,8 +130,11 @@ def _parameter(data: Any = None, *_: Any) -> Any:
     return Instance("torch.nn.parameter.Parameter") if data is None else data
 
 
-def _moved_tensor(data: StridedTensor, dtype: DType, *_: Any) -> StridedTensor | Unread:
-    return data if data.dtype is dtype else Unread(f"{dtype} tensor stored as {data.dtype}", "Save it from the CPU")
+def _moved_tensor(data: object, dtype: DType, *_: Any) -> StridedTensor | Unread:
+    """XLA's tensors are saved as a CPU tensor or an array."""
+    if not isinstance(data, StridedTensor) or data.dtype is not dtype:
+        return Unread(f"{dtype} tensor stored in another type", "Save it from the CPU")
+    return StridedTensor(data.storage, dtype, data.shape, data.strides, data.offset, conj=data.conj, neg=data.neg)
 
 
 def _numpy_scalar(dtype: Inert, data: Any = b"") -> Any:
@@ -181,6 +184,7 @@ _KNOWN: dict[str, Callable[..., Any]] = {
     "torch.tensor._rebuild_from_type": _subclass,
     "torch._utils._rebuild_wrapper_subclass": lambda cls, *_: Unread(f"tensor subclass ({cls.name})", "Convert it"),
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _moved_tensor,
+    "torch._utils._rebuild_device_tensor_from_numpy": _moved_tensor,
     "torch._utils._rebuild_qtensor": _unread("quantised tensor", "Save the model from before quantisation"),
     "torch._utils._rebuild_sparse_tensor": _unread("sparse tensor", "Call to_dense() on it before saving"),
     "torch._utils._rebuild_nested_tensor": _unread("nested tensor", "Pad it to an ordinary tensor before saving"),
@@ -191,6 +195,7 @@ _KNOWN: dict[str, Callable[..., Any]] = {
     "torch.fx.graph_module.reduce_graph_module": _traced,
     "torch.fx.graph_module.deserialize_graphmodule": _traced,
     "torch.Size": tuple,
+    "torch.jit._pickle.restore_type_tag": lambda value, _: value,
     "_codecs.encode": _encoded,
     **dict.fromkeys(("dill._dill._load_type", "dill.dill._load_type"), lambda name: Global(f"builtins.{name:.100}")),
     **dict.fromkeys(("copyreg._reconstructor", "copy_reg._reconstructor", "copyreg.__newobj__"), _object),

@@ -11,11 +11,11 @@ import struct
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
-from torchrelay._errors import TorchrelayError
+from torchrelay._errors import FormatError
+from torchrelay.formats.arrays import Array, pickled_array
 from torchrelay.formats.core import limits, storage
-from torchrelay.formats.core.collector import collector_paused
 from torchrelay.formats.core.dtypes import DTYPES
-from torchrelay.formats.core.storage import Bytes, damaged, truncated, well_formed
+from torchrelay.formats.core.storage import Bytes, Files, Memory, Storage, damaged, truncated, well_formed
 from torchrelay.formats.core.tree import Inert, Skipped, children, descendants, is_container
 from torchrelay.formats.pytorch import rebuild
 from torchrelay.formats.pytorch.rebuild import Global, Instance, Table
@@ -32,8 +32,8 @@ class Pickles(pickle._Unpickler):
     memo: dict[int, Any]
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
 
-    def __init__(self, source: Bytes, resolve: Callable[[Any], Any] | None = None, position: int = 0) -> None:
-        self.source, self.stream = source, storage.stream(source, position)
+    def __init__(self, source: Bytes, files: Files, resolve: Callable[[Any], Any] | None = None) -> None:
+        self.source, self.stream, self._files = source, storage.stream(source), files
         super().__init__(self.stream)
         self.read = self.stream.read
         self.readline = functools.partial(self.stream.readline, _LOADED_BYTES)
@@ -42,7 +42,6 @@ class Pickles(pickle._Unpickler):
         self._steps = limits.PICKLE_STEPS
         self._late: dict[Instance, Any] = {}
 
-    @collector_paused()
     def load(self) -> Any:
         """The next pickle's value."""
         self.stack, self.metastack, self.memo, self.proto = [], [], {}, 0
@@ -69,11 +68,11 @@ class Pickles(pickle._Unpickler):
             dispatch[code[0]](self)
         return self.stack.pop()
 
-    def _cut_short(self) -> TorchrelayError:
+    def _cut_short(self) -> FormatError:
         return truncated(self.source.name, "it ends in the middle of a pickle")
 
-    def _past_limit(self, limit: str) -> TorchrelayError:
-        return TorchrelayError(
+    def _past_limit(self, limit: str) -> FormatError:
+        return FormatError(
             f"The pickle in {self.source.name} is past the limit of {limit}. If you trust it, load it with PyTorch "
             "and save its state_dict alone."
         )
@@ -89,7 +88,7 @@ class Pickles(pickle._Unpickler):
         raise self._past_limit(f"{limits.NESTING} levels of nesting")
 
     def _with_late_tensors(self, root: Any) -> Any:
-        """Early PyTorch made a tensor empty and filled it later, when a container might already hold the stand-in."""
+        """NumPy and early PyTorch fill a tensor after making it, when a container might already hold the stand-in."""
         for node in descendants(root):
             if isinstance(node, dict | list):
                 for key, child in list(children(node)):
@@ -124,9 +123,16 @@ class Pickles(pickle._Unpickler):
         if isinstance(callee, Global) and callee.name in rebuild.COLLECTIONS:
             self.append(self._collection(rebuild.COLLECTIONS[callee.name], *args))
         else:
-            self.append(made := rebuild.call(callee, args))
+            made = rebuild.call(callee, args)
+            self.append((isinstance(made, Instance) and self._array(made)) or made)
             if isinstance(made, bytes | tuple):  # a copy, which a pickle can ask for again and again
                 self._steps -= len(made) // 4
+
+    def _array(self, instance: Instance) -> Array | None:
+        array = pickled_array(instance, self.source.name, self._files)
+        if array and isinstance(array.storage.source, Memory):  # a copy, as above
+            self._steps -= array.nbytes // 256
+        return array
 
     def _collection(self, kind: type, items: Any = ()) -> Any:
         self._steps -= len(items)
@@ -161,10 +167,10 @@ class Pickles(pickle._Unpickler):
         state, target = self.stack.pop(), self.stack[-1]
         if isinstance(target, Instance):
             target.state = state
-            if (tensor := rebuild.from_state(target)) is not None:
+            if (tensor := rebuild.from_state(target) or self._array(target)) is not None:
                 self.stack[-1] = self._late[target] = tensor
         elif isinstance(target, Table) and isinstance(state, dict) and "_metadata" in state:
-            target._metadata = True
+            target._metadata = state["_metadata"]
 
     def _mark(self) -> None:
         if len(self.metastack) > limits.NESTING:
@@ -181,8 +187,8 @@ class Pickles(pickle._Unpickler):
         if size <= _LOADED_BYTES:
             self.append(convert(self.read(size)))
         elif self.stream.tell() + size <= self.source.size:
+            self.append(Skipped(Storage(self.source, self.stream.tell(), size)))
             self.stream.seek(size, 1)
-            self.append(Skipped(size))
         else:
             raise self._cut_short()
 

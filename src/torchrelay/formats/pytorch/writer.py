@@ -1,17 +1,16 @@
 """Streams a state_dict into the zip layout, in a form that `torch.load(weights_only=True, mmap=True)` accepts."""
 
 import json
-import math
 import pickle
 import struct
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from typing import BinaryIO
 
-from torchrelay.formats.core.tensor import row_major
-from torchrelay.formats.pytorch.archive import LOCAL_HEADER, METADATA_MEMBER
+from torchrelay.formats.core.archives import LOCAL_HEADER
+from torchrelay.formats.core.tensor import LazyTensor, row_major
+from torchrelay.formats.pytorch.archive import METADATA_MEMBER
 from torchrelay.formats.pytorch.rebuild import STORAGE_CLASSES
-from torchrelay.formats.safetensors import Described, Streamed
 
 BYTES_PER_TENSOR = 400  # generously: its part of the pickle and its two zip headers, less its name
 _CLASSES = {dtype: name for name, dtype in STORAGE_CLASSES.items()}
@@ -21,17 +20,24 @@ _ZIP64_EXTRA = 20
 
 def write(
     out: BinaryIO,
-    tensors: Mapping[str, Streamed],
+    tensors: Mapping[str, LazyTensor],
     names: Mapping[str, str],
+    *,
     metadata: Mapping[str, str],
+    versions: Mapping[str, object],
     advance: Callable[[int], object],
 ) -> None:
-    """`names` maps every name of the state_dict to its entry in `tensors`; names that share an entry are tied."""
+    """`names` maps every name of the state_dict to its entry in `tensors`; names that share an entry are tied.
+
+    `versions` is plain data, and becomes the `_metadata` by which `load_state_dict` knows each layer's version.
+    """
     keys = {name: str(index) for index, name in enumerate(tensors)}
     entries = b"".join(_text(name) + _tensor(tensors[kept], keys[kept]) for name, kept in names.items())
-    state = pickle.PROTO + b"\x02" + pickle.EMPTY_DICT + pickle.MARK + entries + pickle.SETITEMS + pickle.STOP
+    state = (_ordered_dict() if versions else pickle.EMPTY_DICT) + pickle.MARK + entries + pickle.SETITEMS
+    if versions:
+        state += pickle.dumps({"_metadata": dict(versions)}, 2)[2:-1] + pickle.BUILD
     small = {
-        "data.pkl": state,
+        "data.pkl": pickle.PROTO + b"\x02" + state + pickle.STOP,
         "byteorder": b"little",
         "version": b"3\n",
         METADATA_MEMBER: json.dumps(metadata).encode(),
@@ -53,11 +59,11 @@ def write(
         for name, content in small.items():
             add(name, len(content), [content], lambda _: None)
         for name, tensor in tensors.items():
-            add(f"data/{keys[name]}", math.prod(tensor.shape) * tensor.dtype.size, tensor.chunks(), advance)
+            add(f"data/{keys[name]}", tensor.nbytes, tensor.chunks(), advance)
 
 
-def _tensor(tensor: Described, key: str) -> bytes:
-    dtype, count = tensor.dtype, math.prod(tensor.shape)
+def _tensor(tensor: LazyTensor, key: str) -> bytes:
+    dtype, count = tensor.dtype, tensor.numel
     if dtype.name in _CLASSES:
         function, storage_class, last = "_rebuild_tensor_v2", _global("torch", _CLASSES[dtype.name]), []
     else:
@@ -65,9 +71,12 @@ def _tensor(tensor: Described, key: str) -> bytes:
         count, last = count * dtype.size, [_global("torch", dtype.name)]
     storage = _tuple(_text("storage"), storage_class, _text(key), _text("cpu"), _integer(count)) + pickle.BINPERSID
     shape, strides = (_tuple(*map(_integer, sizes)) for sizes in (tensor.shape, row_major(tensor.shape)))
-    hooks = _global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
-    arguments = _tuple(storage, _integer(0), shape, strides, pickle.NEWFALSE, hooks, *last)
+    arguments = _tuple(storage, _integer(0), shape, strides, pickle.NEWFALSE, _ordered_dict(), *last)
     return _global("torch._utils", function) + arguments + pickle.REDUCE
+
+
+def _ordered_dict() -> bytes:
+    return _global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
 
 
 def _global(module: str, name: str) -> bytes:

@@ -1,174 +1,179 @@
-"""A release as a folder that `from_pretrained` loads: shards, their index, and the config and tokenizer files."""
+"""A release as a folder that `from_pretrained` loads: shards, their index, and the files that go beside them."""
 
 import json
-import math
 import os
-import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchrelay._atomic import synced_file
-from torchrelay._errors import TorchrelayError, UsageError
-from torchrelay._text import listed
-from torchrelay.formats import safetensors
-from torchrelay.formats.core import limits, storage
+from torchrelay._advice import option
+from torchrelay._atomic import atomic_folder, sync_folder, synced_file
+from torchrelay._errors import MismatchError, TorchrelayError
+from torchrelay._text import listed, quoted
+from torchrelay.formats.core import storage
 from torchrelay.formats.core.dtypes import DType
-from torchrelay.formats.core.storage import Files, damaged, unreadable
-from torchrelay.formats.safetensors import Layout, Streamed
-from torchrelay.weights.report.progress import Advance
-
-CONFIGS = ("config.json", "adapter_config.json")
-WEIGHTS = re.compile(
-    r"((diffusion_)?pytorch_|adapter_)?model(\.(fp|bf)\d+)?(-\d+-of-\d+)?\.(safetensors|bin)(\.index(\.\w+)?\.json)?",
-    re.IGNORECASE,
-)
-_COMPANIONS = re.compile(
-    r"((generation|adapter|quantize|(video_)?(pre)?processor)_)?config\.json|.*tokenizer.*\.(json|model.*|txt)"
-    r"|.*vocab.*\.(json|txt)|(special_tokens_map|added_tokens|normalizer|tekken)\.json|merges\.txt|bpe\.codes"
-    r"|chat_template.*\.(json|jinja)|.*\.(model|spm|tiktoken)",
-    re.IGNORECASE,
-)
-_SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
-
-
-def parse_size(size: int | str) -> int:
-    """Bytes, from a number or from text such as 5GB or 500MiB."""
-    if found := _SIZE.fullmatch(str(size)):
-        power = " kmgt".index((found[2] or " ").lower())
-        if count := int(float(found[1]) * (1024 if found[3] else 1000) ** power):
-            return count
-    raise UsageError(f"{size!r} is not a shard size. Give a number of bytes, or a size such as 5GB or 500MiB.")
-
-
-def has_config(folder: Path) -> bool:
-    return any(os.path.isfile(folder / name) for name in CONFIGS)
+from torchrelay.formats.core.storage import Files
+from torchrelay.formats.core.tensor import LazyTensor
+from torchrelay.formats.folders import companions
+from torchrelay.formats.folders.companions import ADAPTER_CONFIG, CONFIG
+from torchrelay.formats.folders.components import component_folders, has_weights, prefix_of
+from torchrelay.formats.naming import PRETRAINED_WEIGHTS
+from torchrelay.weights.edits.adapter import LORA_NAME
+from torchrelay.weights.edits.lora import INPUT_EMBEDDING, OUTPUT_HEAD
+from torchrelay.weights.edits.metadata import for_loaders
+from torchrelay.weights.options import Options
+from torchrelay.weights.output import fit
+from torchrelay.weights.output.files import Shard, Written, aliases_of, stored_once
+from torchrelay.weights.output.target import Target
+from torchrelay.weights.progress import progress_bar
+from torchrelay.weights.select.weights import Weights
 
 
 @dataclass
-class Companions:
-    """The files that go beside the weights."""
+class _Plan:
+    """An output folder's files, by their paths within it."""
 
-    paths: list[Path]
-    config: dict[str, Any]
+    shards: dict[str, Shard] = field(default_factory=dict)
+    texts: dict[str, bytes] = field(default_factory=dict)
+    copies: dict[str, Path] = field(default_factory=dict)  # a text takes the place of the copy of its name
+    notes: list[str] = field(default_factory=list)
 
-    @classmethod
-    def find(cls, folder: Path | None) -> "Companions":
-        if folder is None:
-            return cls([], {})
-        if not has_config(folder):
-            raise TorchrelayError(f"{folder} has no config.json. Name a local folder that save_pretrained wrote.")
-        config: dict[str, Any] = {}
-        if os.path.isfile(folder / "config.json"):
-            with Files() as files:
-                file = files.open(folder / "config.json")
-                if file.size > limits.HEADER_BYTES:
-                    raise damaged(file.name, f"its {file.size:,} bytes are past the limit of {limits.HEADER_BYTES:,}")
-                config = safetensors.parse_json(file.name, storage.read(file, 0, file.size))
-        has_code = "auto_map" in config  # which names Python files in the folder; they are copied and never run
-        try:
-            paths = [
-                p for p in sorted(folder.iterdir()) if _COMPANIONS.fullmatch(p.name) or (has_code and p.suffix == ".py")
-            ]
-        except OSError as error:
-            raise unreadable(folder, error) from None
-        return cls([path for path in paths if not os.path.isdir(path)], config)
-
-    def others_in(self, folder: Path) -> list[str]:
-        """The files in `folder` that a loader would read together with these."""
-        own = {path.name for path in self.paths}
-        return sorted(name for name in os.listdir(folder) if _COMPANIONS.fullmatch(name) and name not in own)
-
-    @property
-    def stem(self) -> str:
-        """What the library that reads this config calls its weights."""
-        if "_diffusers_version" in self.config:
-            return "diffusion_pytorch_model"
-        return (
-            "adapter_model" if [path.name for path in self.paths if path.name in CONFIGS] == [CONFIGS[1]] else "model"
-        )
+    def include(self, folder: str, other: "_Plan") -> None:
+        self.shards |= {folder + name: shard for name, shard in other.shards.items()}
+        self.texts |= {folder + name: text for name, text in other.texts.items()}
+        self.copies |= {folder + name: path for name, path in other.copies.items()}
+        self.notes += other.notes
 
 
-class Folder:
-    """The plan of one output folder."""
-
-    def __init__(
-        self,
-        tensors: Mapping[str, Streamed],
-        aliases: Mapping[str, str],
-        metadata: Mapping[str, str],
-        companions: Companions,
-        dtype: DType | None,
-        max_shard_size: int | None,
-    ) -> None:
-        self._tensors = tensors
-        groups = _shards(tensors, max_shard_size)
-        numbers = [f"-{number + 1:05d}-of-{len(groups):05d}" for number in range(len(groups))] if groups[1:] else [""]
-        self._shards: dict[str, Layout] = {}
-        for number, group in zip(numbers, groups, strict=True):
-            ties = {alias: kept for alias, kept in aliases.items() if kept in group}
-            self._shards[f"{companions.stem}{number}.safetensors"] = safetensors.layout(group, {**metadata, **ties})
-        self._written: dict[str, bytes] = {}
-        if groups[1:]:
-            places = {name: shard for shard, plan in self._shards.items() for name in plan.starts}
-            index = {"metadata": {"total_size": sum(map(byte_count, tensors.values()))}, "weight_map": places}
-            self._written[f"{companions.stem}.safetensors.index.json"] = _json(index)
-        if companions.config and (config := _with_dtype(companions.config, dtype)) != companions.config:
-            self._written["config.json"] = _json(config)
-        self._copied = [path for path in companions.paths if path.name not in self._written]
-
-    @property
-    def size(self) -> int:
-        copied = sum(os.path.getsize(path) for path in self._copied if os.path.exists(path))
-        return sum(plan.size for plan in self._shards.values()) + sum(map(len, self._written.values())) + copied
-
-    def write(self, folder: Path, advance: Advance) -> None:
-        for path in self._copied:
-            with Files() as files, synced_file(folder / path.name) as out:
+def write_folder(weights: Weights, target: Target, options: Options) -> Written:
+    plan = _plan(weights, target, options)
+    copies = {name: path for name, path in plan.copies.items() if name not in plan.texts}
+    size = sum(shard.layout.size for shard in plan.shards.values()) + sum(map(len, plan.texts.values()))
+    size += sum(os.path.getsize(path) for path in copies.values() if os.path.exists(path))
+    tensors = {f"{name}/{key}": t for name, shard in plan.shards.items() for key, t in shard.tensors.items()}
+    with (
+        progress_bar("Releasing", sum(t.nbytes for t in tensors.values()), wanted=options.progress) as advance,
+        atomic_folder(target.path, size=size, force=options.force) as folder,
+    ):
+        inner = {parent for name in (*plan.shards, *plan.copies) for parent in Path(name).parents[:-1]}
+        _check_replaceable(target.path, inner)
+        for path in sorted(inner):
+            (folder / path).mkdir()
+        for name, path in copies.items():
+            with Files() as files, synced_file(folder / name) as out:
                 shutil.copyfileobj(storage.stream(files.open(path)), out)
-        for name, data in self._written.items():
+        for name, text in plan.texts.items():
             with synced_file(folder / name) as out:
-                out.write(data)
-        for name, plan in self._shards.items():
-            with synced_file(folder / name, size=plan.size) as out:
-                safetensors.write(out, plan, self._tensors, advance)
+                out.write(text)
+        for name, shard in plan.shards.items():
+            with synced_file(folder / name, size=shard.layout.size) as out:
+                shard.write(out, advance)
+        kept = _carry_over(target.path, folder)
+        for path in inner:
+            sync_folder(folder / path)
+        weights.check_unchanged()
+    notes = plan.notes
+    if plan.copies:
+        notes.append(f"Copied {listed(plan.copies)}.")
+    if older := [name for name in kept if companions.COMPANION_FILES.fullmatch(Path(name).name)]:
+        notes.append(f"Kept the folder's earlier {listed(older)}. Delete any that belong to another model.")
+    if not companions.has_config(target.path):
+        notes.append(f"No config.json came with the weights. from_pretrained needs one: pass {option('config_from')}.")
+    return Written(size, list(tensors.values()), notes, set(plan.copies.values()))
 
 
-def check_replaceable(output: Path) -> None:
-    """A folder is replaced whole, which suits an older release and nothing much larger."""
-    if output.is_dir():
-        if output.samefile("."):
-            raise TorchrelayError(f"{output} is the current folder, which cannot be replaced. Name a new folder.")
-        if inner := [path.name for path in output.iterdir() if path.is_dir() and not path.is_symlink()]:
-            raise TorchrelayError(f"{output} holds other folders ({listed(inner)}), so it is kept. Name a new folder.")
+def _plan(weights: Weights, target: Target, options: Options) -> _Plan:
+    """Each component with weights of its own takes the tensors whose names start with its folder's."""
+    root = target.config_folder
+    parts = [part for part in component_folders(root) if part != root] if root else []
+    plan, rest = _Plan(), dict(weights.tensors)
+    for part in reversed(parts):  # an inner folder is listed after the one that holds it
+        assert root is not None
+        prefix, folder = prefix_of(part, root), f"{part.relative_to(root).as_posix()}/"
+        own = {name[len(prefix) + 1 :]: rest.pop(name) for name in list(rest) if name.startswith(f"{prefix}.")}
+        if has_weights(part) and not own:
+            raise MismatchError(
+                f"{root} lists the component {quoted(prefix)}, but no tensor's name starts with that. Release one "
+                f"component, with {option('config_from')} naming its own folder."
+            )
+        copies = companions.all_files(part, weights=not (own or any(part in each.parents for each in parts)))
+        source = weights.sources[-1].components.get(prefix)
+        metadata = weights.metadata | for_loaders(source.metadata if source else {})
+        plan.include(folder, _model(own, part, copies, metadata, {}, options) if own else _Plan(copies=copies))
+    copies = companions.companions(root) if root else {}
+    if rest and "model_index.json" in copies and not has_weights(root or Path()):
+        raise MismatchError(
+            f"{quoted(next(iter(rest)))} belongs to none of the components of {root}. Rename or exclude it."
+        )
+    if target.tokenizer_folder:  # training may have added tokens, or changed the chat template
+        theirs = companions.companions(target.tokenizer_folder)
+        copies |= {name: path for name, path in theirs.items() if name not in companions.CONFIGS}
+    plan.include(
+        "",
+        _model(rest, root, copies, weights.metadata, weights.config_changes, options) if rest else _Plan(copies=copies),
+    )
+    return plan
 
 
-def carry_over(old: Path, new: Path) -> None:
-    """Keep whatever else the replaced folder held, such as a README. Only its weights go."""
-    for path in old.iterdir() if old.is_dir() else ():
-        if not WEIGHTS.fullmatch(path.name) and not (new / path.name).exists():
-            try:
-                os.link(path, new / path.name, follow_symlinks=False)
-            except (OSError, NotImplementedError):
-                shutil.copy2(path, new / path.name, follow_symlinks=False)
+def _model(
+    tensors: Mapping[str, LazyTensor],
+    folder: Path | None,
+    copies: dict[str, Path],
+    metadata: Mapping[str, str],
+    changes: Mapping[str, object],
+    options: Options,
+) -> _Plan:
+    """One model, which the configs in `folder` describe."""
+    plan, saved = _Plan(copies=copies), companions.read_config(folder)
+    config = _with_dtype(saved, options.dtype) | dict(changes)
+    if saved and config != saved:
+        plan.texts[CONFIG] = _json(config)
+    stem = "diffusion_pytorch_model" if "_diffusers_version" in config else "model"
+    if ADAPTER_CONFIG in copies and (not saved or any(map(LORA_NAME.fullmatch, tensors))):
+        fit.check_adapter(tensors)
+        stem = "adapter_model"
+    elif folder and saved:
+        plan.notes += fit.check_model(tensors, folder, config, resized=options.merge_into is not None)
+        if ADAPTER_CONFIG in copies:  # from_pretrained loads that adapter on top
+            copies |= {path.name: path for path in sorted(folder.glob("adapter_model.*"))}
+
+    aliases = {} if options.untie else aliases_of(tensors, metadata)
+    if folder:
+        # from_pretrained ignores the ties in a file. It restores the head if the config says so, and nothing else.
+        restored = config.get("tie_word_embeddings") is True and INPUT_EMBEDDING.fullmatch(aliases.get(OUTPUT_HEAD, ""))
+        aliases = {OUTPUT_HEAD: aliases[OUTPUT_HEAD]} if restored else {}
+    plan.notes += stored_once(tensors, aliases, advice=not folder)
+    # PEFT, and the small modules of sentence-transformers, read one file only.
+    reads_shards = stem != "adapter_model" and not (
+        folder and (folder.parent / "modules.json").exists() and "model_type" not in config
+    )
+    groups = _groups(
+        {n: t for n, t in tensors.items() if n not in aliases}, options.max_shard_size if reads_shards else None
+    )
+    for number, group in enumerate(groups, 1):
+        name = f"{stem}-{number:05d}-of-{len(groups):05d}.safetensors" if groups[1:] else f"{stem}.safetensors"
+        plan.shards[name] = Shard(
+            group, {**metadata, **{alias: kept for alias, kept in aliases.items() if kept in group}}
+        )
+    if groups[1:]:
+        places = {name: file for file, shard in plan.shards.items() for name in shard.layout.starts}
+        total = sum(tensor.nbytes for group in groups for tensor in group.values())
+        plan.texts[f"{stem}.safetensors.index.json"] = _json({"metadata": {"total_size": total}, "weight_map": places})
+    return plan
 
 
-def byte_count(tensor: Streamed) -> int:
-    return math.prod(tensor.shape) * tensor.dtype.size
-
-
-def _shards(tensors: Mapping[str, Streamed], limit: int | None) -> list[dict[str, Streamed]]:
+def _groups(tensors: Mapping[str, LazyTensor], limit: int | None) -> list[dict[str, LazyTensor]]:
     """Runs of tensors of at most `limit` bytes. A larger tensor has a shard to itself."""
-    groups: list[dict[str, Streamed]] = [{}]
+    groups: list[dict[str, LazyTensor]] = [{}]
     size = 0
     for name, tensor in tensors.items():
-        if limit and groups[-1] and size + byte_count(tensor) > limit:
+        if limit and groups[-1] and size + tensor.nbytes > limit:
             groups.append({})
             size = 0
         groups[-1][name] = tensor
-        size += byte_count(tensor)
+        size += tensor.nbytes
     return groups
 
 
@@ -186,5 +191,31 @@ def _with_dtype(config: dict[str, Any], dtype: DType | None, depth: int = 0) -> 
     return {**updated, **dict.fromkeys(keys, dtype.name)}
 
 
-def _json(value: Any) -> bytes:
+def _json(value: object) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
+
+
+def _check_replaceable(output: Path, inner: set[Path]) -> None:
+    """A folder is replaced whole, which suits an older release, with the same `inner` folders, and nothing larger."""
+    if not output.is_dir():
+        return
+    if output.samefile("."):
+        raise TorchrelayError(f"{output} is the current folder, which cannot be replaced. Name a new folder.")
+    entries = [path for folder in (Path(), *sorted(inner)) for path in sorted((output / folder).glob("*"))]
+    folders = [path.relative_to(output) for path in entries if path.is_dir() and not path.is_symlink()]
+    if others := [str(path) for path in folders if path not in inner]:
+        raise TorchrelayError(f"{output} holds other folders ({listed(others)}), so it is kept. Name a new folder.")
+
+
+def _carry_over(old: Path, new: Path) -> list[str]:
+    """Keep whatever else the replaced folder held, such as a README. Only its weights go."""
+    kept = []
+    for path in sorted(old.rglob("*")):
+        name = path.relative_to(old)
+        if not PRETRAINED_WEIGHTS.fullmatch(path.name) and not (new / name).exists():
+            kept.append(name.as_posix())
+            try:
+                os.link(path, new / name, follow_symlinks=False)
+            except (OSError, NotImplementedError):
+                shutil.copy2(path, new / name, follow_symlinks=False)
+    return kept

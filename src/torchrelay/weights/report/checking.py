@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torchrelay._errors import DamagedFileError
-from torchrelay._text import counted
+from torchrelay._text import counted, listed, shortened
 from torchrelay.formats.core.tensor import LazyTensor
-from torchrelay.weights.report.progress import Advance
+from torchrelay.weights.progress import Advance
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Check:
         unchecked = self.tensors - self.verified - len(self.damaged)
         verdict = f"{self.verified:,} match their checksums, {unchecked:,} have none, {len(self.damaged):,} are damaged"
         lines = [f"read {counted(self.tensors, 'tensor')}: {verdict}"]
-        lines += [f"{name}: {error}" for name, error in list(self.damaged.items())[:10]]
+        lines += [f"{shortened(name)}: {error}" for name, error in list(self.damaged.items())[:10]]
         for what, found in (("NaN", self.nan), ("infinity", self.infinite)):
-            shown = ", ".join(f"{name} ({count:,})" for name, count in list(found.items())[:10])
+            shown = listed((f"{shortened(name)} ({count:,})" for name, count in found.items()), show=str)
             lines.append(f"{what} in {counted(len(found), 'tensor')}: {shown}" if found else f"no {what}")
         return lines
 

@@ -3,22 +3,22 @@
 import os
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.core.tree import (
     Contents,
-    Inert,
     Skipped,
     Unread,
     children,
     descendants,
     dotted,
+    entries,
     is_container,
     key_text,
+    named_leaves,
 )
-from torchrelay.weights.select.choose import Weights
+from torchrelay.weights.select.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,13 @@ class Ledger:
                 size += len(leaf)
         return Part(name, size, count)
 
-    def divide(self, entries: Iterable[tuple[str, Any]], depth: int) -> tuple[Part, ...]:
-        """Parts for `entries`, and for what is inside them, to `depth` levels. Dotted names are levels too."""
-        entries = list(entries)
+    def divide(self, named: Iterable[tuple[str, Any]], depth: int) -> tuple[Part, ...]:
+        """Parts for `named`, and for what is inside them, to `depth` levels. Dotted names are levels too."""
+        named = list(named)
         # What all the names share, such as a wrapper, is no level.
-        shared = os.path.commonprefix([name for name, _ in entries]).rfind(".") + 1  # noqa: RUF071 (not paths)
+        shared = os.path.commonprefix([name for name, _ in named]).rfind(".") + 1  # noqa: RUF071 (not paths)
         groups: dict[str, list[tuple[str, Any]]] = {}
-        for name, node in entries:
+        for name, node in named:
             first, _, rest = name[shared:].partition(".")
             groups.setdefault(name[:shared] + first, []).append((rest, node))
         parts = []
@@ -78,11 +78,7 @@ class Ledger:
         if id(node) in self._containers:
             return
         self._containers.add(id(node))
-        for key, child in children(node):
-            if isinstance(node, Inert) and key in ("_parameters", "_buffers", "_modules"):
-                yield from ((key_text(name), value) for name, value in children(child))
-            else:
-                yield key_text(key), child
+        yield from entries(node)
 
 
 def stored_size(tensor: LazyTensor) -> int:
@@ -90,44 +86,29 @@ def stored_size(tensor: LazyTensor) -> int:
     return min(tensor.nbytes, sum(storage.size for storage in tensor.storages))
 
 
-def left_out(contents: Contents, weights: Weights) -> list[Part]:
-    """Everything in a source that is not among `weights`, the largest first."""
+def left_out(contents: Contents, weights: Weights) -> dict[str, int]:
+    """The sizes of everything in a source's tree that is not among `weights`, by dotted key."""
     ledger = Ledger(weights.tensors.values())
     kept = {tensor.identity for tensor in weights.tensors.values()}
     chosen = {part.key: part for part in weights.parts}
     above = {key[:end] for key in chosen for end in range(len(key)) if key[end] == "." or not end}
-    parts, pending, seen = [], [("", contents.tree)], set()
+    sizes: dict[str, int] = {}
+    pending, seen = [("", contents.tree)], set()
     while pending:
         key, node = pending.pop()
-        if key in chosen:
-            part = chosen[key]
-            unused = [(name, t) for name, t in part.state.items() if getattr(t, "identity", None) not in kept]
-            inside = [*unused, *part.extras.items()]
-        elif key in above and id(node) not in seen:
+        if key in above and id(node) not in seen:
             inside = [(key_text(name), child) for name, child in children(node)]
+        elif key in chosen:
+            part = chosen[key]
+            # A pickled module also holds tensors that are in no state_dict, such as buffers that are not persistent.
+            inside = [*part.state.items(), *part.extras.items(), *named_leaves([("", part.module)])]
         else:
             continue
         seen.add(id(node))
         for name, child in inside:
             path = dotted(key, name)
-            if name and (path in chosen or path in above):
+            if name and is_container(child) and (path in chosen or path in above):
                 pending.append((path, child))
-            else:
-                parts.append(ledger.measure(path, child))
-    return sorted([*parts, *other_files(contents)], key=lambda part: -part.size)
-
-
-def other_files(contents: Contents) -> list[Part]:
-    """The files that lie in a checkpoint's folder and were not read."""
-    return [Part(path.name + "/" * path.is_dir(), _size_on_disk(path)) for path in contents.others]
-
-
-def source_size(contents: Contents) -> int:
-    return sum(file.size for file in contents.files) + sum(part.size for part in other_files(contents))
-
-
-def _size_on_disk(path: Path) -> int:
-    try:
-        return sum(each.stat().st_size for each in (path.iterdir() if path.is_dir() else [path]) if each.is_file())
-    except OSError:
-        return 0
+            elif getattr(child, "identity", None) not in kept:
+                sizes[path] = sizes.get(path, 0) + ledger.measure(path, child).size
+    return sizes

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from torchrelay._errors import TorchrelayError
-from torchrelay._names import WRAPPER_CLASSES, WRAPPER_SEGMENTS
+from torchrelay._errors import FormatError
+from torchrelay._names import WRAPPER_CLASSES, is_wrapper
+from torchrelay.formats.arrays import Array
 from torchrelay.formats.core import limits
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.core.tree import Inert, Unread, children, descendants, dotted, is_container, key_text
@@ -22,8 +23,9 @@ class Likeness(IntEnum):
     """How much a group of tensors looks like a model. Only the likeliest groups compete."""
 
     COUNTERS = 0  # scalars, integers or a list: scores and generator states, as a rule
-    VECTORS = 1  # floating tensors under names that no module would give
-    MODEL = 2
+    ARRAYS = 1  # NumPy's, under names that no module would give: statistics, as a rule
+    VECTORS = 2  # floating tensors under such names
+    MODEL = 3
 
 
 @dataclass(eq=False)
@@ -35,6 +37,9 @@ class Candidate:
     likeness: Likeness = Likeness.MODEL
     bare: dict[str, str] | None = None  # the bare names, where classes or the format settle them
     extras: dict[str, Any] = field(default_factory=dict)  # entries that are not tensors
+    versions: object = None  # the `_metadata` of a state_dict
+    module: Inert | None = None  # the pickled module that it is the state of
+    inline: set[str] = field(default_factory=set)  # of a moving average inside a state_dict, its names there
 
 
 def find_candidates(root: Any, key: str = "") -> list[Candidate]:
@@ -93,13 +98,17 @@ def without_copies(found: list[Candidate]) -> list[Candidate]:
 
 def from_mapping(key: str, node: Any) -> Candidate:
     """The tensors directly inside any container."""
-    candidate = Candidate(key, {})
+    candidate = Candidate(key, {}, versions=getattr(node, "_metadata", None))
+    has_tensors = any(
+        isinstance(value, LazyTensor | Unread) and not isinstance(value, Array) for _, value in children(node)
+    )
     for position, (raw, value) in enumerate(children(node)):
         name = key_text(raw)
         while name in candidate.state or name in candidate.extras:  # 1 and "1" are different keys
             name += f"#{position}"
         tensor = value if isinstance(value, LazyTensor | Unread) else _disguised_tensor(name, value)
-        if tensor is None:
+        # Beside tensors, an array counts only under a weight's name.
+        if tensor is None or (isinstance(tensor, Array) and has_tensors and not is_weight_name(name)):
             candidate.extras[name] = value
         else:
             candidate.state[name] = tensor
@@ -125,7 +134,7 @@ def from_module(key: str, module: Inert) -> Candidate:
         own += [(name, value) for name, value in attributes.items() if _is_packed(value)]
         visited += 1 + len(own) + len(attributes["_modules"])
         if len(prefix) > limits.KEY_LENGTH or depth > limits.NESTING or visited > limits.NAMES:
-            raise TorchrelayError(
+            raise FormatError(
                 f"The model at {key or '.'!r} is past the limit of {limits.NESTING} levels of nesting, "
                 f"{limits.NAMES:,} names or {limits.KEY_LENGTH:,} characters in a name. {_SAVE_STATE}."
             )
@@ -140,9 +149,9 @@ def from_module(key: str, module: Inert) -> Candidate:
         for raw, child in reversed(list(attributes["_modules"].items())):
             if child is not None:
                 name = key_text(raw)
-                kept = "" if name in WRAPPER_SEGMENTS or (wraps and name == "module") else name
+                kept = "" if is_wrapper(name, owner_wraps=wraps) else name
                 pending.append((child, dotted(prefix, name), dotted(bare_prefix, kept), depth + 1))
-    return Candidate(key, state, bare=bare)
+    return Candidate(key, state, bare=bare, module=module)
 
 
 def _is_plainly_a_model(name: Any, node: Any) -> bool:
@@ -152,7 +161,7 @@ def _is_plainly_a_model(name: Any, node: Any) -> bool:
 def _is_packed(value: Any) -> bool:
     """Quantised layers keep their weights in a plain attribute, which only their own code adds to a state_dict."""
     if isinstance(value, Inert):
-        return value.class_name.endswith(".ScriptObject")
+        return value.class_name.endswith(".ScriptObject") or value.class_name.startswith("__torch__.torch.classes.")
     return isinstance(value, Unread) and value.kind.startswith("quantised")
 
 
@@ -183,6 +192,8 @@ def _likeness(node: Any, candidate: Candidate) -> Likeness:
     is_state_dict = hasattr(node, "_metadata")  # `state_dict()` leaves this attribute
     if (named and arrays) or (is_state_dict and (arrays or not candidate.extras)):
         return Likeness.MODEL
+    if arrays and all(isinstance(t, Array) for t in tensors):
+        return Likeness.ARRAYS
     if not candidate.extras and any(isinstance(t, Unread) or len(t.shape) > 1 for t in arrays):
         return Likeness.MODEL
     return Likeness.VECTORS if arrays else Likeness.COUNTERS

@@ -1,17 +1,22 @@
 """Chooses one set of weights in a source, and gives it bare names."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._advice import option
+from torchrelay._errors import FormatError, TorchrelayError, UsageError
 from torchrelay._names import bare_names, refuse_collisions
-from torchrelay._text import listed
+from torchrelay._text import listed, quoted
+from torchrelay.formats.arrays import Array
 from torchrelay.formats.core.tensor import LazyTensor, StridedTensor
 from torchrelay.formats.core.tree import Contents, Unread, children, descendants, dotted, is_container, key_text
 from torchrelay.formats.native import Checkpoint
 from torchrelay.weights.networks import lua_nn
+from torchrelay.weights.select.averages import inline_averages, listed_averages
 from torchrelay.weights.select.candidates import (
     Candidate,
     Likeness,
@@ -22,35 +27,28 @@ from torchrelay.weights.select.candidates import (
     is_weight_name,
     without_copies,
 )
+from torchrelay.weights.select.weights import BARE_KEY, TOP_LEVEL, Weights
 
-TOP_LEVEL = "."  # the key that selects a whole tree
-BARE_KEY = "torchrelay.bare"  # in the metadata of a release whose names only look wrapped
+__all__ = ["NoMatchError", "Weights", "candidates", "choose_weights"]
+
 _T = TypeVar("_T")
+_VERSION_ENTRIES = 16  # for one layer
+_COUNTERS = ("n_averaged", "steps")  # of torch's AveragedModel, and of mmengine's
+_FLAT_BUFFER = re.compile(r"(^|\.)(_flat_param|flat_param(_[0-9]+)?)$")
+
+
+class _Selection(NamedTuple):
+    parts: list[Candidate]
+    key: str  # the one that they are at or under
+    submodule: str = ""  # the rest of the selected key, within a single part
+
+    @classmethod
+    def within(cls, part: Candidate, select: str) -> "_Selection":
+        return cls([part], part.key, select[len(part.key) :].removeprefix("."))
 
 
 class NoMatchError(TorchrelayError):
     """A source has no weights at the key that was asked for."""
-
-
-@dataclass
-class Weights:
-    """The weights of one model."""
-
-    key: str  # where they were found; empty for the top level
-    tensors: dict[str, LazyTensor]  # by final name, every name of a tied tensor included
-    stored_names: dict[str, str]  # by final name, what the source calls it
-    parts: list[Candidate]  # what they were taken from
-    notes: list[str] = field(default_factory=list)
-    left_out: dict[str, LazyTensor] = field(default_factory=dict)
-
-
-def tied_names(state: Mapping[str, LazyTensor | Unread]) -> list[list[str]]:
-    """Groups of names for one tensor."""
-    groups: dict[Hashable, list[str]] = {}
-    for name, tensor in state.items():
-        if isinstance(tensor, LazyTensor):
-            groups.setdefault(tensor.identity, []).append(name)
-    return [names for names in groups.values() if len(names) > 1]
 
 
 def choose_weights(
@@ -60,44 +58,41 @@ def choose_weights(
     if not isinstance(select, str | None):
         raise UsageError(f"select={select!r} is not a key. Give one dotted key as text, such as 'ema' or 'nets.0'.")
     if select is None:
-        parts, key, inner = [_only(contents)], None, ""
+        only = _only(contents)
+        parts, key, inner = _Selection([only], only.key)
     else:
         parts, key, inner = _selected(contents, "" if select == TOP_LEVEL else select)
     state: dict[str, LazyTensor | Unread] = {}
     names: dict[str, str] = {}
+    versions: dict[str, object] = {}
     notes: list[str] = []
     for part in parts:
         # Several models under one key are named as a ModuleDict would name them.
-        prefix = part.key.removeprefix(key or "").removeprefix(".") if len(parts) > 1 else ""
+        prefix = part.key.removeprefix(key).removeprefix(".") if len(parts) > 1 else ""
         renamed = {name: name for name in part.state} if keep_names else unwrapped(part, notes)
         for name, new in (_inside(renamed, inner) if inner else renamed).items():
             stored = dotted(prefix, name)
             if stored in state:
-                raise TorchrelayError(f"{contents.path} has two tensors called {stored!r}. Select a smaller part.")
+                raise TorchrelayError(
+                    f"{contents.path} has two tensors called {quoted(stored)}. Select a smaller part."
+                )
             state[stored], names[stored] = part.state[name], dotted(prefix, new)
+        versions |= {dotted(prefix, module): entry for module, entry in _versions(part.versions).items()}
     if not names:
         raise _not_found(contents, select or TOP_LEVEL)
-    stored_names = {new: name for name, new in refuse_collisions(names).items()}
+    stored_names = {new: name for name, new in refuse_collisions(names, _collision_remedy()).items()}
     if strip_prefix:
         check_prefix(contents.path, strip_prefix, stored_names)
         stored_names = without_prefix(strip_prefix, stored_names)
     tensors = _readable(contents, {new: state[name] for new, name in stored_names.items()})
-    found_at = parts[0].key if len(parts) == 1 else key or ""
-    weights = Weights(dotted(found_at, inner), tensors, stored_names, parts, notes)
     for name, tensor in tensors.items():
         if isinstance(tensor, StridedTensor) and not tensor.storage.label:
-            tensor.storage.label = f"tensor {name!r}"
-    if contents.is_torch7:
-        under = dotted(weights.key, "") and f"{weights.key}."
-        weights.left_out = {name: t for name, t in lua_nn().left_out(contents).items() if name.startswith(under)}
-        if weights.left_out:
-            notes.append(
-                f"These tensors of unknown layers are left out, and may be weights: {listed(weights.left_out)}."
-            )
+            tensor.storage.label = f"tensor {quoted(name)}"
     contents.check_expansion(tensors.values())
-    if (empty := sum(tensor.shape == (0,) for tensor in tensors.values())) > max(1, len(tensors) // 3):
-        notes.append(f"{empty:,} tensors are empty, as when a ZeRO 3 or FSDP model is saved without gathering it.")
-    return weights
+    found_at = dotted(parts[0].key if len(parts) == 1 else key, inner)
+    return Weights(
+        found_at, tensors, stored_names=stored_names, parts=parts, sources=[contents], versions=versions, notes=notes
+    )
 
 
 def candidates(contents: Contents) -> list[Candidate]:
@@ -111,14 +106,52 @@ def candidates(contents: Contents) -> list[Candidate]:
     return _settled(contents, find_candidates(contents.tree))
 
 
+def moving_averages(contents: Contents, models: Sequence[Candidate]) -> list[Candidate]:
+    """The averages of `models` that are no state_dicts. Only `select` chooses one."""
+    if contents.is_torch7:
+        return []
+    inline = [average for model in models for average in inline_averages(model)]
+    return [*inline, *listed_averages(contents.tree, models)]
+
+
+def several_sets(contents: Contents, found: Sequence[Candidate]) -> TorchrelayError:
+    return TorchrelayError(
+        f"{contents.path} holds several sets of weights: {_listed(found)}. Choose one with {option('select')}."
+    )
+
+
+def value_at(root: object, key: str) -> object:
+    """Whatever lies at a dotted key. Raises `KeyError` if nothing does."""
+    for path, node in _path_to(root, key):
+        for name, child in children(node):
+            if dotted(path, key_text(name)) == key:
+                return child
+    raise KeyError(key)
+
+
 def unwrapped(candidate: Candidate, notes: list[str]) -> dict[str, str]:
     """Bare names by stored name."""
-    names = candidate.bare or bare_names(candidate.state)
-    rest = {name: new for name, new in names.items() if new != "n_averaged"}
+    names = candidate.bare or bare_names(candidate.state, _collision_remedy())
+    rest = {name: new for name, new in names.items() if new not in _COUNTERS}
     if rest and len(rest) < len(names) and all(new.startswith("module.") for new in rest.values()):
-        notes.append("The weights were inside an AveragedModel, whose counter n_averaged is left out.")
+        [counter, *_] = (new for new in names.values() if new in _COUNTERS)
+        notes.append(f"The weights were inside an AveragedModel, whose counter {counter} is left out.")
         return {name: new.removeprefix("module.") for name, new in rest.items()} if candidate.bare else bare_names(rest)
     return names
+
+
+def _collision_remedy() -> str:
+    return f"Rename one of them, or release with {option('keep_names', True)}"
+
+
+def _versions(node: object, depth: int = 3) -> dict[str, object]:
+    """The plain part of a state_dict's `_metadata`. Spectral norm's entry is the deepest, at three levels."""
+    table = node if isinstance(node, Mapping) and depth else {}
+    return {
+        key: _versions(value, depth - 1) if isinstance(value, Mapping) else value
+        for key, value in itertools.islice(table.items(), None if depth == 3 else _VERSION_ENTRIES)
+        if isinstance(key, str) and isinstance(value, Mapping | str | int | float)
+    }
 
 
 def check_prefix(source: Path, prefix: str, names: Iterable[str]) -> None:
@@ -128,15 +161,17 @@ def check_prefix(source: Path, prefix: str, names: Iterable[str]) -> None:
     names, prefix = list(names), prefix.removesuffix(".") + "."
     if not any(name.startswith(prefix) for name in names):
         raise TorchrelayError(
-            f"No name in {source} starts with {prefix!r}; the first is {names[0]!r}. "
-            "Correct --strip-prefix, or leave it out."
+            f"No name in {source} starts with {prefix!r}; the first is {quoted(names[0])}. "
+            f"Correct {option('strip_prefix')}, or leave it out."
         )
 
 
 def without_prefix(prefix: str, table: dict[str, _T]) -> dict[str, _T]:
     """The table, with whole segments removed from the start of those names that have them."""
     prefix = prefix.removesuffix(".") + "."
-    renamed = refuse_collisions({name: name.removeprefix(prefix) for name in table})
+    renamed = refuse_collisions(
+        {name: name.removeprefix(prefix) for name in table}, f"Leave out {option('strip_prefix')}"
+    )
     return {new: table[old] for old, new in renamed.items()}
 
 
@@ -169,18 +204,18 @@ def _settled(contents: Contents, found: list[Candidate]) -> list[Candidate]:
     for candidate in found:
         if contents.bare or BARE_KEY in contents.metadata or candidate.key in modules:
             candidate.bare = {name: name for name in candidate.state}
+        if isinstance(contents, Checkpoint) and candidate.key in modules:
+            candidate.versions = contents.items[candidate.key].details.get("metadata")
     return found
 
 
 def _only(contents: Contents) -> Candidate:
     found = candidates(contents)
     if len(found) > 1:
-        raise TorchrelayError(
-            f"{contents.path} holds several sets of weights: {_listed(found)}. Choose one with --select KEY "
-            "(select= in Python)."
-        )
-    has_optimizer = not (found and found[0].likeness) and any(map(is_optimizer, descendants(contents.tree)))
-    if has_optimizer and not (found and found[0].key and len(found[0].state) > 1):
+        raise several_sets(contents, [*found, *moving_averages(contents, found)])
+    # Beside an optimizer, a list of floating tensors is what it trains, and a few scalars are no model.
+    is_model = found and (found[0].likeness or _learned(found[0]) or (found[0].key and len(found[0].state) > 1))
+    if not is_model and any(map(is_optimizer, descendants(contents.tree))):
         raise TorchrelayError(
             f"{contents.path} holds optimizer state only, and no model weights. "
             "Name the model's file, or the folder that holds both."
@@ -191,22 +226,45 @@ def _only(contents: Contents) -> Candidate:
     return found[0]
 
 
-def _selected(contents: Contents, select: str) -> tuple[list[Candidate], str, str]:
-    """The candidates at or under `select`, their common key, and the rest of `select` if it names a submodule."""
+def _learned(candidate: Candidate) -> dict[str, LazyTensor | Unread]:
+    """Its tensors that could be parameters, unlike scores, statistics and generator states."""
+    tensors = {name: t for name, t in candidate.state.items() if isinstance(t, LazyTensor) and not isinstance(t, Array)}
+    return {name: tensor for name, tensor in tensors.items() if tensor.dtype.kind == "float" and tensor.shape}
+
+
+def _selected(contents: Contents, select: str) -> _Selection:
     recorded = _weight_sets(contents)
-    select = lua_nn().select_key(contents, select) if contents.is_torch7 else select
+    if contents.is_torch7:
+        select = lua_nn().select_key(contents, select)
+    elif average := _selected_average(contents, select):
+        return average
     if under := [key for key in recorded if not select or f"{key}.".startswith(f"{select}.")]:
-        return [_recorded(contents, key, recorded[key]) for key in ([select] if select in under else under)], select, ""
+        return _Selection(
+            [_recorded(contents, key, recorded[key]) for key in ([select] if select in under else under)], select
+        )
     for key in sorted(recorded, key=len, reverse=True):
         if not key or select.startswith(f"{key}."):
-            return [_recorded(contents, key, recorded[key])], key, select[len(key) :].removeprefix(".")
+            return _Selection.within(_recorded(contents, key, recorded[key]), select)
     for key, node in reversed(list(_path_to(contents.tree, select))):
         found = _settled(contents, find_candidates(node, key))
         if here := [candidate for candidate in found if candidate.key == key]:
-            return here, key, select[len(key) :].removeprefix(".")
+            return _Selection.within(here[0], select)
         if key == select and found:
-            return found, key, ""
+            # The whole of a file includes what was learned beside its models, such as a prompt.
+            loose = from_mapping(key, node if not select and not is_optimizer(node) else {})
+            return _Selection(
+                [*found, replace(loose, state=_learned(loose), extras={})] if _learned(loose) else found, key
+            )
     raise _not_found(contents, select or TOP_LEVEL)
+
+
+def _selected_average(contents: Contents, select: str) -> _Selection | None:
+    try:
+        averages = moving_averages(contents, candidates(contents)) if select else []
+    except FormatError:  # in a part of the file that `select` may not ask for
+        return None
+    matches = (average for average in averages if f"{select}.".startswith(f"{average.key}."))
+    return next((_Selection.within(each, select.removesuffix(".shadow_params")) for each in matches), None)
 
 
 def _path_to(root: Any, select: str) -> Iterator[tuple[str, Any]]:
@@ -237,17 +295,23 @@ def _readable(contents: Contents, state: Mapping[str, LazyTensor | Unread]) -> d
     if unread:
         name, first = unread[0]
         more = f" (and {len(unread) - 1} more: see inspect)" if len(unread) > 1 else ""
-        raise TorchrelayError(
-            f"{contents.path}: {name!r} is a {first.kind}, which torchrelay does not read{more}. {first.remedy}."
+        raise FormatError(
+            f"{contents.path}: {quoted(name)} is a {first.kind}, which torchrelay does not read{more}. {first.remedy}."
+        )
+    if flat := [name for name in state if "flat_param" in name and _FLAT_BUFFER.search(name)]:
+        raise FormatError(
+            f"{contents.path}: {quoted(flat[0])} is one of FSDP's flat buffers, and the names and shapes of the "
+            "parameters in it are not saved. Save with FULL_STATE_DICT or SHARDED_STATE_DICT."
         )
     return {name: tensor for name, tensor in state.items() if isinstance(tensor, LazyTensor)}
 
 
 def _not_found(contents: Contents, select: str) -> TorchrelayError:
     found = candidates(contents)
+    found += moving_averages(contents, found)
     remedy = f"Select one of: {_listed(found)}" if found else "Run inspect to see what it holds"
     return NoMatchError(f"{contents.path} has no weights at {select!r}. {remedy}.")
 
 
-def _listed(found: list[Candidate]) -> str:
+def _listed(found: Sequence[Candidate]) -> str:
     return listed((candidate.key or TOP_LEVEL for candidate in found), limit=20)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 import torchrelay as tr
-from tests.files.support import adam_state, assert_refused, assert_same, metadata_of, network, released, saved
+from tests.formats.support import adam_state, assert_refused, assert_same, metadata_of, network, released, saved
 
 
 def prefixed(prefix, state):
@@ -70,7 +70,7 @@ def test_an_average_with_plain_names_still_competes(tmp_path):
 def test_select(tmp_path):
     a, b, c = (network(seed).state_dict() for seed in range(3))
     source = saved({"nets": {"g": a, "g.2": b}, "runs": [{"decay": 0.9, "shadow": c}]}, tmp_path / "m.pt")
-    assert_refused(source, "'nets.g', 'nets.g.2' and 'runs.0.shadow'.*--select")
+    assert_refused(source, "'nets.g', 'nets.g.2' and 'runs.0.shadow'.*select=")
     assert_refused(source, "no weights at 'net'.*'nets.g'", select="net")
     assert_refused(source, "no weights at 'nets.g.9'", select="nets.g.9")
     assert_same(released(source, select="nets.g"), a)
@@ -109,7 +109,7 @@ def test_strip_prefix(tmp_path):
 
 def test_colliding_names(tmp_path):
     source = saved({"a.weight": torch.ones(2), "_orig_mod.a.weight": torch.zeros(2)}, tmp_path / "m.pt")
-    assert_refused(source, "both be called 'a.weight'.*Rename")
+    assert_refused(source, "both be called 'a.weight'.*keep_names=True")
     assert tr.inspect(source).candidates == {".": 2}
 
 
@@ -150,7 +150,7 @@ def test_extra_state_is_reported(tmp_path):
         (lambda: torch.empty(3, device="meta"), "meta"),
         (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "nested"),
         (lambda: nn.LazyLinear(3).weight, "lazy"),
-        (lambda: np.ones(3), "numpy.ndarray"),
+        (lambda: np.array(["text"]), "numpy.ndarray"),
     ],
 )
 @pytest.mark.parametrize("is_zip", [True, False])

@@ -18,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 import torchrelay as tr
-from tests.files.support import (
+from tests.formats.support import (
     adam_state,
     assert_refused,
     assert_same,
@@ -71,7 +71,6 @@ FILES = [
     (gzip.compress(b"<html></html>"), "HTML page"),
     (gzip.compress(gzip.compress(b"data")), "more than once"),
     (written(lambda buffer: np.save(buffer, np.ones(3))), "NumPy array"),
-    (written(lambda buffer: np.savez(buffer, w=np.ones(3))), "NumPy archive"),
     (written(tar_of_a_file), "tar archive of other files"),
     ((10**9).to_bytes(8, "little") + b"{}", "header .* past the limit"),
     (b"\xff" * 8 + b"{}", "past the limit of 100,000,000"),
@@ -88,12 +87,6 @@ FILES = [
 def test_foreign_and_damaged_files(tmp_path, data, cause):
     (tmp_path / "model.pt").write_bytes(data)
     assert_refused(tmp_path / "model.pt", cause)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_torchscript(tmp_path):
-    torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(tmp_path / "model.pt")
-    assert_refused(tmp_path / "model.pt", "TorchScript.*state_dict")
 
 
 def test_paths_that_are_no_files(tmp_path):

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from safetensors.torch import save_file
 
 import torchrelay as tr
-from tests.files.support import adam_state, command, network, saved, tied_network
+from tests.formats.support import adam_state, command, network, saved, tied_network
 from torchrelay.cli import main
 
 

@@ -4,7 +4,7 @@ import pytest
 from safetensors.torch import load_file
 
 import torchrelay as tr
-from tests.files.support import assert_same, command, with_aliases
+from tests.formats.support import assert_same, command, with_aliases
 from tests.support.corpus import corpus_files
 
 CAUSES = {

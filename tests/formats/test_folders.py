@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import torchrelay as tr
-from tests.files.support import adam_state, assert_refused, assert_same, network, released, saved
+from tests.formats.support import adam_state, assert_refused, assert_same, network, released, saved
 from torchrelay.formats.core import storage, tensor
 
 MESHES = ["rows_3", "rows_11", "columns_3", "replicated_2", "hybrid_2x3", "grid_3x2", "rows_twice_2x2"]
@@ -203,7 +203,7 @@ def test_accelerate_folder_with_two_models(tmp_path):
     save_file(network(0).state_dict(), folder / "model.safetensors")
     assert_same(released(folder), network(0).state_dict())
     save_file(network(1).state_dict(), folder / "model_1.safetensors")
-    assert_refused(folder, "'model' and 'model_1'.*--select")
+    assert_refused(folder, "'model' and 'model_1'.*select=")
     assert_same(released(folder, select="model_1"), network(1).state_dict())
 
 
@@ -229,7 +229,7 @@ def test_checkpoints_folder_gives_its_newest_good_file(tmp_path):
     assert_same(released(tmp_path / "run"), network(10).state_dict())
     newest, weight = max((tmp_path / "run").iterdir()), network(10)[0].weight.detach().numpy().tobytes()
     newest.write_bytes(newest.read_bytes().replace(weight, weight[::-1]))
-    with pytest.warns(UserWarning, match="older checkpoint.*checksum mismatch"):
+    with pytest.warns(UserWarning, match="damaged checkpoint.*checksum mismatch"):
         assert_same(released(tmp_path / "run"), network(9).state_dict())
     assert list(tr.inspect(tmp_path / "run", check=True).check.damaged) == ["model.0.weight"]
 

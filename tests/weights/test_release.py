@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, load_model, save_file
 
 import torchrelay as tr
-from tests.files.support import assert_refused, assert_same, metadata_of, network, released, saved, tied_network
+from tests.formats.support import assert_refused, assert_same, metadata_of, network, released, saved, tied_network
 from torchrelay import _atomic
 from torchrelay.formats.core.storage import File
 

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import torchrelay as tr
-from tests.files.support import assert_same, bytes_of, network, released, repacked, save_tar, saved
+from tests.formats.support import assert_same, bytes_of, network, released, repacked, save_tar, saved
 from torchrelay.formats.core import storage, tensor
 from torchrelay.formats.core.dtypes import DTYPES
 from torchrelay.formats.source import open_source

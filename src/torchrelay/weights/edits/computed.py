@@ -1,0 +1,161 @@
+"""A lazy tensor that is a function of others: a cast, a mean, or a weight with an adapter added."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from torchrelay._advice import option
+from torchrelay._errors import TorchrelayError
+from torchrelay._text import quoted
+from torchrelay.formats.core.dtypes import DType
+from torchrelay.formats.core.storage import Storage
+from torchrelay.formats.core.tensor import LazyTensor, Shape, blocks
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Values: TypeAlias = "NDArray[Any]"
+Function = Callable[[Shape, Sequence[Values]], Values]  # from a box's corner, and each input's values in that box
+
+_STEP = 1 << 17  # elements at a time, so that the temporaries stay in the processor's cache
+_SAMPLES = 4096  # of a tensor, to judge what rounding costs
+_COLLAPSE = 0.25  # a rounding error of this share of the values' spread; weights in bfloat16 have about 0.002
+
+
+class Computed(LazyTensor):
+    """The function works in any precision, and its result is rounded once, to `dtype`, as PyTorch would round it.
+
+    With `elementwise`, the function is given flat runs, and the corner means nothing. A finite value that would become
+    infinite is refused, or with `saturate` is counted in `overflows`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Function,
+        inputs: Sequence[LazyTensor],
+        dtype: DType,
+        *,
+        elementwise: bool = True,
+        saturate: bool = False,
+    ) -> None:
+        self.name, self.function, self.inputs, self.dtype, self.shape = name, function, inputs, dtype, inputs[0].shape
+        self.elementwise, self.saturate = elementwise, saturate
+        self.overflows = 0
+        self.collapsed = False  # whether rounding has wiped out most of the differences among the values read so far
+
+    @staticmethod
+    def cast(name: str, tensor: LazyTensor, dtype: DType, *, saturate: bool = False) -> LazyTensor:
+        if tensor.dtype is dtype:
+            return tensor
+        if isinstance(tensor, Computed):
+            return Computed(
+                name, tensor.function, tensor.inputs, dtype, elementwise=tensor.elementwise, saturate=saturate
+            )
+        return Computed(name, _first, [tensor], dtype, saturate=saturate)
+
+    @property
+    def storages(self) -> Sequence[Storage]:
+        return [storage for tensor in self.inputs for storage in tensor.storages]
+
+    @property
+    def identity(self) -> Hashable:
+        return self.function, self.dtype, *(tensor.identity for tensor in self.inputs)
+
+    def verify(self) -> bool:
+        return False not in [tensor.verify() for tensor in self.inputs]
+
+    def fill(self, corner: Shape, out: Values) -> None:
+        values = self.function(corner, [tensor.region(corner, out.shape) for tensor in self.inputs])
+        out[...] = self._rounded(values.reshape(-1)).view(self.dtype.bits).reshape(out.shape)
+
+    def chunks(self) -> Iterator[memoryview]:
+        import numpy as np
+
+        exact, rounded = [], []
+        stride = max(self.numel // _SAMPLES, 1) | 1  # odd, so as not to stay in one column
+        for corner, inputs in in_step(self.inputs, (self.numel,) if self.elementwise else self.shape):
+            values = self.function(corner, inputs).reshape(-1)
+            result = self._rounded(values)
+            if self.dtype.size < values.itemsize and self.dtype.kind == "float":
+                exact.append(values[::stride].copy())
+                rounded.append(result[::stride].copy())
+            yield result.view(np.uint8).data
+        self.collapsed = bool(exact) and _has_collapsed(np.concatenate(exact), np.concatenate(rounded))
+
+    def _rounded(self, values: Values) -> Values:
+        import numpy as np
+
+        dtype = self.dtype.numpy
+        with np.errstate(all="ignore"):
+            # PyTorch narrows by way of float32, so a float64 is rounded twice.
+            result = (values.astype(np.float32, copy=False) if self.dtype.size < 4 else values).astype(
+                dtype, copy=False
+            )
+            if result is not values and self.dtype.kind == "float" and _may_hold_infinity(result):
+                self._note_overflows(values[np.isinf(result) & np.isfinite(values)])
+        return result
+
+    def _note_overflows(self, values: Values) -> None:
+        self.overflows += len(values)
+        if len(values) and not self.saturate:
+            self.verify()  # damage is the likelier cause, and needs another remedy
+            wider = option("dtype", "bfloat16" if self.dtype.name == "float16" else "float64")
+            raise TorchrelayError(
+                f"{quoted(self.name)} would overflow {self.dtype}: it holds {float(values[0]):.6g}, which would become "
+                f"infinity. Use {wider}, which has a wider range, or exempt it with {option('keep_dtype')}."
+            )
+
+
+def in_step(tensors: Sequence[LazyTensor], shape: Shape) -> Iterator[tuple[Shape, list[Values]]]:
+    """Successive boxes of `shape`: the corner, and each tensor's values there. Each is read once, and verified."""
+    readers = [_Reader(tensor, len(tensors)) for tensor in tensors]
+    for corner, box in blocks(shape, _STEP) if 0 not in shape else ():
+        yield corner, [reader.take(math.prod(box)).reshape(box) for reader in readers]
+    for reader in readers:
+        next(reader.chunks, None)  # a checksum is judged after the last chunk
+
+
+class _Reader:
+    """Hands out a tensor's elements in runs of any length, however it cuts its chunks."""
+
+    def __init__(self, tensor: LazyTensor, sharing: int) -> None:
+        import numpy as np
+
+        streams = sharing == 1 or tensor.is_plain or isinstance(tensor, Computed)
+        self.chunks = tensor.chunks() if streams else tensor.gathered(sharing)
+        self._rest = np.empty(0, tensor.dtype.numpy)
+
+    def take(self, count: int) -> Values:
+        import numpy as np
+
+        parts = []
+        while len(self._rest) < count:
+            if len(self._rest):
+                parts.append(self._rest.copy())  # the next chunk overwrites it
+                count -= len(self._rest)
+            self._rest = np.frombuffer(next(self.chunks), self._rest.dtype)
+        run, self._rest = self._rest[:count], self._rest[count:]
+        return np.concatenate([*parts, run]) if parts else run
+
+
+def _first(_: Shape, inputs: Sequence[Values]) -> Values:
+    return inputs[0]
+
+
+def _may_hold_infinity(values: Values) -> bool:
+    """By the bits, since NumPy compares 16-bit floats slowly: infinity lies above every finite value of its sign."""
+    import numpy as np
+
+    signed, unsigned = f"i{values.itemsize}", f"u{values.itemsize}"
+    ends = np.array([np.inf, -np.inf], values.dtype)
+    return values.view(signed).max() >= ends.view(signed)[0] or values.view(unsigned).max() >= ends.view(unsigned)[1]
+
+
+def _has_collapsed(exact: Values, rounded: Values) -> bool:
+    import numpy as np
+
+    with np.errstate(all="ignore"):
+        exact, rounded = exact.astype(np.float64), rounded.astype(np.float64)
+        spread = exact.std() if (exact != exact[0]).any() else abs(exact[0])  # a constant can only vanish
+        return bool(np.sqrt(np.mean((exact - rounded) ** 2)) > _COLLAPSE * spread)

@@ -1,0 +1,76 @@
+"""The mean of several sets of weights."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torchrelay._advice import option
+from torchrelay._errors import MismatchError
+from torchrelay._text import counted, listed, quoted
+from torchrelay.formats.core.dtypes import DTYPES, DType
+from torchrelay.formats.core.tensor import LazyTensor, Shape
+from torchrelay.weights.edits.cast import refuse_quantised
+from torchrelay.weights.edits.computed import Computed, Values
+from torchrelay.weights.select.weights import Weights
+
+
+def mean(sets: Sequence[Weights]) -> Weights:
+    """Tensors that are not floating, such as counters, come from the last set, as all else does."""
+    last = sets[-1]
+    if len(sets) == 1:
+        return last
+    for each in sets:
+        refuse_quantised(each, "averaged")
+        _check_match(each, last)
+    columns = {name: [each.tensors[name] for each in sets] for name in last.tensors}
+    means = {name: _mean(name, column) for name, column in columns.items() if _is_floating(column[0].dtype)}
+    notes = [f"Averaged {counted(len(means), 'floating tensor')} over {len(sets)} sources."]
+    if others := [name for name in columns if name not in means]:
+        notes.append(f"The others come from the last source: {listed(others, 3)}.")
+    if mixed := [name for name in means if len({tensor.dtype for tensor in columns[name]}) > 1]:
+        notes.append(f"The sources hold {listed(mixed, 3)} in different types, and the mean has the widest.")
+    return replace(
+        last,
+        tensors=last.tensors | means,
+        sources=[source for each in sets for source in each.sources],
+        dropped={name: size for each in sets for name, size in each.dropped.items()},
+        notes=[*(note for each in sets for note in each.notes), *notes],
+    )
+
+
+def _is_floating(dtype: DType) -> bool:
+    return dtype.kind in ("float", "complex")
+
+
+def _check_match(weights: Weights, last: Weights) -> None:
+    path, last_path = weights.sources[0].path, last.sources[0].path
+    remedy = f"Average checkpoints of one model, or leave tensors out with {option('exclude')}"
+    for has, lacks in ((weights, last), (last, weights)):
+        if extra := [name for name in has.tensors if name not in lacks.tensors]:
+            raise MismatchError(
+                f"{has.sources[0].path} has {listed(extra, 5)}, which {lacks.sources[0].path} lacks. {remedy}."
+            )
+    for name, tensor in weights.tensors.items():
+        other = last.tensors[name]
+        if (tensor.shape, tensor.dtype.kind) != (other.shape, other.dtype.kind):
+            raise MismatchError(f"{quoted(name)} is {tensor} in {path}, but {other} in {last_path}. {remedy}.")
+
+
+def _mean(name: str, tensors: Sequence[LazyTensor]) -> LazyTensor:
+    if len({tensor.identity for tensor in tensors}) == 1:  # a tensor of the base that adapters are merged into
+        return tensors[0]
+    size = max(tensor.dtype.size for tensor in tensors)
+    widest = {tensor.dtype for tensor in tensors if tensor.dtype.size == size}
+    return Computed(name, _mean_of, tensors, widest.pop() if len(widest) == 1 else DTYPES["float32"])
+
+
+def _mean_of(_: Shape, inputs: Sequence[Values]) -> Values:
+    import numpy as np
+
+    with np.errstate(all="ignore"):
+        total = inputs[0].astype(np.complex128 if inputs[0].dtype.kind == "c" else np.float64)
+        for values in inputs[1:]:
+            np.add(total, values, out=total, dtype=total.dtype)
+        total /= len(inputs)
+        if any(values.itemsize >= 8 for values in inputs) and (lost := np.isinf(total)).any():
+            total[lost] = sum(values[lost] / len(inputs) for values in inputs)  # only the sum may have overflowed
+    return total

@@ -1,0 +1,111 @@
+"""Whether `from_pretrained` will find the tensors. It fills those that it misses at random, and only logs that.
+
+The model's class is not at hand, so the evidence is the config, and the weights that were saved with it.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from torchrelay._advice import option
+from torchrelay._errors import MismatchError, TorchrelayError
+from torchrelay._text import counted, listed, quoted
+from torchrelay.formats.core.tensor import LazyTensor, Shape
+from torchrelay.formats.folders.components import has_weights
+from torchrelay.formats.source import open_source
+from torchrelay.weights.edits.adapter import LORA_NAME
+
+_PEFT_WRAPPER = re.compile(r"\.(base_layer|modules_to_save|original_module)\.|^base_model\.model\.")
+_NESTED_HEAD = re.compile(r"(.+?\.)(lm_head|classifier|score|cls|qa_outputs)\.")
+_MOST = 0.9
+
+
+def check_adapter(tensors: Mapping[str, LazyTensor]) -> None:
+    """PEFT puts the adapter's name into each key as it loads, so a key that has one already matches nothing."""
+    if named := [name for name in tensors if (found := LORA_NAME.fullmatch(name)) and found["adapter"]]:
+        raise MismatchError(
+            f"{quoted(named[0])} is from a whole PEFT model, and PEFT would not find it in an adapter's folder. Fold "
+            f"the LoRA weights into their base with {option('merge_into')}, or use PEFT's save_pretrained."
+        )
+
+
+def check_model(
+    tensors: Mapping[str, LazyTensor], folder: Path, config: Mapping[str, Any], *, resized: bool
+) -> list[str]:
+    """Refuses what is sure to load wrongly, and returns notes on what may."""
+    saved = _saved_shapes(folder)
+    wrapped = [name for name in tensors if LORA_NAME.fullmatch(name) or _PEFT_WRAPPER.search(name)]
+    # A model's own code may have LoRA layers, and then they were saved with it.
+    if wrapped and not ("auto_map" in config and wrapped[0] in saved):
+        raise MismatchError(
+            f"The names hold PEFT's LoRA wrappers, as in {quoted(wrapped[0])}, so from_pretrained would not find the "
+            f"weights under the config in {folder}. Fold the adapter in with {option('merge_into', str(folder))}."
+        )
+    prefix = _extra_prefix(tensors, saved)
+    if prefix and not _is_base_prefix(prefix, tensors, config):
+        raise MismatchError(
+            f"The names start with {quoted(prefix)}, which the model in {folder} does not expect, so from_pretrained "
+            f"would fill it at random. Pass {option('strip_prefix', prefix)}."
+        )
+    if saved and not _tails(tensors) & _tails(saved):
+        raise MismatchError(
+            f"No name fits the model in {folder}: it has {listed(saved, 2)}, and the weights have "
+            f"{listed(tensors, 2)}. Use the config that they were trained with, or {option('rename')}."
+        )
+    # from_pretrained also adds the base model's prefix, to weights that were saved without a head.
+    names = {
+        name: next((each for each in (prefix + name, name, name.partition(".")[2]) if each in tensors), None)
+        for name in saved
+    }
+    for name, ours in names.items():
+        if ours and tensors[ours].shape != saved[name] and not resized:
+            raise MismatchError(
+                f"{quoted(ours)} is {tensors[ours]}, but the model in {folder} has the shape {list(saved[name])}. Use "
+                f"a config with the trained sizes, or leave the tensor out with {option('exclude')}."
+            )
+    if missing := [name for name, ours in names.items() if not ours]:
+        return [
+            f"The release lacks {counted(len(missing), 'tensor')} of the model in {folder}: {listed(missing, 5)}. "
+            "from_pretrained fills at random any that the loading class needs."
+        ]
+    return []
+
+
+def _saved_shapes(folder: Path) -> dict[str, Shape]:
+    try:
+        if has_weights(folder):
+            with open_source(folder) as contents:
+                if isinstance(contents.tree, Mapping):
+                    return {str(name): t.shape for name, t in contents.tree.items() if isinstance(t, LazyTensor)}
+    except TorchrelayError:  # such as a clone whose weights are still Git LFS pointers
+        pass
+    return {}
+
+
+def _extra_prefix(names: Collection[str], saved: Collection[str]) -> str:
+    """What must come off the names for them to be the saved ones. With none saved, what stands before a head."""
+    if not saved:
+        heads = (found[1] for name in names if (found := _NESTED_HEAD.match(name)))
+        prefix = next(heads, "")
+        return prefix if sum(name.startswith(prefix) for name in names) >= _MOST * len(names) else ""
+    probe = max(saved, key=len)
+    prefixes = ["", *(name.removesuffix(probe) for name in names if name.endswith(f".{probe}"))]
+    return next(
+        (prefix for prefix in prefixes if sum(prefix + name in names for name in saved) >= _MOST * len(saved)), ""
+    )
+
+
+def _is_base_prefix(prefix: str, names: Collection[str], config: Mapping[str, Any]) -> bool:
+    """Whether a config of a bare model, such as BertModel, has come with weights that add a head to it."""
+    is_bare = not re.search("For[A-Z]|Head", str(config.get("architectures")))
+    if not is_bare or all(name.startswith(prefix) for name in names):
+        return False
+    # The families of BERT and GPT-2 have prefixes of their own. Nearly all later ones use "model".
+    is_early = any(name.endswith(("embeddings.word_embeddings.weight", "wte.weight")) for name in names)
+    family = str(config.get("model_type")).replace("-", "_")
+    return prefix[:-1] in family or prefix == "transformer." or (prefix == "model." and not is_early)
+
+
+def _tails(names: Collection[str]) -> set[tuple[str, ...]]:
+    return {tuple(name.split(".")[-2:]) for name in names}
