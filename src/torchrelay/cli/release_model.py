@@ -1,6 +1,5 @@
 """`torchrelay release_model`: the command line of OpenNMT's `tools/release_model.lua`, which click cannot parse."""
 
-import codecs
 import contextlib
 import json
 import re
@@ -48,7 +47,7 @@ class _LuaCommand(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         kinds = {str: "TEXT", bool: "[true|false]", list: "ID..."}
         rows = [
-            (f"-{name} {kinds[type(default)] * (name not in ('h', 'md'))}", text)
+            (f"-{name}" if name in ("h", "md") else f"-{name} {kinds[type(default)]}", text)
             for name, (default, text) in _OPTIONS.items()
         ]
         with formatter.section("Options"):
@@ -135,8 +134,9 @@ def _read_config(path: Path) -> dict[str, Any]:
         data = path.read_bytes()
     except OSError as error:
         raise TorchrelayError(f"The config file {path} cannot be read: {error.strerror}. Check the path.") from None
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16", "replace") if is_wide else data.decode("utf-8-sig", "surrogateescape")
+    # Windows editors and PowerShell write byte-order marks, and UTF-16.
+    encoding = json.detect_encoding(data)
+    text = data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
     options = {}
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         if line.strip() and not line.lstrip().startswith("#"):
@@ -174,22 +174,28 @@ def _logger(options: dict[str, Any]) -> Iterator[Callable[[str], None]]:
     path, tag = options["log_file"], options["log_tag"]
     as_json = path.endswith(".json")
     visible = not options["disable_logs"] and options["log_level"] in ("DEBUG", "INFO")
-    with contextlib.ExitStack() as stack:
-        file = None
-        if path:
-            try:
-                file = stack.enter_context(open(path, "w" if as_json else "a", encoding="utf-8"))
-            except OSError as error:
-                raise TorchrelayError(f"The log {path} cannot be written: {error.strerror}. Check the path.") from None
 
-        def log(message: str) -> None:
-            stamp = time.strftime("%x %X")
-            if as_json:
-                click.echo(json.dumps(["INFO", stamp, message], separators=(",", ":")) + ",", file)
-            elif visible:
-                click.echo(printable(f"{tag} " * bool(tag) + f"[{stamp} INFO] {message}"), file)
+    def write(line: str, mode: str = "a") -> None:
+        if not path:
+            click.echo(line)
+            return
+        try:
+            with open(path, mode, encoding="utf-8") as file:
+                file.write(line and f"{line}\n")
+        except OSError as error:
+            raise TorchrelayError(f"The log {path} cannot be written: {error.strerror}. Name another file.") from None
 
+    def log(message: str) -> None:
+        stamp = time.strftime("%x %X")
         if as_json:
-            click.echo("[", file)
-            stack.callback(click.echo, "[]]", file)
+            write(json.dumps(["INFO", stamp, message], separators=(",", ":")) + ",")
+        elif visible:
+            write(printable(f"{tag} [{stamp} INFO] {message}" if tag else f"[{stamp} INFO] {message}"))
+
+    if path:
+        write("[" if as_json else "", "w" if as_json else "a")
+    try:
         yield log
+    finally:
+        if as_json:
+            write("[]]")

@@ -13,7 +13,10 @@ if _typing.TYPE_CHECKING:
     from torchrelay.formats.t7.values import Function, Key, Object, Several, Storage, TdsCounter, TdsHash, TdsVec
     from torchrelay.formats.t7.writer import save
     from torchrelay.torch7._export import ConvertReport, convert
+    from torchrelay.torch7._layers.recurrent import keep_state
     from torchrelay.torch7._load import load_module
+    from torchrelay.torch7._opennmt.load import load_opennmt
+    from torchrelay.torch7._opennmt.translator import Translator
     from torchrelay.torch7._registry import register
 
 __all__ = [
@@ -26,9 +29,12 @@ __all__ = [
     "TdsCounter",
     "TdsHash",
     "TdsVec",
+    "Translator",
     "convert",
+    "keep_state",
     "load",
     "load_module",
+    "load_opennmt",
     "register",
     "save",
 ]
@@ -37,6 +43,9 @@ _HOMES = {
     "load": "formats.t7.reader",
     "save": "formats.t7.writer",
     "load_module": "torch7._load",
+    "keep_state": "torch7._layers.recurrent",
+    "load_opennmt": "torch7._opennmt.load",
+    "Translator": "torch7._opennmt.translator",
     "register": "torch7._registry",
     "convert": "torch7._export",
     "ConvertReport": "torch7._export",

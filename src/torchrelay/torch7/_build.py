@@ -9,23 +9,23 @@ from torch import nn
 
 from torchrelay._advice import option
 from torchrelay._errors import warn
-from torchrelay._text import listed
+from torchrelay._text import listed, shortened
 from torchrelay.formats.t7.values import Array, to_floats
 from torchrelay.torch7 import _sharded
-from torchrelay.torch7._layers import containers, pointwise, shapes, spatial, tables, weighted
+from torchrelay.torch7._layers import base, containers, pointwise, recurrent, shapes, spatial, tables, weighted
 from torchrelay.torch7._overwrites import find_overwrites
 from torchrelay.torch7._registry import REGISTERED, LuaLayer
 from torchrelay.weights.lua_nn import overflow_note
-from torchrelay.weights.lua_nn.blueprint import Blueprint
+from torchrelay.weights.lua_nn.blueprint import Blueprint, Reference
 from torchrelay.weights.lua_nn.layer import Computed, Layer
 from torchrelay.weights.lua_nn.network import Network
 from torchrelay.weights.lua_nn.sharing import identity
-from torchrelay.weights.lua_nn.structure import LayerError, has_own_forward
+from torchrelay.weights.lua_nn.structure import MALFORMED, LayerError, has_own_forward
 
 # `_sharded` comes last, so that its View and Squeeze take the place of the plain ones.
 _OURS = {
     name: value
-    for module in (containers, pointwise, shapes, spatial, tables, weighted, _sharded)
+    for module in (base, containers, pointwise, recurrent, shapes, spatial, tables, weighted, _sharded)
     for name, value in vars(module).items()
     if getattr(value, "__module__", None) == module.__name__
 }
@@ -106,8 +106,11 @@ class _Builder:
             raise LayerError("no converter")
         try:
             return self._filled(layer, self._make(layer.spec.convert(layer)))
-        except (ValueError, TypeError, IndexError, ArithmeticError, RuntimeError, AssertionError) as error:
-            raise LayerError(f"its fields do not describe such a layer ({str(error).splitlines()[0]})") from None
+        except LayerError:
+            raise
+        except (*MALFORMED, RuntimeError, AssertionError) as error:
+            cause = shortened(str(error).partition("\n")[0])
+            raise LayerError(f"its fields do not describe such a layer ({cause})") from None
 
     def _make(self, value: object) -> Any:
         """What a blueprint, or one of its arguments, stands for."""
@@ -117,6 +120,8 @@ class _Builder:
                 positional, keywords = self._make(list(args)), {key: self._make(item) for key, item in kwargs.items()}
                 with torch.device("meta"):  # which skips the random weights
                     return _in_eval_mode(constructor(*positional, **keywords))
+            case Reference(name):
+                return _OURS[name]
             case Layer():
                 return self.module(value)
             case np.ndarray():
@@ -128,7 +133,8 @@ class _Builder:
     def _filled(self, layer: Layer, module: nn.Module) -> nn.Module:
         """`module`, with the layer's weights in place of its own."""
         parameters = dict(module.named_parameters(recurse=False))
-        for name, own in (parameters | dict(module.named_buffers(recurse=False))).items():
+        buffers = {name: own for name, own in module.named_buffers(recurse=False) if own.is_meta}
+        for name, own in (parameters | buffers).items():
             if layer.shape(name) != own.shape:
                 raise LayerError(f"its {name} has the size {list(layer.shape(name))} where {list(own.shape)} is needed")
             if not isinstance(array := layer.tensors[name], Computed):

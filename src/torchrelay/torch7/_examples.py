@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchrelay._errors import TorchrelayError
-from torchrelay.torch7._layers.weighted import LookupTable
+from torchrelay._advice import option
+from torchrelay._errors import MismatchError
+from torchrelay.torch7._layers.shapes import OneHot
+from torchrelay.torch7._layers.weighted import LookupTable, LookupTableMaskZero
 
 Shapes = Sequence[Sequence[int]]
 
@@ -39,7 +41,7 @@ def run(network: nn.Module, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
 def example_inputs(network: nn.Module, shapes: Shapes) -> list[Tensor]:
     """Random inputs that the network takes: of any sign if they give finite results, else positive, else indices."""
     generator = torch.Generator().manual_seed(0)
-    rows = min((layer.num_embeddings for layer in network.modules() if isinstance(layer, LookupTable)), default=2)
+    rows = min(filter(None, map(_largest_index, network.modules())), default=2)
     kinds: list[Callable[[Sequence[int]], Tensor]] = [
         lambda shape: torch.randn(shape, generator=generator),
         lambda shape: torch.rand(shape, generator=generator) + 0.1,
@@ -52,15 +54,23 @@ def example_inputs(network: nn.Module, shapes: Shapes) -> list[Tensor]:
             if all(output.isfinite().all() for output in run(network, inputs)):
                 return inputs
             usable = inputs
+        except RecursionError:
+            raise
         except (RuntimeError, ValueError, TypeError, IndexError, KeyError) as error:
             failure = str(error).partition("\n")[0]
     if usable is None:
         given = " and ".join("x".join(map(str, shape)) for shape in shapes)
-        raise TorchrelayError(
-            f"The network does not take input of shape {given} ({failure}). Correct --input-shape: include the batch "
-            "dimension, and give it once for each tensor if the network takes a table."
+        raise MismatchError(
+            f"The network does not take input of shape {given} ({failure}). Correct {option('input_shape')}: "
+            "include the batch dimension, and give a shape for each tensor if the network takes a table."
         )
     return usable
+
+
+def _largest_index(layer: nn.Module) -> int | None:
+    if isinstance(layer, LookupTable):
+        return layer.num_embeddings - isinstance(layer, LookupTableMaskZero)
+    return layer.classes if isinstance(layer, OneHot) else None
 
 
 def largest_error(expected: Sequence[Tensor], found: Sequence[Tensor]) -> float | None:

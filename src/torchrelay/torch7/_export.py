@@ -11,10 +11,12 @@ import torch
 from safetensors.torch import save
 from torch import nn
 
+from torchrelay._advice import option
 from torchrelay._atomic import atomic_file, atomic_folder, refuse_existing, synced_file
-from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._errors import FormatError, TorchrelayError, UsageError
 from torchrelay._paths import StrPath, as_path
 from torchrelay._text import counted, listed, printable, size_text
+from torchrelay._torch import private
 from torchrelay.torch7._build import build
 from torchrelay.torch7._examples import Shapes, example_inputs, largest_error, run
 from torchrelay.torch7._load import read_network
@@ -26,7 +28,13 @@ _OTHER_FORMATS = (".safetensors", ".pt", ".pth", ".bin", ".t7", ".py")
 
 @dataclass(frozen=True)
 class ConvertReport:
-    """What `convert` wrote, and how it was checked."""
+    """What `convert` wrote, and how it was checked.
+
+    Example:
+        torch7.save("tanh.t7", torch7.Object("nn.Tanh"))
+        report: torch7.ConvertReport = torch7.convert("tanh.t7", "tanh/", input_shape=(2, 3))
+        assert report.max_error == 0
+    """
 
     source: Path
     output: Path
@@ -65,32 +73,49 @@ def convert(
         select: The dotted key of the network, as `load_module` takes it.
         force: Replace an existing output, once the new one is complete.
 
+    Raises:
+        FormatError: A layer cannot be converted, or the result does not agree with the loaded module.
+        MismatchError: The network does not take input of `input_shape`.
+
     Example:
-        print(torch7.convert("model.t7", "model.onnx", input_shape=(1, 3, 224, 224)))
+        torch7.save("linear.t7", torch7.Object("nn.Linear", {"weight": np.ones((3, 4), np.float32)}))
+        print(torch7.convert("linear.t7", "linear/", input_shape=(1, 4)))
     """
     path, target, shapes = as_path(source), as_path(output), _shapes(input_shape)
     suffix = "" if os.fspath(output).endswith(("/", os.sep)) else target.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise UsageError(f"convert writes an .onnx file or a folder, not {target}. For the weights alone, use release.")
     if suffix == ".onnx" and not shapes:
-        raise UsageError(
-            "ONNX needs the input's shape. Give --input-shape (input_shape= in Python), as in 1,3,224,224."
-        )
+        raise UsageError(f"ONNX needs the input's shape. Give {option('input_shape')}, with the batch dimension.")
     refuse_existing(target, force=force)
     if path.exists() and target.exists() and path.samefile(target):
         raise TorchrelayError(f"{target} is the source itself. Choose another output.")
-    network = build(read_network(path, select, "select"), "select")
+    description = read_network(path, select, "select")
+    description.check_size()
+    network = build(description, "select")
+    try:
+        return _write(network, path, target, shapes, as_onnx=suffix == ".onnx", force=force)
+    except RecursionError:
+        raise FormatError(
+            f"{path} nests its containers deeper than PyTorch can follow, which takes up to four calls for each. "
+            f"Convert a part of it with {option('select')}, or raise Python's limit with sys.setrecursionlimit."
+        ) from None
+
+
+def _write(
+    network: nn.Module, path: Path, target: Path, shapes: Shapes, *, as_onnx: bool, force: bool
+) -> ConvertReport:
     elements = sum(parameter.numel() for parameter in network.parameters())
-    if suffix != ".onnx":
+    if not as_onnx:
         error = _write_folder(network, target, shapes, force)
         size = sum(file.stat().st_size for file in target.iterdir())
-        return ConvertReport(path, target, "folder", size, elements, error, True)
+        return ConvertReport(path, target, "folder", size, elements, max_error=error, dynamic_batch=True)
     from torchrelay.torch7._onnx import export
 
     data, error, dynamic_batch = export(str(path), network, shapes)
     with atomic_file(target, size=len(data), force=force) as out:
         out.write(data)
-    return ConvertReport(path, target, "onnx", len(data), elements, error, dynamic_batch)
+    return ConvertReport(path, target, "onnx", len(data), elements, max_error=error, dynamic_batch=dynamic_batch)
 
 
 def _shapes(given: Any) -> Shapes:
@@ -124,7 +149,7 @@ def _write_folder(network: nn.Module, target: Path, shapes: Shapes, force: bool)
             rebuilt = runpy.run_path(str(folder / "model.py"))["load"]()
         error = None if inputs is None else largest_error(run(network, inputs), run(rebuilt, inputs))
         if not _same(network, rebuilt) or (inputs is not None and error is None):
-            raise TorchrelayError(
+            raise FormatError(
                 f"The source written for {target} does not rebuild the loaded module, so it was not kept. "
                 "Make any registered converter return stock torch.nn layers, or convert to .onnx."
             )
@@ -143,7 +168,7 @@ def _blueprint(network: nn.Module) -> list[Any]:
     for name, module in network.named_modules(remove_duplicate=False):
         # A size is the same whether it is given once or for each dimension.
         settings = {key: _plain(value) for key, value in vars(module).items() if not key.startswith("_")}
-        hooks = len(module._forward_pre_hooks), len(module._forward_hooks)
+        hooks = len(private.forward_pre_hooks(module)), len(private.forward_hooks(module))
         parts.append((name, first_names.setdefault(id(module), name), type(module).__name__, settings, hooks))
     for name, tensor in network.state_dict(keep_vars=True).items():
         parts.append((name, first_names.setdefault(id(tensor), name), tensor.requires_grad))

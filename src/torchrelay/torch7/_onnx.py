@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import io
 import logging
 import warnings
 from collections.abc import Iterator
@@ -11,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchrelay._errors import TorchrelayError
+from torchrelay._errors import FormatError, MismatchError
 from torchrelay._optional import needs_extra
 from torchrelay.torch7._examples import FlatSignature, Shapes, example_inputs, largest_error, run
+from torchrelay.torch7._layers.recurrent import SequenceLayer, Sequencer, StepLSTM
 
 with needs_extra("Converting to ONNX"):
     import onnxruntime
@@ -31,9 +31,9 @@ class Exported(NamedTuple):
 def export(name: str, network: nn.Module, shapes: Shapes) -> Exported:
     """The batch is dynamic if the network takes other sizes of it."""
     if sum(tensor.nbytes for tensor in network.parameters()) > _LARGEST_FILE:
-        raise TorchrelayError(f"{name} has more weights than fit in one ONNX file (2 GB). Convert it to a folder.")
+        raise FormatError(f"{name} has more weights than fit in one ONNX file (2 GB). Convert it to a folder.")
     if any(getattr(layer, "always", False) is True for layer in network.modules()):
-        raise TorchrelayError(
+        raise FormatError(
             f"{name} has dropout that also acts in eval mode, so an ONNX file could not be checked. "
             "Convert it to a folder."
         )
@@ -69,18 +69,27 @@ def _other_batches(network: nn.Module, shapes: Shapes) -> tuple[int | None, list
         return axis, [
             example_inputs(network, [(*shape[:axis], size, *shape[axis + 1 :]) for shape in shapes]) for size in (2, 5)
         ]
-    except TorchrelayError:
+    except MismatchError:
         return None, []
 
 
 def _batch_axis(network: nn.Module, shapes: Shapes) -> int:
     """0, unless the input's first dimension turns out to be the time of a recurrent layer."""
-    recurrent = next((layer for layer in network.modules() if isinstance(layer, nn.RNNBase)), None)
+    sequences = (layer for layer in network.modules() if isinstance(layer, nn.RNNBase | SequenceLayer | Sequencer))
+    recurrent = next((layer for layer in sequences if not isinstance(layer, StepLSTM)), None)
     if recurrent is None or min(map(len, shapes)) < 2:
         return 0
     lengths: set[int] = set()
-    hook = recurrent.register_forward_pre_hook(lambda _, x: lengths.add(x[0].shape[int(recurrent.batch_first)]))
-    with hook, contextlib.suppress(TorchrelayError):
+
+    def note_length(layer: nn.Module, inputs: tuple[Any]) -> None:
+        (x,) = inputs
+        if isinstance(layer, Sequencer):
+            lengths.add(len(x))
+        else:
+            lengths.add((x if isinstance(x, Tensor) else x[-1]).shape[bool(layer.batch_first)])
+
+    hook = recurrent.register_forward_pre_hook(note_length)
+    with hook, contextlib.suppress(MismatchError):
         for factor in (1, 2):
             example_inputs(network, [(factor * shape[0], *shape[1:]) for shape in shapes])
     return int(len(lengths) > 1)
@@ -120,13 +129,11 @@ def _names(stem: str, count: int) -> list[str]:
 @contextlib.contextmanager
 def _silence() -> Iterator[None]:
     """The exporter warns of its own internals, and of packages that it could have used."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
+    with contextlib.ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
 
 
 def _cause(error: BaseException) -> str:
@@ -135,5 +142,5 @@ def _cause(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:300]
 
 
-def _failed(name: str, cause: str) -> TorchrelayError:
-    return TorchrelayError(f"{name} cannot be converted to ONNX ({cause}). Convert it to a folder.")
+def _failed(name: str, cause: str) -> FormatError:
+    return FormatError(f"{name} cannot be converted to ONNX ({cause}). Convert it to a folder.")

@@ -8,14 +8,18 @@ import inspect
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
 from torch import nn
 
-from torchrelay._errors import TorchrelayError
+from torchrelay._errors import FormatError
+from torchrelay._torch import private
 from torchrelay.torch7 import _layers
 from torchrelay.torch7._layers.containers import Container, copy_input, copy_output
+from torchrelay.torch7._layers.recurrent import Recurrence, Recurrent, SequenceLayer
+from torchrelay.torch7._layers.weighted import add_batch
 
 _WIDTH = 120
 _DEEPEST = 20  # brackets in one expression; Python's parser stops at 200
@@ -30,8 +34,11 @@ The network takes one argument: a tensor, or a list where Torch7 took a table. I
 # Each import, and the word that calls for it.
 _IMPORTS = [
     [
+        ("import contextlib", r"contextlib\."),
         ("import math", r"math\."),
-        ("from collections.abc import Sequence", "Sequence"),
+        ("from collections.abc import Iterator", "Iterator"),
+        ("from collections.abc import Sequence", r"Sequence\["),
+        ("from contextvars import ContextVar", "ContextVar"),
         ("from dataclasses import dataclass, fields", "@dataclass"),
         ("from pathlib import Path", ""),
         ("from typing import Any", r"\bAny\b"),
@@ -50,7 +57,12 @@ _IMPORTS = [
 _LOAD = '''def load(path: str | Path | None = None) -> nn.Module:
     """The network with its weights, by default those beside this file, in eval mode."""
     network = build()
-    network.load_state_dict(load_file(path or Path(__file__).with_name("model.safetensors")))
+    state, saved = network.state_dict(), load_file(path or Path(__file__).with_name("model.safetensors"))
+    if {name: x.shape for name, x in saved.items()} != {name: x.shape for name, x in state.items()}:
+        network.load_state_dict(saved)  # which says what differs, but is quadratic in the length of a Sequential
+    else:
+        for name, tensor in state.items():
+            tensor.copy_(saved[name])
     return network.eval()
 '''
 _NO_ARGUMENT = frozenset({"self", "device", "dtype"})
@@ -59,7 +71,9 @@ _RECURRENT_ARGUMENTS = {"num_layers": 1, "bias": True, "batch_first": False, "dr
 
 def python_source(module: nn.Module) -> str:
     writer = _Writer(module)
-    lines = [*writer.statements, f"network = {writer.root}", *writer.afterwards(), "return network"]
+    if any(isinstance(layer, SequenceLayer | Recurrence | Recurrent) for layer in module.modules()):
+        writer.names.add("keep_state")
+    lines = [*writer.statements, f"network = {writer.root}", *writer.ties(), "return network"]
     body = "\n".join(lines).replace("\n", "\n    ")
     build = f'def build() -> nn.Module:\n    """The network, without its weights."""\n    {body}'
     code = "\n\n\n".join([*_definitions(writer.names), build, _LOAD])
@@ -69,7 +83,7 @@ def python_source(module: nn.Module) -> str:
 
 def arguments(module: nn.Module) -> tuple[list[Any], dict[str, Any]]:
     """What the module's class must be called with to make it again, less any defaults."""
-    if isinstance(module, nn.RNNBase):
+    if isinstance(module, nn.RNNBase) and not isinstance(module, SequenceLayer):
         defaults = _RECURRENT_ARGUMENTS | ({"nonlinearity": "tanh"} if isinstance(module, nn.RNN) else {})
         options = {name: getattr(module, name) for name in defaults}
         return [module.input_size, module.hidden_size], {k: v for k, v in options.items() if v != defaults[k]}
@@ -93,42 +107,56 @@ def arguments(module: nn.Module) -> tuple[list[Any], dict[str, Any]]:
     return positional, keywords
 
 
+class _Code(str):
+    """An expression that is already written."""
+
+
+def _needing_variables(root: nn.Module) -> list[nn.Module]:
+    """Children first, the modules that are shared, or that would be nested too deeply in one expression."""
+    uses = Counter(child for parent in root.modules() for child in private.child_table(parent).values())
+    found: list[nn.Module] = []
+    heights: dict[nn.Module, int] = {}
+    pending = [root]
+    while pending:
+        if missing := [child for child in pending[-1].children() if child not in heights]:
+            pending += reversed(missing)
+        elif (module := pending.pop()) not in heights:
+            heights[module] = 1 + max(map(heights.__getitem__, module.children()), default=0)
+            if module is not root and (uses[module] > 1 or heights[module] >= _DEEPEST):
+                heights[module] = 0
+                found.append(module)
+    return found
+
+
 class _Writer:
     def __init__(self, root: nn.Module) -> None:
         self.names: set[str] = set()  # of our own definitions that the source uses
         self.statements: list[str] = []
         self._module = root
-        self._uses = Counter(id(child) for parent in root.modules() for child in parent._modules.values())
-        self._variables: dict[int, str] = {}
+        self._variables: dict[nn.Module, str] = {}
+        for number, module in enumerate(_needing_variables(root), 1):
+            self.statements.append(f"part{number} = {self._call(module, 0)}")
+            self._variables[module] = f"part{number}"
         self.root = self._call(root, 0)
 
-    def afterwards(self) -> list[str]:
-        """Statements that tie weights and add hooks."""
+    def ties(self) -> list[str]:
+        """Statements that make shared weights one."""
         lines = []
-        first_names: dict[int, str] = {}
+        first_names: dict[int, tuple[str, str]] = {}
         for path, module in self._module.named_modules():
-            owner = "network" + "".join(_step(name) for name in path.split(".") if name)
-            for name, tensor in (module._parameters | module._buffers).items():
-                here = owner + _step(name)
-                if tensor is not None and first_names.setdefault(id(tensor), here) != here:
-                    lines.append(f"{here} = {first_names[id(tensor)]}")
-            for kind, hooks in (("forward_pre", module._forward_pre_hooks), ("forward", module._forward_hooks)):
-                for hook in hooks.values():
-                    if hook not in (copy_input, copy_output):
-                        raise _foreign(f"the hook {hook!r}")
-                    self.names.add(hook.__name__)
-                    lines.append(f"{owner}.register_{kind}_hook({hook.__name__})")
+            for name, tensor in (private.parameter_table(module) | private.buffer_table(module)).items():
+                if tensor is not None and (first := first_names.setdefault(id(tensor), (path, name))) != (path, name):
+                    lines.append(f"{_reference(path, name)} = {_reference(*first)}")
         return lines
 
     def _expression(self, value: Any, depth: int) -> str:
         if isinstance(value, nn.Module):
-            if id(value) not in self._variables:
-                if self._uses[id(value)] == 1 and depth < _DEEPEST:
-                    return self._call(value, depth)
-                call = self._call(value, 0)
-                self._variables[id(value)] = f"part{len(self._variables) + 1}"
-                self.statements.append(f"{self._variables[id(value)]} = {call}")
-            return self._variables[id(value)]
+            return self._variables.get(value) or self._call(value, depth)
+        if value is copy_input or value is copy_output or value is add_batch:
+            self.names.add(value.__name__)
+            return value.__name__
+        if isinstance(value, _Code):
+            return value
         if isinstance(value, tuple) and hasattr(value, "_field_defaults"):
             record: Any = value
             given = {k: v for k, v in record._asdict().items() if v != record._field_defaults.get(k, ...)}
@@ -143,12 +171,22 @@ class _Writer:
             return f'float("{value}")'
         if value is None or type(value) in (bool, int, float, str):
             return ascii(value)
-        raise _foreign(f"a setting of type {type(value).__name__}")
+        raise _foreign(f"the hook {value!r}" if callable(value) else f"a setting of type {type(value).__name__}")
 
     def _call(self, module: nn.Module, depth: int) -> str:
-        return self._bracketed(f"{self._name(type(module))}(", *arguments(module), ")", depth)
+        call = self._bracketed(f"{self._name(type(module))}(", *arguments(module), ")", depth)
+        if isinstance(module, nn.RNNBase) and (buffers := list(private.buffer_table(module))):
+            self.names.add("frozen")
+            call = self._bracketed("frozen(", [_Code(call), *buffers], {}, ")", depth)
+        tables = {"before": private.forward_pre_hooks(module), "after": private.forward_hooks(module)}
+        if hooks := {when: list(table.values()) for when, table in tables.items() if table}:
+            self.names.add("hooked")
+            call = self._bracketed("hooked(", [_Code(call)], hooks, ")", depth)
+        return call
 
-    def _bracketed(self, opening: str, values: Any, keywords: dict[str, Any], closing: str, depth: int) -> str:
+    def _bracketed(
+        self, opening: str, values: Sequence[object], keywords: dict[str, Any], closing: str, depth: int
+    ) -> str:
         items = [self._expression(value, depth + 1) for value in values]
         items += [f"{name}={self._expression(value, depth + 1)}" for name, value in keywords.items()]
         line = opening + ", ".join(items) + closing
@@ -166,6 +204,10 @@ class _Writer:
         return kind.__name__
 
 
+def _reference(path: str, name: str) -> str:
+    return "network" + "".join(_step(part) for part in [*path.split("."), name] if part)
+
+
 def _step(name: str) -> str:
     if re.fullmatch(r"0|[1-9][0-9]*", name):
         return f"[{name}]"
@@ -174,8 +216,8 @@ def _step(name: str) -> str:
     raise _foreign(f"a part called {name!r}")
 
 
-def _foreign(what: str) -> TorchrelayError:
-    return TorchrelayError(
+def _foreign(what: str) -> FormatError:
+    return FormatError(
         f"A registered converter used {what}, which cannot be written as source. "
         "Make the converter return stock torch.nn layers, or convert to .onnx."
     )

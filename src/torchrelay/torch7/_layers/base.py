@@ -1,5 +1,6 @@
 """What several families of layers share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -32,3 +33,15 @@ def batch_dim(x: Tensor, dim: int, sample_rank: int | None) -> int:
 def channel_dim(x: Tensor) -> int:
     """Torch7 takes a vector or an image for one sample, and anything else for a batch."""
     return 0 if x.dim() in (1, 3) else 1
+
+
+def first_tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else first_tensor(value[0])
+
+
+def hooked(layer: nn.Module, before: Sequence[Any] = (), after: Sequence[Any] = ()) -> nn.Module:
+    for hook in before:
+        layer.register_forward_pre_hook(hook)
+    for hook in after:
+        layer.register_forward_hook(hook)
+    return layer

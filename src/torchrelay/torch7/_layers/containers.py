@@ -111,6 +111,13 @@ class OnFirst(Container):
         return self[0](x if isinstance(x, Tensor) else x[0])
 
 
+class Batched(Container):
+    """Gives its child a single image as a batch of one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self[0](x[None])[0] if x.dim() == 3 else self[0](x)
+
+
 class Node(NamedTuple):
     """A step of a Graph. It takes the results of earlier steps, then applies a child or selects an element."""
 

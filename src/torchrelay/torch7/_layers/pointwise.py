@@ -117,3 +117,29 @@ class TotalVariation(Layer):
         inner = x.view_as(x)
         inner.register_hook(lambda gradient: gradient + penalty)
         return inner.clone()
+
+
+class Detach(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.detach()
+
+
+@dataclass(eq=False, repr=False)
+class TotalDropout(Layer):
+    """In training, zeroes the whole input with the probability `p`."""
+
+    p: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * x.new_empty(()).bernoulli_(1 - self.p) if self.training else x
+
+
+@dataclass(eq=False, repr=False)
+class WhiteNoise(Layer):
+    """Adds normal noise in training, and its mean in eval mode."""
+
+    mean: float
+    std: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + (torch.empty_like(x).normal_(self.mean, self.std) if self.training else self.mean)

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from torchrelay.torch7._layers.base import Layer, batch_dim
 
@@ -144,3 +145,74 @@ class Padding(Layer):
         at = size - self.inset if self.count > 0 else self.inset
         filler = x.new_full((*x.shape[:dim], abs(self.count), *x.shape[dim + 1 :]), self.value)
         return torch.cat([x.narrow(dim, 0, at), filler, x.narrow(dim, at, size - at)], dim)
+
+
+@dataclass(eq=False, repr=False)
+class Collapse(Layer):
+    """Makes each sample a vector."""
+
+    sample_rank: int
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.flatten(int(x.dim() > self.sample_rank))
+
+
+@dataclass(eq=False, repr=False)
+class Flip(Layer):
+    dim: int
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.flip(self.dim)
+
+
+@dataclass(eq=False, repr=False)
+class CReLU(Layer):
+    """The positive parts of the input and of its negative, as twice as many channels."""
+
+    sample_rank: int
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x, -x], batch_dim(x, 0, self.sample_rank)).relu()
+
+
+@dataclass(eq=False, repr=False)
+class ArgMax(Layer):
+    """The positions of the maxima, counted from 1."""
+
+    dim: int
+    sample_rank: int
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.argmax(self.dim + (x.dim() > self.sample_rank), keepdim=x.dim() == 1) + 1
+
+
+@dataclass(eq=False, repr=False)
+class OneHot(Layer):
+    """Takes indices that count from 1, of any type."""
+
+    classes: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # It follows the module's type, which the indices do not give.
+        self.one = nn.Buffer(torch.ones((), device="cpu"), persistent=False)
+
+    def forward(self, indices: Tensor) -> Tensor:
+        return F.one_hot(indices.long() - 1, self.classes) * self.one
+
+
+@dataclass(eq=False, repr=False)
+class Rearrange(Layer):
+    """From one order of lettered axes to another, or to "bf", "bt" or "b". The batch is "b", and may be absent."""
+
+    source: str
+    target: str
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch = self.source.index("b")
+        if x.dim() < len(self.source):
+            return self.forward(x.unsqueeze(batch)).squeeze(self.target.index("b"))
+        if sorted(self.source) == sorted(self.target):
+            return x.permute([self.source.index(axis) for axis in self.target])
+        rows = x.transpose(0, batch).reshape(x.shape[batch], -1)
+        return rows[:, 0] if self.target == "b" else rows

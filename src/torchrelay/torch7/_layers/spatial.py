@@ -1,6 +1,7 @@
 """Pooling, resizing and normalising."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from torchrelay.torch7._layers.base import Layer
+from torchrelay.torch7._layers.base import Layer, as_table
 from torchrelay.torch7._layers.containers import Container
 
 
@@ -141,3 +142,31 @@ class ContrastiveNormalization(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.normalizer(x)
+
+
+@dataclass(eq=False, repr=False)
+class SymmetricPadding(Layer):
+    """Mirrors the image at its edges, the edge's own pixels included. The order is left, right, top, bottom."""
+
+    padding: tuple[int, ...]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.pad(x, [min(size, 0) for size in self.padding])
+        left, right, top, bottom = (max(size, 0) for size in self.padding)
+        for dim, before, after in ((-1, left, right), (-2, top, bottom)):
+            first, last = x.narrow(dim, 0, before), x.narrow(dim, x.shape[dim] - after, after)
+            x = torch.cat([first.flip(dim), x, last.flip(dim)], dim)
+        return x
+
+
+@dataclass(eq=False, repr=False)
+class AdaptiveInstanceNorm(Layer):
+    """Takes `[content, style]`, and gives each channel of the content the mean and the deviation of the style's."""
+
+    eps: float
+
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        content, style = as_table(inputs)
+        variance, mean = torch.var_mean(content, (-2, -1), correction=0, keepdim=True)
+        deviation, target = torch.std_mean(style, (-2, -1), correction=0, keepdim=True)
+        return (content - mean) * (variance + self.eps).rsqrt() * deviation + target

@@ -126,3 +126,40 @@ class PairwiseDistance(Layer):
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         first, second = _rows(inputs)
         return torch.linalg.vector_norm(first - second, self.p, dim=1)
+
+
+class ZipTable(nn.Module):
+    def forward(self, inputs: Sequence[Sequence[Any]]) -> list[list[Any]]:
+        lists = [as_table(each) for each in as_table(inputs)]
+        return [[each[at] for each in lists if at < len(each)] for at in range(max(map(len, lists)))]
+
+
+class ZipOneToMany(nn.Module):
+    """Pairs its first input with each element of its second."""
+
+    def forward(self, inputs: Sequence[Any]) -> list[list[Any]]:
+        one, many = as_table(inputs)
+        return [[one, each] for each in as_table(many)]
+
+
+class ReverseTable(nn.Module):
+    def forward(self, inputs: Sequence[Any]) -> list[Any]:
+        return list(reversed(as_table(inputs)))
+
+
+class ExpandAs(nn.Module):
+    """Broadcasts the second of two tensors to the shape of the first, and returns both."""
+
+    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        first, second = as_table(inputs)
+        return [first, second.expand_as(first)]
+
+
+@dataclass(eq=False, repr=False)
+class AuxiliaryOutputs(Layer):
+    """All of a list in training, and one element in eval mode."""
+
+    index: int
+
+    def forward(self, inputs: Sequence[Tensor]) -> Any:
+        return list(as_table(inputs)) if self.training else as_table(inputs)[self.index]

@@ -39,6 +39,19 @@ class LookupTable(nn.Embedding):
         return torch.where(norms > self.max_norm, rows * self.max_norm / (norms + 1e-7), rows)
 
 
+class LookupTableMaskZero(LookupTable):
+    """The index 0 gives zeros, and has the first row."""
+
+    def forward(self, indices: Tensor) -> Tensor:
+        return super().forward(indices + 1).masked_fill(indices.eq(0)[..., None], 0)
+
+
+def add_batch(norm: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+    """A hook for batch norm, to which one sample in eval mode is a batch of one. As in Torch7, so is the result."""
+    rank = 5 if isinstance(norm, nn.BatchNorm3d) else 4 if isinstance(norm, nn.BatchNorm2d) else 2
+    return (inputs[0][None],) if inputs[0].dim() == rank - 1 and not norm.training else inputs
+
+
 class PReLU(nn.PReLU):
     """Also takes a vector or an image that is not in a batch."""
 
@@ -82,6 +95,37 @@ class Shift(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return _elementwise(torch.add, x, self.bias)
+
+
+@dataclass(eq=False, repr=False)
+class ConstAffine(Layer):
+    """Scales each channel of a batch by `a` and adds `b`. Neither is trained."""
+
+    channels: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.a, self.b = nn.Buffer(torch.ones(self.channels)), nn.Buffer(torch.zeros(self.channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = [-1, 1, 1] if x.dim() > 2 else [-1]
+        return x * self.a.reshape(shape) + self.b.reshape(shape)
+
+
+@dataclass(eq=False, repr=False)
+class Constant(Layer):
+    """Gives `value`, once for each sample if the input has more than `sample_rank` dimensions."""
+
+    shape: tuple[int, ...]
+    sample_rank: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.value = nn.Buffer(torch.zeros(self.shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        is_batch = self.sample_rank is not None and x.dim() > self.sample_rank
+        return (self.value.expand(x.shape[0], *self.shape) if is_batch else self.value).clone()
 
 
 @dataclass(eq=False, repr=False)

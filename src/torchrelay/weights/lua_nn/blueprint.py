@@ -17,6 +17,13 @@ class Blueprint:
     kwargs: dict[str, object]
 
 
+@dataclass(frozen=True)
+class Reference:
+    """One of our definitions itself, such as a hook, where a `Blueprint` would call it."""
+
+    name: str
+
+
 Constructor = Callable[..., Blueprint]
 
 

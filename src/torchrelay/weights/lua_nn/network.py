@@ -13,7 +13,7 @@ from torchrelay.weights.lua_nn.keys import follow
 from torchrelay.weights.lua_nn.layer import BUFFERS, Child, Layer, Tensors
 from torchrelay.weights.lua_nn.packages import UNKNOWN, spec_of
 from torchrelay.weights.lua_nn.sharing import Alias, Copies, find_aliases, identity
-from torchrelay.weights.lua_nn.structure import LayerError, after_linear, is_layer, unwrapped
+from torchrelay.weights.lua_nn.structure import MALFORMED, LayerError, after_linear, is_layer, unwrapped
 
 ALIASED_LAYER = "layer"  # the name of a layer inside the module that derives its aliased weights
 
@@ -103,13 +103,16 @@ class Network:
 
     def _layer(self, value: Object) -> Layer:
         if id(value) not in self._by_object:
-            source, spec = value, spec_of(value)
-            if spec.read_as and self._is_custom(value.class_name):
-                spec = UNKNOWN
-            elif spec.read_as:
-                source = spec.read_as(value)
-                spec = spec_of(source)
-            self._by_object[id(value)] = value, Layer(source, spec, self.copies)
+            layer = Layer(value, spec_of(value), self.copies)
+            if layer.spec.read_as and self._is_custom(value.class_name):
+                layer.spec = UNKNOWN
+            elif layer.spec.read_as:
+                try:
+                    equivalent = layer.spec.read_as(value)
+                    layer = Layer(equivalent, spec_of(equivalent), self.copies)
+                except MALFORMED:
+                    layer.problem = "its fields do not describe such a layer"
+            self._by_object[id(value)] = value, layer
         return self._by_object[id(value)][1]
 
     def _explore(self, key: str) -> None:
@@ -128,7 +131,7 @@ class Network:
                 layer.key = found_at
                 pending.append((layer, None))
                 try:
-                    pending += reversed(self._describe(layer, ancestors))
+                    pending += [] if layer.problem else reversed(self._describe(layer, ancestors))
                 except LayerError as error:
                     layer.problem = str(error)
 
@@ -139,7 +142,9 @@ class Network:
         try:
             layer.tensors = layer.spec.tensors(layer)
             held = list(map(_unwrapped, layer.spec.children(layer)))
-        except (ValueError, TypeError, IndexError, ArithmeticError):
+        except LayerError:
+            raise
+        except MALFORMED:
             raise LayerError("its weights do not have the sizes that its fields give") from None
         inside = {name: (self._layer(value), dotted(layer.key, key)) for name, key, value in held}
         # A field may well point back at a parent, but a container cannot run itself.
@@ -158,7 +163,7 @@ def locate(document: Document, key: str) -> tuple[str, object]:
         layer: Layer | None = Network(document, found.key, found.value).root
         for name in found.rest.split("."):
             layer = layer and layer.children.get(name)
-        if layer:
+        if layer and layer.weights.keys() == layer.tensors.keys():  # its parent computes none of them
             return layer.key, layer.source
     return key, None
 

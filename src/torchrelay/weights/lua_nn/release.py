@@ -16,6 +16,7 @@ from torchrelay.weights.lua_nn.layer import Flow, gradient_name, is_filled, trai
 from torchrelay.weights.lua_nn.network import Network, problem_line
 from torchrelay.weights.lua_nn.packages import UNKNOWN, scratch_fields, spec_of
 from torchrelay.weights.lua_nn.structure import (
+    MALFORMED,
     LayerError,
     after_linear,
     has_own_forward,
@@ -145,7 +146,7 @@ class Stripper:
                 caveats.add(spec.caveat and spec.caveat(layer))
             except LayerError as error:
                 failures.append((layer, str(error)))
-            except (LookupError, AttributeError, TypeError, ValueError, ArithmeticError):
+            except MALFORMED:
                 failures.append((layer, "its fields are incomplete or do not agree"))
         if failures:
             raise self._no_equivalent(failures)

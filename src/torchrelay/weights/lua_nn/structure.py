@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeGuard
 from torchrelay.formats.t7.values import Function, Object, is_data_parallel, sequence
 
 _LAYER_FIELDS = frozenset({"_type", "gradInput", "gradWeight", "modules", "forwardnodes"})
+# What code raises that takes a layer's fields on trust.
+MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 
 
 class LayerError(Exception):
@@ -55,6 +57,17 @@ def unwrapped(layer: Object) -> tuple[Object, str]:
         seen.add(id(layer))
         layer, key = inside[0], f"{key}.modules.1"
     return layer, key
+
+
+def descendants(layer: Object) -> list[Object]:
+    """`layer` and all that its `modules` hold, in order, each once."""
+    found: dict[int, Object] = {}
+    pending = [layer]
+    while pending:
+        if id(each := pending.pop()) not in found and isinstance(each, Object):
+            found[id(each)] = each
+            pending += reversed(sequence(each.fields.get("modules")))
+    return list(found.values())
 
 
 def after_linear(containers: Iterable[tuple[str, list[Any]]]) -> set[int]:

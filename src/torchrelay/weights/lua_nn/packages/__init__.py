@@ -7,6 +7,7 @@ from torchrelay.weights.lua_nn.layer import Spec, Table, by_class
 from torchrelay.weights.lua_nn.packages import (
     cudnn,
     cudnn_recurrent,
+    dpnn,
     nn_containers,
     nn_pointwise,
     nn_shapes,
@@ -14,6 +15,10 @@ from torchrelay.weights.lua_nn.packages import (
     nn_tables,
     nn_weighted,
     onmt,
+    projects,
+    rnn,
+    rnn_sequence,
+    torch_rnn,
 )
 from torchrelay.weights.lua_nn.structure import family
 
@@ -25,7 +30,11 @@ PACKAGES: dict[str, Table] = {
     "nn: shapes": nn_shapes.LAYERS,
     "nn: tables": nn_tables.LAYERS,
     "cudnn": cudnn.LAYERS | cudnn_recurrent.LAYERS,
+    "rnn": rnn.LAYERS | rnn_sequence.LAYERS,
+    "dpnn": dpnn.LAYERS,
+    "torch-rnn and char-rnn": torch_rnn.LAYERS,
     "OpenNMT": onmt.LAYERS,
+    "Other projects": projects.LAYERS,
 }
 UNKNOWN = Spec()
 _BY_CLASS: defaultdict[str, list[Spec]] = defaultdict(list)
@@ -41,4 +50,5 @@ def spec_of(layer: Object) -> Spec:
 
 
 def scratch_fields(spec: Spec) -> list[str]:
-    return ["output", "gradInput", "gradWeight", "gradBias", "_gradOutput", *spec.scratch.split()]
+    names = ["output", "gradInput", "gradWeight", "gradBias", "_gradOutput", *spec.scratch.split()]
+    return [name for name in names if name not in spec.constants.split()]

@@ -33,7 +33,7 @@ def _graph(lua: Layer) -> Blueprint:
 
 LAYERS: Table = {
     "nn.Sequential": Spec(CHAIN.convert, flow=Flow.CHAIN, read_as=restored),
-    "nn.SpatialLPPooling": CHAIN,
+    "nn.SpatialLPPooling nn.Maxout nn.LayerNormalization": CHAIN,
     "nn.Decorator": DECORATOR,
     "nn.Concat": Spec(lambda lua: ours.Concat(*lua.inside, dim=lua.position("dimension")), flow=Flow.JOIN),
     "nn.DepthConcat": Spec(lambda lua: ours.DepthConcat(*lua.inside, dim=lua.position("dimension")), flow=Flow.JOIN),

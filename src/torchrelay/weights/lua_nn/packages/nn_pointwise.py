@@ -63,6 +63,7 @@ LAYERS: Table = {
     "nn.SoftShrink": Spec(lambda lua: nn.Softshrink(lua.number("lambda", 0.5))),
     "nn.HardShrink": Spec(lambda lua: nn.Hardshrink(lua.number("lambda", 0.5))),
     "nn.TanhShrink": Spec(lambda lua: nn.Tanhshrink()),
+    "nn.GatedLinearUnit": Spec(lambda lua: nn.GLU(lua.position("dim", -1))),
     "nn.Tanh": Spec(lambda lua: nn.Tanh()),
     "nn.Sigmoid": Spec(lambda lua: nn.Sigmoid()),
     "nn.LogSigmoid": Spec(lambda lua: nn.LogSigmoid(), scratch="buffer"),
@@ -81,8 +82,8 @@ LAYERS: Table = {
     "nn.Dropout": Spec(_dropout, scratch="noise"),
     "nn.SpatialDropout": Spec(partial(_channel_dropout, 2), scratch="noise"),
     "nn.VolumetricDropout": Spec(partial(_channel_dropout, 3), scratch="noise"),
-    "nn.WhiteNoise": Spec(scratch="noise"),
-    "nn.Identity": IDENTITY,
+    "nn.WhiteNoise": Spec(lambda lua: ours.WhiteNoise(lua.number("mean"), lua.number("std")), scratch="noise"),
+    "nn.Identity nn.PrintSize": IDENTITY,
     "nn.Contiguous": Spec(IDENTITY.convert, flow=Flow.VIEW),
     # Between equal types, a Copy replaces its method by one that copies nothing.
     "nn.Copy": (

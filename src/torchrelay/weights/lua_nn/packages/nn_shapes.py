@@ -6,7 +6,7 @@ import numpy as np
 
 from torchrelay.formats.t7.values import Object, empty_tensor, sequence
 from torchrelay.weights.lua_nn.blueprint import Blueprint, ours
-from torchrelay.weights.lua_nn.layer import Flow, Layer, Spec, Table
+from torchrelay.weights.lua_nn.layer import Flow, Layer, Spec, Table, in_fields
 from torchrelay.weights.lua_nn.structure import LayerError
 
 
@@ -68,5 +68,6 @@ LAYERS: Table = {
     ),
     "nn.Replicate": Spec(_replicate, flow=Flow.VIEW),
     "nn.Padding": Spec(_padding),
+    "nn.CReLU": Spec(lambda lua: ours.CReLU(lua.integer("nInputDims")), children=in_fields()),
     "nn.Index": Spec(finish=_two_gradients),
 }

@@ -84,7 +84,7 @@ LAYERS: Table = {
     "nn.SpatialCrossMapLRN": Spec(_response_norm, scratch="scale paddedRatio accumRatio"),
     "nn.Normalize": Spec(
         lambda lua: ours.Normalize(lua.number("p"), lua.number("eps", 1e-10)),
-        scratch="_output _indices _gradInput buffer norm normp cross",
+        scratch="_output _indices _gradInput buffer buffer2 norm normp cross",
     ),
     "nn.SpatialSubtractiveNormalization": Spec(
         lambda lua: ours.SubtractiveNormalization(*lua.inside),

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from torchrelay.formats.t7.values import Object, empty_tensor, is_tensor, placement
-from torchrelay.weights.lua_nn.blueprint import Blueprint, Constructor, nn, ours
+from torchrelay.weights.lua_nn.blueprint import Blueprint, Constructor, Reference, nn, ours
 from torchrelay.weights.lua_nn.layer import (
     Child,
     Computed,
@@ -134,7 +134,8 @@ def _long_indices(layer: Object) -> None:
 
 def _batch_norm(kind: Constructor, lua: Layer) -> Blueprint:
     (features,) = lua.shape("running_mean")
-    return kind(features, lua.number("eps", 1e-5), lua.number("momentum", 0.1), "weight" in lua.tensors)
+    norm = kind(features, lua.number("eps", 1e-5), lua.number("momentum", 0.1), "weight" in lua.tensors)
+    return ours.hooked(norm, before=[Reference("add_batch")])  # which, unlike a subclass, leaves it a stock layer
 
 
 def _batch_norm_tensors(lua: Layer) -> Tensors:
@@ -164,6 +165,17 @@ def _prelu(lua: Layer) -> Blueprint:
 
 def _subsampling(lua: Layer) -> Blueprint:
     return ours.SubSampling(lua.shape("weight")[0], lua.window("k", "HW"), lua.window("d", "HW", 1))
+
+
+def _subsampling_tensors(lua: Layer) -> Tensors:
+    """Early layers had a weight for each place in the window. Torch7 reads only the first, one for each plane."""
+    return stored_tensors(lua) | {"weight": lua.tensor("weight").reshape(-1)[: lua.tensor("bias").size]}
+
+
+def _row_convolution(lua: Layer) -> Blueprint:
+    features, _, kernel = lua.shape("weight")
+    kind = nn.Conv1d if lua.flag("featFirst") else ours.TemporalConvolution
+    return kind(features, features, kernel, lua.integer("dW", 1), groups=features, bias="bias" in lua.tensors)
 
 
 def _normed_shape(lua: Layer) -> tuple[int, ...]:
@@ -217,8 +229,8 @@ LAYERS: Table = {
     "nn.TemporalConvolution": Spec(
         _temporal_convolution, _temporal_tensors, scratch=f"{_CONVOLUTION_SCRATCH} buffer _output"
     ),
-    # Its results depend on what these hold, even after nn's own clearState.
-    "nn.TemporalRowConvolution": Spec(constants="finput fgradInput"),
+    # Torch7 reuses its transposed `output`. With as many frames as features, emptying that changes the results.
+    "nn.TemporalRowConvolution": Spec(_row_convolution, constants="output gradInput finput fgradInput"),
     "nn.LookupTable": LOOKUP_TABLE,
     "nn.BatchNormalization": _batch_norm_spec(nn.BatchNorm1d),
     "nn.SpatialBatchNormalization": _batch_norm_spec(nn.BatchNorm2d),
@@ -236,7 +248,7 @@ LAYERS: Table = {
     ),
     "nn.Add": Spec(lambda lua: ours.Shift(lua.shape("bias")), constants="_ones"),
     "nn.CAdd": Spec(lambda lua: ours.Shift(lua.shape("bias")), scratch="_gradBias _expand _output _bias _repeat"),
-    "nn.SpatialSubSampling": Spec(_subsampling),
+    "nn.SpatialSubSampling": Spec(_subsampling, _subsampling_tensors),
     "nn.WeightNorm": Spec(
         _weight_norm,
         lambda lua: {"g": lua.tensor("g").reshape(-1), "v": lua.tensor("v")},
