@@ -40,6 +40,11 @@ class Child:
         self.process.join()
 
 
+def pytest_itemcollected(item):
+    if "start" in item.fixturenames:  # The fork server takes seconds to start.
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture
 def start():
     children = []

@@ -39,6 +39,43 @@ class Counting(optim.Optimizer):
             parameter -= state["decay"] * state["sum"] / self.state["calls"]
 
 
+class Rebinding(optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            velocity = self.state[parameter].setdefault("velocity", torch.zeros_like(parameter))
+            velocity.data = 0.9 * velocity + parameter.grad
+            parameter.data = parameter.data - 0.1 * velocity
+
+
+class CountsInGroups(optim.Optimizer):
+    """Keeps counts where third-party optimizers do: among the defaults, and in a tensor made on first use."""
+
+    def __init__(self, parameters, lr=0.1):
+        super().__init__(parameters, {"lr": lr, "k": 0, "ready": False})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            if not group["ready"]:
+                group.update(ready=True, step=torch.tensor(0))
+            group["k"] += 1
+            for parameter in group["params"]:
+                parameter -= group["lr"] * parameter.grad / (group["k"] + group["step"].add_(1))
+
+
+class CountsInItself(optim.SGD):
+    calls = 0
+
+    def step(self):
+        self.calls += 1
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad /= self.calls
+        super().step()
+
+
 OPTIMIZERS = {
     name: kind
     for name, kind in vars(optim).items()
@@ -48,6 +85,7 @@ OPTIMIZERS = {
     "amsgrad": partial(optim.Adam, amsgrad=True, foreach=True),
     "fused": partial(optim.AdamW, fused=True),
     "third party": Counting,
+    "rebinding": Rebinding,
 }
 
 
@@ -89,6 +127,53 @@ def test_one_worker_with_batch_norm_a_scheduler_and_a_closure_equals_ordinary_tr
             scheduler.step()
     assert losses[:5] == losses[5:]
     assert_same(store, expected)
+
+
+@pytest.mark.parametrize("make", [CountsInGroups, CountsInItself])
+def test_counts_outside_the_state_are_shared_or_refused(attach, make):
+    stores, expected = [attach(), attach()], network()
+    take_turns(stores, [worker(store, make) for store in stores], range(5))
+    train(expected, make(expected.parameters()), range(5))
+    assert_same(stores[0], expected)
+    for store in (stores[0], attach("-new")):
+        lock_free = worker(store, make, locked=False)
+        version = store.version
+        with pytest.raises(tr.UsageError, match=r"'(k|calls)' cannot be changed in place"):
+            train(*lock_free, [0])
+        assert store.version == version
+
+
+def test_loaded_counts_reach_a_worker_that_has_never_stepped_and_its_rate_stays(attach):
+    expected = network()
+    reference = CountsInGroups(expected.parameters())
+    train(expected, reference, range(3))
+    stores = [attach() for _ in range(3)]
+    workers = [worker(store, partial(CountsInGroups, lr=0.5)) for store in stores]
+    stores[2].load_state_dict(expected.state_dict())
+    workers[2][1].load_state_dict(reference.state_dict())
+    take_turns(stores, workers, [3, 4])
+    reference.param_groups[0]["lr"] = 0.5
+    train(expected, reference, [3, 4])
+    assert_same(stores[0], expected)
+    assert workers[2][1].state_dict()["param_groups"][0]["k"] == 5
+
+
+def test_counts_in_other_groups_are_refused(store):
+    train(*worker(store, lambda parameters: CountsInGroups([{"params": [p]} for p in parameters])), [0])
+    with pytest.raises(tr.MismatchError, match="Group the parameters alike"):
+        train(*worker(store, CountsInGroups), [1])
+
+
+def test_an_optimizer_inside_the_optimizer_is_named(store):
+    def make(parameters):
+        outer = optim.SGD(parameters)
+        outer.base = optim.Adam(outer.param_groups)
+        return outer
+
+    with pytest.warns(tr.TorchrelayWarning, match="'base', whose state is not shared"):
+        worker(store, make)
+    with pytest.raises(tr.UsageError, match="locked=True"):
+        worker(store, make, locked=False)
 
 
 def test_lbfgs_shares_its_growing_history(attach):
@@ -173,7 +258,7 @@ def test_a_stale_gradient_is_applied_to_the_newest_weights_within_the_bound(atta
         for _ in range(ahead):
             descend(*fast)
         descend(*slow)
-        assert (value_of(slow[0]), slow[1].dropped) == (value, dropped)
+        assert (value_of(slow[0]), slow[1].dropped, slow[1].staleness) == (value, dropped, ahead)
 
 
 @both_modes

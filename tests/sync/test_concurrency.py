@@ -63,6 +63,7 @@ def test_pull_returns_one_whole_version_and_its_number(store, start):
         assert store.pull(model) == value_of(model)
 
 
+@pytest.mark.slow
 def test_an_unrelated_process_attaches_and_its_exit_removes_nothing(name, store):
     store.initialize(uniform(1))
     code = f"""

@@ -2,7 +2,10 @@ import re
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.slow
 def test_digits_reach_97_percent_with_an_evaluator_and_a_killed_worker(root, name, leftovers):
     command = [sys.executable, root / "examples" / "async_digits.py", "--name", name]
     result = subprocess.run(command, capture_output=True, text=True)

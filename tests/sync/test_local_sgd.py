@@ -20,7 +20,7 @@ from tests.sync.support import (
     until,
     value_of,
 )
-from torchrelay.sync.barrier import Meeting
+from torchrelay.sync.barrier import Rendezvous
 from torchrelay.sync.locks import Region
 
 SGD = partial(optim.SGD, lr=0.1)
@@ -127,13 +127,13 @@ def test_a_killed_worker_drops_out_and_its_memory_is_freed(store, start, threads
 
 def end_the_round_and_die(store, point):
     step = mover(store, block_momentum=0.5)
-    attend = Meeting.attend
+    wait = Rendezvous.wait
 
     def come_and_end_the_round(meeting, timeout):
         with meeting.lock():  # or the worker that is waiting might end it first
-            attend(meeting, timeout)
+            wait(meeting, timeout)
 
-    Meeting.attend = come_and_end_the_round
+    Rendezvous.wait = come_and_end_the_round
     yield
     die_at(point, "Master.publish", "Master._advance")
     step(2)

@@ -5,14 +5,39 @@ from safetensors.torch import load_file
 from torch import optim
 
 import torchrelay as tr
-from tests.sync.support import Mixed, assert_same, network, train
+from tests.sync.support import Mixed, assert_same, backward, batch, network, train
+
+WRAPPERS = [
+    tr.AsyncOptimizer,
+    partial(tr.AsyncOptimizer, locked=False),
+    partial(tr.LocalSGD, every=2, block_momentum=0.5),
+]
+NAMES = ["locked", "lock-free", "LocalSGD"]
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [tr.AsyncOptimizer, partial(tr.AsyncOptimizer, locked=False), partial(tr.LocalSGD, every=2, block_momentum=0.5)],
-    ids=["locked", "lock-free", "LocalSGD"],
-)
+@pytest.mark.parametrize("wrap", [*WRAPPERS[:2], partial(tr.LocalSGD, every=2)], ids=NAMES)
+@pytest.mark.parametrize("order", ["backward load", "load backward", "backward load pull"])
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_no_gradient_from_before_a_load_is_applied(store, wrap, order, steps_before):
+    model, loaded = network(0), network(1)
+    optimizer = wrap(optim.SGD(model.parameters(), 0.1), model, store)
+    train(model, optimizer, range(steps_before))
+    actions = {
+        "backward": lambda: backward(model, optimizer, batch(0)),
+        "load": lambda: store.load_state_dict(loaded.state_dict()),
+        "pull": lambda: store.pull(model),
+    }
+    for action in order.split():
+        actions[action]()
+    optimizer.step()
+    assert_same(model, loaded)
+    assert getattr(optimizer, "dropped", 1) == 1
+    train(model, optimizer, [1, 2])
+    train(loaded, optim.SGD(loaded.parameters(), 0.1), [1, 2])
+    assert_same(model, loaded)
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS, ids=NAMES)
 def test_a_resumed_run_equals_an_unbroken_one(attach, tmp_path, wrap):
     def begin(store, seed):
         model = network(seed, norm=True)
@@ -63,6 +88,7 @@ def test_a_saved_store_releases(store, tmp_path):
     assert_same(load_file(tmp_path / "model.safetensors"), network(norm=True))
 
 
+@pytest.mark.slow
 def test_a_parallelized_model_trains_on_a_store(store):
     expected, model = network(norm=True), tr.parallelize(network(norm=True), devices=2)
     try:

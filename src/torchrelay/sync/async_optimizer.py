@@ -1,17 +1,18 @@
 """Asynchronous steps on the master copy."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchrelay._errors import UsageError
+from torchrelay._errors import UsageError, warn
 from torchrelay.sync.arguments import whole
 from torchrelay.sync.binding import Baseline
 from torchrelay.sync.folder import Word
+from torchrelay.sync.group_state import GroupState
 from torchrelay.sync.layout import copy
 from torchrelay.sync.locks import LockFile, Mutex, Region
 from torchrelay.sync.master import Master
@@ -19,11 +20,13 @@ from torchrelay.sync.optimizer_state import (
     covers,
     drop_stateless,
     from_tree,
+    not_in_place,
     note_stateless,
     state_key,
     step_in_place,
     to_tree,
 )
+from torchrelay.sync.state_file import Tree
 from torchrelay.sync.store import ModelSync
 from torchrelay.sync.wrapper import Wrapper
 
@@ -57,7 +60,10 @@ class AsyncOptimizer(Wrapper):
         if not locked and isinstance(optimizer, torch.optim.LBFGS):
             raise UsageError("LBFGS evaluates the model within its step, so it needs the lock. Use locked=True.")
         super().__init__(optimizer, model, store)
+        _check_inner_optimizers(optimizer, locked)
         self.dropped = 0
+        self.staleness: int | None = None
+        self._groups = GroupState(optimizer)
         self._locked, self._max_staleness = locked, max_staleness
         self._state_mark: object = None  # which shared state the optimizer's own is a copy of
         self._pull_if_behind()
@@ -113,15 +119,19 @@ class AsyncOptimizer(Wrapper):
             self._state_mark = None
             self._optimizer.load_state_dict(state_dict)
             drop_stateless(self._optimizer)
-            master.replace_tree(state_key(self._optimizer, parameters), to_tree(self._optimizer, parameters))
+            self._groups.note_load(parameters)
+            master.replace_tree(state_key(self._optimizer, parameters), self._tree(parameters))
 
     def _step_in_turn(self, master: Master, closure: Callable[[], Any] | None) -> Any:
         binding, named = master.binding(self._model), self._named(master)
         parameters = self._parameters(named)
         if binding.version != master.version:
             self._warn_of_edits(master, parameters)
-            if closure is None and self._drop_if_stale(master):
-                return None
+        if closure is not None:
+            self.staleness = 0
+        elif self._drop_if_stale(master):
+            return None
+        if binding.version != master.version:
             shared, changed = master.named(master.slot), self._baseline.changed_buffers(named)
             behind = [name for name in master.layout.stored if name not in changed]
             copy([named[name] for name in behind], [shared[name] for name in behind])
@@ -129,10 +139,10 @@ class AsyncOptimizer(Wrapper):
         # Should the step fail half way, the next one starts again from the master copy.
         binding.version = 0
         self._state_mark = None
-        loss = self._optimizer.step() if closure is None else self._optimizer.step(closure)
+        with self._watching_groups(parameters):
+            loss = self._optimizer.step() if closure is None else self._optimizer.step(closure)
         note_stateless(self._optimizer, parameters)
-        tree = to_tree(self._optimizer, parameters)
-        binding.synced(self._model, master.publish(binding.tensors(self._model), {key: tree}))
+        binding.synced(self._model, master.publish(binding.tensors(self._model), {key: self._tree(parameters)}))
         self._state_mark = _mark(master, key)
         return loss
 
@@ -143,13 +153,14 @@ class AsyncOptimizer(Wrapper):
         with LockFile(master.folder.locks) as locks, torch.no_grad():
             slot, _ = master.hold_current(locks)
             tree = master.tree(slot, state_key(self._optimizer, parameters))
-            if not covers(tree, parameters):
+            if not (covers(tree, parameters) and self._groups.is_current(tree["groups"])):
                 return False
             self._warn_of_edits(master, parameters)
             if self._drop_if_stale(master):
                 return True
             shared = master.named(slot)
-            counts = step_in_place(self._optimizer, parameters, shared, tree)
+            with self._watching_groups(parameters):
+                counts = step_in_place(self._optimizer, parameters, shared, tree)
             changed = self._baseline.changed_buffers(named)
             copy([shared[name] for name in changed], [named[name] for name in changed])
             with Mutex(master.folder.locks, Region.COUNTERS):
@@ -159,8 +170,21 @@ class AsyncOptimizer(Wrapper):
         self._store.pull(self._model)
         return True
 
+    @contextmanager
+    def _watching_groups(self, parameters: dict[str, Tensor]) -> Iterator[None]:
+        before = self._groups.marks(parameters)
+        yield
+        self._groups.note_step(parameters, before)
+        if not self._locked and (keys := self._groups.stepped_keys()):
+            raise not_in_place(keys[0])
+
+    def _tree(self, parameters: dict[str, Tensor]) -> Tree:
+        return to_tree(self._optimizer, parameters) | {"groups": self._groups.to_tree(parameters)}
+
     def _drop_if_stale(self, master: Master) -> bool:
-        if self._max_staleness is None or master.version - master.binding(self._model).version <= self._max_staleness:
+        self.staleness = master.version - master.binding(self._model).version
+        is_too_old = self._max_staleness is not None and self.staleness > self._max_staleness
+        if not (is_too_old or self._gradient_predates_load()):
             return False
         self.dropped += 1
         self._store.pull(self._model)
@@ -171,6 +195,7 @@ class AsyncOptimizer(Wrapper):
         key = state_key(self._optimizer, parameters)
         mark = _mark(master, key)
         if mark != self._state_mark and (tree := master.tree(master.slot, key)):
+            self._groups.from_tree(parameters, tree["groups"])
             from_tree(self._optimizer, parameters, tree)
             self._state_mark = mark
         return key
@@ -180,11 +205,19 @@ class AsyncOptimizer(Wrapper):
 
     def _warn_of_edits(self, master: Master, parameters: dict[str, Tensor]) -> None:
         if master.binding(self._model).version and (edited := self._baseline.edited(parameters)):
-            warnings.warn(
+            warn(
                 f"{edited[0]!r} was changed outside the optimizer, and the master copy now replaces it. To keep "
-                "such a change, make it between pull and push, under store.lock().",
-                stacklevel=4,
+                "such a change, make it between pull and push, under store.lock()."
             )
+
+
+def _check_inner_optimizers(optimizer: Optimizer, locked: bool) -> None:
+    for name, inner in vars(optimizer).items():
+        if isinstance(inner, Optimizer) and inner.state is not optimizer.state:
+            cause = f"{type(optimizer).__name__} holds another optimizer as {name!r}, whose state is not shared"
+            if not locked:
+                raise UsageError(f"{cause}, and would be lost at each step without a lock. Use locked=True.")
+            warn(f"{cause}: each worker keeps its own. Give AsyncOptimizer the inner one to share it.")
 
 
 def _mark(master: Master, key: int) -> object:

@@ -7,22 +7,22 @@ from torchrelay.sync.folder import Folder, Word
 from torchrelay.sync.locks import LockFile, Mutex, Region, attempts
 
 
-class Meeting(ABC):
+class Rendezvous(ABC):
     """A worker is present while it holds a lock, so one that dies, gives up or is interrupted leaves no trace."""
 
     purpose: str
-    rooms: tuple[Region, Region]  # used in turn, since a slow worker may not have left the last meeting yet
+    regions: tuple[Region, Region]  # used in turn, since a slow worker may not have left the last one yet
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
 
     @abstractmethod
     def lock(self) -> Mutex:
-        """Held while a worker comes, gives up or ends the meeting."""
+        """Held while a worker comes, gives up or ends the rendezvous."""
 
     @abstractmethod
-    def held(self) -> int:
-        """How many meetings have ended."""
+    def generation(self) -> int:
+        """How many have ended."""
 
     @abstractmethod
     def expected(self) -> set[int]:
@@ -30,23 +30,23 @@ class Meeting(ABC):
 
     @abstractmethod
     def end(self, present: set[int]) -> None:
-        """Run by one of those present when all are. It adds one to `held`, as its last act."""
+        """Run by one of those present when all are. It adds one to `generation`, as its last act."""
 
     def present(self) -> set[int]:
-        return self.folder.members(self.rooms[self.held() % 2])
+        return self.folder.members(self.regions[self.generation() % 2])
 
-    def attend(self, timeout: float | None) -> None:
-        with LockFile(self.folder.locks) as seat:
+    def wait(self, timeout: float | None) -> None:
+        with LockFile(self.folder.locks) as membership:
             with self.lock():
-                number = self.held()
-                seat.take(self.rooms[number % 2] + self.folder.worker_id, shared=True)
+                number = self.generation()
+                membership.take(self.regions[number % 2] + self.folder.worker_id, shared=True)
             for _ in attempts(timeout):
                 with self.lock():
                     if not self._absent(number):
                         return
             with self.lock():
                 absent = self._absent(number)
-                seat.close()  # under the lock, so that nobody counts a worker that has given up
+                membership.close()  # under the lock, so that nobody counts a worker that has given up
         if absent:
             raise WaitTimeoutError(
                 f"Workers {sorted(absent)} of the store {self.folder.path} had not come to {self.purpose} after "
@@ -54,8 +54,8 @@ class Meeting(ABC):
             )
 
     def _absent(self, number: int) -> set[int]:
-        """Who keeps meeting `number` from ending. If nobody does, it has ended on return."""
-        if self.held() != number:
+        """Who keeps generation `number` from ending. If nobody does, it has ended on return."""
+        if self.generation() != number:
             return set()
         present = self.present()
         absent = self.expected() - present
@@ -64,9 +64,9 @@ class Meeting(ABC):
         return absent
 
 
-class Barrier(Meeting):
+class Barrier(Rendezvous):
     purpose = "the barrier"
-    rooms = Region.AT_EVEN_BARRIER, Region.AT_ODD_BARRIER
+    regions = Region.AT_EVEN_BARRIER, Region.AT_ODD_BARRIER
 
     def __init__(self, folder: Folder, workers: int = 0) -> None:
         super().__init__(folder)
@@ -75,7 +75,7 @@ class Barrier(Meeting):
     def lock(self) -> Mutex:
         return Mutex(self.folder.locks, Region.BARRIER)
 
-    def held(self) -> int:
+    def generation(self) -> int:
         return self.folder.header[Word.BARRIERS]
 
     def expected(self) -> set[int]:

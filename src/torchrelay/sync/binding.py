@@ -5,7 +5,9 @@ import weakref
 import torch
 from torch import Tensor, nn
 
-from torchrelay.sync.layout import Layout, bare_tensors, walk
+from torchrelay._torch import private
+from torchrelay._torch.module_state import persistent_tensors
+from torchrelay.sync.layout import Layout, bare_tensors
 
 
 class Binding:
@@ -18,12 +20,15 @@ class Binding:
     def __init__(self, layout: Layout, store: str) -> None:
         self.layout, self.store = layout, store
         self.version = 0  # what the model last pulled or pushed; 0 if that is not known
+        self.is_trained = False  # whether one of our optimizers steps the model
+        self.gradients_cleared = False  # whether a load has ever made its gradients void
         self.baselines: weakref.WeakSet[Baseline] = weakref.WeakSet()
         self._matched: tuple[object, list[str]] = ((), [])
 
     def named(self, model: nn.Module) -> dict[str, Tensor]:
         """The model's tensors by bare name."""
-        names, tensors = walk(model)
+        found = dict(persistent_tensors(model))
+        names, tensors = list(found), found.values()
         try:
             seen = names, [t.data_ptr() for t in tensors], [t.shape for t in tensors], [t.dtype for t in tensors]
         except (RuntimeError, ValueError):
@@ -58,10 +63,14 @@ class Baseline:
 
     def reset(self, named: dict[str, Tensor]) -> None:
         self._buffers = {name: t.detach().clone() for name, t in named.items() if not isinstance(t, nn.Parameter)}
-        self._writes = {name: t._version for name, t in named.items() if isinstance(t, nn.Parameter)}
+        self._writes = _versions({name: t for name, t in named.items() if isinstance(t, nn.Parameter)})
 
     def changed_buffers(self, named: dict[str, Tensor]) -> set[str]:
         return {name for name, old in self._buffers.items() if not torch.equal(named[name], old.to(named[name].device))}
 
     def edited(self, parameters: dict[str, Tensor]) -> list[str]:
-        return [name for name, parameter in parameters.items() if parameter._version != self._writes.get(name)]
+        return [name for name, count in _versions(parameters).items() if count != self._writes.get(name)]
+
+
+def _versions(named: dict[str, Tensor]) -> dict[str, int]:
+    return dict(zip(named, private.versions(list(named.values())), strict=True))

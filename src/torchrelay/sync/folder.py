@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.util import Finalize, register_after_fork
 
-from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._errors import MismatchError, TorchrelayError, UsageError
 from torchrelay.sync.locks import PREFIX, LockFile, Region
 
 _FORMAT = 1
@@ -27,6 +27,7 @@ class Word(enum.IntEnum):
     BARRIERS = 2
     PUSHES = 3
     STEPS_IN_PLACE = 4
+    LAST_LOAD = 5  # the version that load_state_dict made, or is about to make
     LEDGERS = 8  # from here to the end
 
 
@@ -75,7 +76,7 @@ class Folder:
             if fresh:
                 self.header[Word.FORMAT] = _FORMAT
             elif self.header[Word.FORMAT] != _FORMAT:
-                raise TorchrelayError(
+                raise MismatchError(
                     f"The store {self.path} belongs to another version of torchrelay. Use one version in all workers."
                 )
             presence.take(Region.ATTACHED, shared=True)

@@ -4,16 +4,17 @@ import json
 import math
 import mmap
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._errors import MismatchError, UsageError
 from torchrelay._names import bare_module_names
-
-_ALIGNMENT = 64
-_SHOWN = 5
+from torchrelay._text import listed
+from torchrelay._torch import private
+from torchrelay._torch.module_state import persistent_tensors
+from torchrelay._torch.tensors import ALIGNMENT, aligned, dtype_name, tie_identity, why_opaque
 
 
 class Spec(NamedTuple):
@@ -28,16 +29,8 @@ class Spec(NamedTuple):
         return f"{dtype_name(self.dtype)} {self.shape}"
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
 def flat_size(specs: Iterable[Spec]) -> int:
-    return sum(aligned(spec.size) for spec in specs) or _ALIGNMENT  # an empty file cannot be mapped
+    return sum(aligned(spec.size) for spec in specs) or ALIGNMENT  # an empty file cannot be mapped
 
 
 def views(memory: mmap.mmap, specs: Iterable[Spec], offset: int = 0) -> list[Tensor]:
@@ -52,9 +45,8 @@ def views(memory: mmap.mmap, specs: Iterable[Spec], offset: int = 0) -> list[Ten
 
 
 def copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    if targets:
-        with torch.no_grad():
-            torch._foreach_copy_(tuple(targets), tuple(sources))
+    with torch.no_grad():
+        private.copy_each(targets, sources)
 
 
 class Layout:
@@ -68,9 +60,11 @@ class Layout:
     def of(cls, tensors: Mapping[str, Tensor]) -> "Layout":
         tied: dict[object, list[str]] = {}
         for name, tensor in tensors.items():
-            _refuse_unusual(name, tensor)
-            place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-            tied.setdefault(place if tensor.numel() else name, []).append(name)
+            if not isinstance(tensor, Tensor):
+                raise UsageError(f"{name!r} cannot be shared: it is a {type(tensor).__name__}. Give tensors only.")
+            if opaque := why_opaque(tensor):
+                raise UsageError(f"{name!r} cannot be shared: it is {opaque.kind}. {opaque.remedy}.")
+            tied.setdefault(tie_identity(tensor) if tensor.numel() else name, []).append(name)
         specs = {name: Spec(tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
         return cls(specs, {name: min(names) for names in tied.values() for name in names})
 
@@ -98,9 +92,8 @@ class Layout:
             elif other.owners[name] != self.owners[name]:
                 faults.append(f"{name!r} is {other._tie(name)}, but {self._tie(name)} in the store")
         if faults:
-            more = f"; and {len(faults) - _SHOWN} more" if len(faults) > _SHOWN else ""
-            raise TorchrelayError(
-                f"{what} does not match the store {store!r}: {'; '.join(faults[:_SHOWN])}{more}. "
+            raise MismatchError(
+                f"{what} does not match the store {store!r}: {listed(faults, 5, show=str)}. "
                 "Build the model as the store's first worker did, or use a store of another name."
             )
 
@@ -109,56 +102,18 @@ class Layout:
         return f"tied to {', '.join(others)}" if others else "not tied"
 
 
-def _refuse_unusual(name: str, tensor: Any) -> None:
-    if not isinstance(tensor, Tensor):
-        fault = f"is a {type(tensor).__name__}. Give tensors only"
-    elif nn.parameter.is_lazy(tensor):
-        fault = "has no shape yet. Run the lazy module forward once first"
-    elif tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        fault = "is sparse, nested or quantized. Make it a dense tensor, or a buffer with persistent=False"
-    elif tensor.numel() and not tensor.data_ptr():
-        fault = "has no memory of its own: it is on the meta device, or sharded. Put the whole model on a real device"
-    else:
-        return
-    raise TorchrelayError(f"{name!r} cannot be shared, because it {fault}.")
-
-
 def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"A store takes a torch.nn.Module, and this is a {type(model).__name__}. Pass the model.")
 
 
-def walk(model: nn.Module) -> tuple[list[str], list[Tensor]]:
-    """The parameters and persistent buffers, as `state_dict` lists them but in a fraction of its time."""
-    require_module(model)
-    names: list[str] = []
-    tensors: list[Tensor] = []
-    _visit(model, "", names, tensors)
-    return names, tensors
-
-
-def _visit(module: nn.Module, prefix: str, names: list[str], tensors: list[Tensor]) -> None:
-    for name, parameter in module._parameters.items():
-        if parameter is not None:
-            names.append(prefix + name)
-            tensors.append(parameter)
-    if module._buffers:
-        for name, buffer in module._buffers.items():
-            if buffer is not None and name not in module._non_persistent_buffers_set:
-                names.append(prefix + name)
-                tensors.append(buffer)
-    if module._modules:
-        for name, child in module._modules.items():
-            if child is not None:
-                _visit(child, f"{prefix}{name}.", names, tensors)
-
-
 def bare_tensors(model: nn.Module) -> dict[str, Tensor]:
-    names, tensors = walk(model)
+    require_module(model)
+    tensors = dict(persistent_tensors(model))
     for name, module in model.named_modules():
         if any(type(value) is torch.ScriptObject for value in vars(module).values()):
-            raise TorchrelayError(
+            raise UsageError(
                 f"The layer {name!r} keeps packed weights that are neither parameters nor buffers, so they cannot be "
                 "shared. Share the model as it was before quantization, and quantize a copy after each pull."
             )
-    return dict(zip(bare_module_names(model, names).values(), tensors, strict=True))
+    return {bare: tensors[name] for name, bare in bare_module_names(model, tensors).items()}

@@ -1,7 +1,6 @@
 """Local steps with periodic averaging."""
 
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchrelay._errors import UsageError
+from torchrelay._errors import UsageError, warn
 from torchrelay.sync.arguments import check_timeout, whole
-from torchrelay.sync.barrier import Barrier, Meeting
+from torchrelay.sync.barrier import Barrier, Rendezvous
 from torchrelay.sync.locks import LockFile, Mutex, Region, held_by_this_thread
 from torchrelay.sync.master import Master, ledger_key
 from torchrelay.sync.state_file import Tree, private_copy
@@ -72,6 +71,8 @@ class LocalSGD(Wrapper):
         if not self._steps:
             self._join(self._store._attach())
             self._pull_if_behind()
+            if closure is None and self._gradient_predates_load():
+                return None
         loss = self._optimizer.step() if closure is None else self._optimizer.step(closure)
         self._steps += 1
         if self._steps >= self._every:
@@ -94,14 +95,13 @@ class LocalSGD(Wrapper):
         start = binding.version if self._steps else -1
         part.write({"start": start, "used": False, "tensors": master.layout.select(named)})
         parameters = {name for name, tensor in named.items() if isinstance(tensor, nn.Parameter)}
-        _Round(master, parameters, self._block_momentum).attend(self._timeout)
+        _Round(master, parameters, self._block_momentum).wait(self._timeout)
         lost, self._steps = 0 if part.read()["used"].cell else self._steps, 0
         self._store.pull(self._model)
         if lost:
-            warnings.warn(
+            warn(
                 f"The master copy changed during this worker's last {lost} steps, so they were left out of the "
-                "average. Call average() before a push, a load or a barrier.",
-                stacklevel=2,
+                "average. Call average() before a push, a load or a barrier."
             )
 
     def close(self) -> None:
@@ -159,20 +159,20 @@ class LocalSGD(Wrapper):
                     )
                 master.averagers.add(self)
                 if is_new:
-                    seat = LockFile(master.folder.locks)
-                    self._member = worker, weakref.finalize(self, seat.close)
-                    seat.take(Region.AVERAGERS + worker, shared=True)
+                    membership = LockFile(master.folder.locks)
+                    self._member = worker, weakref.finalize(self, membership.close)
+                    membership.take(Region.AVERAGERS + worker, shared=True)
 
     def _is_rival(self, other: "LocalSGD") -> bool:
         in_another_thread = other._thread is not self._thread and other._thread.is_alive()
         return in_another_thread and other._member is not None and other._model is not self._model
 
 
-class _Round(Meeting):
+class _Round(Rendezvous):
     """Each worker leaves its weights in a file of its own before it comes, so a kill spoils nobody else's."""
 
     purpose = "LocalSGD's average"
-    rooms = Region.AT_EVEN_ROUND, Region.AT_ODD_ROUND
+    regions = Region.AT_EVEN_ROUND, Region.AT_ODD_ROUND
 
     def __init__(self, master: Master, parameters: set[str], block_momentum: float) -> None:
         super().__init__(master.folder)
@@ -182,7 +182,7 @@ class _Round(Meeting):
         # Ending a round takes the write lock anyway, and a second lock could be taken in the opposite order.
         return self._master.lock()
 
-    def held(self) -> int:
+    def generation(self) -> int:
         return self._master.count(self._master.slot, _ROUNDS)
 
     def expected(self) -> set[int]:

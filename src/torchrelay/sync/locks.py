@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Self
 
+from torchrelay import _os
 from torchrelay._errors import TorchrelayError, UsageError, WaitTimeoutError
 
 PREFIX = "torchrelay-sync-"  # begins the name of every store's folder
@@ -157,7 +158,7 @@ class Mutex(LockFile):
     def _refuse_deadlock(self) -> None:
         other = {Region.WRITE: Region.STATE, Region.STATE: Region.WRITE}.get(self.region)
         if other is not None and held_by_this_thread(self.path, other) and not self.take(Region.CROSSING):
-            raise TorchrelayError(
+            raise UsageError(
                 f"Two workers of the store {os.path.dirname(self.path)} would wait for each other for ever: one has "
                 "lock() and wants state(), the other the reverse. Take lock() first, and never push within state()."
             )
@@ -173,10 +174,9 @@ def _disown_in_child() -> None:
     # Only the kernel's list includes a file that another thread was just opening or closing. The descriptors are
     # replaced rather than closed, because the objects that own them will close them later.
     with suppress(OSError), open(os.devnull) as nothing:
-        for descriptor in os.listdir("/proc/self/fd"):
-            with suppress(OSError):
-                if f"/{PREFIX}{os.geteuid()}-" in os.readlink(f"/proc/self/fd/{descriptor}"):
-                    os.dup2(nothing.fileno(), int(descriptor), inheritable=False)
+        for descriptor, path in _os.open_descriptors():
+            if f"/{PREFIX}{os.geteuid()}-" in path:
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
 
 os.register_at_fork(after_in_child=_disown_in_child)

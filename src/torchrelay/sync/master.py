@@ -74,6 +74,9 @@ class Master:
         stored = dict(zip(self.layout.stored, self.slots[slot], strict=True))
         return {name: stored[self.layout.owners[name]] for name in self.layout.specs}
 
+    def was_loaded_between(self, earlier: int, later: int) -> bool:
+        return earlier < self.header[Word.LAST_LOAD] <= later
+
     def lock(self, timeout: float | None = None) -> Mutex:
         return Mutex(self.folder.locks, Region.WRITE, timeout)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchrelay._errors import UsageError
+from torchrelay._torch.optimizers import empty_state, step_device
 from torchrelay.sync.master import ledger_key
 from torchrelay.sync.state_file import Number, Tree, private_copy
 
@@ -44,10 +45,9 @@ def from_tree(optimizer: Optimizer, parameters: dict[str, Tensor], tree: Tree) -
     for name, shared in tree["parameters"].items():
         parameter = parameters[name]
         old, group = optimizer.state.get(parameter, {}), groups[id(parameter)]
-        # As in Optimizer.load_state_dict.
-        step_device = parameter.device if group.get("capturable") or group.get("fused") else _CPU
+        devices = {"step": step_device(parameter, group)}
         state[parameter] = {
-            key: _fetch(value, old.get(key), parameter, step_device if key == "step" else parameter.device)
+            key: _fetch(value, old.get(key), parameter, devices.get(key, parameter.device))
             for key, value in shared.items()
         }
     optimizer.state.clear()
@@ -59,8 +59,7 @@ def _fetch(shared: Any, old: Any, parameter: Tensor, device: torch.device) -> An
         return private_copy(shared, device)
     fits = isinstance(old, Tensor) and not old.is_sparse
     if not fits or (old.shape, old.dtype, old.device) != (shared.shape, shared.dtype, device):
-        # Fused kernels take it for granted that the state is laid out like the parameter.
-        old = torch.empty_like(parameter, dtype=shared.dtype, device=device)
+        old = empty_state(parameter, shared.dtype, device)
     return old.copy_(shared)
 
 
@@ -76,17 +75,17 @@ def step_in_place(
 
     Step counts are left for the caller, so that no race loses one: the result is each counter and what to add to it.
     """
-    twins = {name: weights[name].detach() for name in parameters}
-    by_id = {id(parameter): twins[name] for name, parameter in parameters.items()}
+    aliases = {name: weights[name].detach() for name in parameters}
+    by_id = {id(parameter): aliases[name] for name, parameter in parameters.items()}
     others = _lend(tree["others"])
     state: defaultdict[Any, Any] = defaultdict(dict, others)
     lent = {}
     for name, parameter in parameters.items():
         if parameter.grad is not None:
             gradient = parameter.grad.cpu()
-            twins[name].grad = gradient if gradient.is_sparse else gradient.contiguous()
-            state[twins[name]] = _lend(tree["parameters"][name])
-            lent[name] = {key: _counted(key, value) for key, value in state[twins[name]].items()}
+            aliases[name].grad = gradient if gradient.is_sparse else gradient.contiguous()
+            state[aliases[name]] = _lend(tree["parameters"][name])
+            lent[name] = {key: _counted(key, value) for key, value in state[aliases[name]].items()}
 
     own_state, own_parameters = optimizer.state, [group["params"] for group in optimizer.param_groups]
     try:
@@ -99,9 +98,11 @@ def step_in_place(
         for group, own in zip(optimizer.param_groups, own_parameters, strict=True):
             group["params"] = own
 
+    for name in lent:
+        _write_back(weights[name], aliases[name])
     counts = _take_back(tree["others"], {key: _counted(key, value) for key, value in others.items()}, _others(state))
     for name, before in lent.items():
-        counts += _take_back(tree["parameters"][name], before, state[twins[name]])
+        counts += _take_back(tree["parameters"][name], before, state[aliases[name]])
     return counts
 
 
@@ -111,11 +112,13 @@ def _others(state: dict[Any, Any]) -> Tree:
 
 
 def _lend(shared: Tree) -> Tree:
-    """The state of one parameter for one step: shared tensors, but private numbers and step counts."""
+    """One parameter's state for one step: aliases of the shared tensors, but private numbers and step counts."""
     for key, value in shared.items():
         if not isinstance(value, Tensor | Number | str | None):
-            raise _not_in_place(key)
-    return {k: v if isinstance(v, Tensor) and k != "step" else private_copy(v, _CPU) for k, v in shared.items()}
+            raise not_in_place(key)
+    return {
+        k: v.detach() if isinstance(v, Tensor) and k != "step" else private_copy(v, _CPU) for k, v in shared.items()
+    }
 
 
 def _counted(key: str, value: Any) -> Any:
@@ -132,13 +135,19 @@ def _take_back(shared: Tree, counters: Tree, after: Tree) -> list[tuple[Tensor, 
         cell = cell.cell if isinstance(cell, Number) else cell
         if not isinstance(cell, Tensor):
             if key not in shared or value != cell:
-                raise _not_in_place(key)
+                raise not_in_place(key)
         elif counters[key] is not None:
             counts.append((cell, value - counters[key]))
-        elif value is not cell:
-            cell.copy_(torch.as_tensor(value, dtype=cell.dtype))
+        else:
+            _write_back(cell, torch.as_tensor(value, dtype=cell.dtype))
     return counts
 
 
-def _not_in_place(key: str) -> UsageError:
+def _write_back(shared: Tensor, value: Tensor) -> None:
+    """For an optimizer that replaced a tensor, or rebound its `.data`, where it could have changed it in place."""
+    if value.data_ptr() != shared.data_ptr():
+        shared.copy_(value)
+
+
+def not_in_place(key: str) -> UsageError:
     return UsageError(f"The optimizer's state {key!r} cannot be changed in place, without a lock. Use locked=True.")

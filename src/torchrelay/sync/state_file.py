@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrelay._errors import TorchrelayError
+from torchrelay._errors import UsageError
+from torchrelay._torch.tensors import aligned, dtype_name
 from torchrelay.sync.folder import Folder
-from torchrelay.sync.layout import Spec, aligned, copy, dtype_name, flat_size, views
+from torchrelay.sync.layout import Spec, copy, flat_size, views
 
 Tree = dict[str, Any]
 
@@ -81,7 +82,7 @@ def _outline(value: Any, leaves: list[Tensor], where: str) -> list[Any]:
         if isinstance(value, kind):
             leaves.append(torch.tensor(value, dtype=dtype, device="cpu"))
             return ["number", dtype_name(dtype), ()]
-    raise TorchrelayError(
+    raise UsageError(
         f"The optimizer's {where} is a {type(value).__name__}, which cannot be shared. Use an optimizer whose state is "
         "tensors, numbers, strings, lists and dicts, or use LocalSGD, which shares no state."
     )

@@ -11,10 +11,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from torchrelay._errors import TorchrelayError, UsageError, WaitTimeoutError
+from torchrelay._errors import MismatchError, UsageError, WaitTimeoutError
 from torchrelay.sync.arguments import check_timeout, whole
 from torchrelay.sync.barrier import Barrier
-from torchrelay.sync.folder import Folder, store_path
+from torchrelay.sync.folder import Folder, Word, store_path
 from torchrelay.sync.layout import Layout, bare_tensors
 from torchrelay.sync.locks import Region, attempts, held_by_this_thread
 from torchrelay.sync.master import Master
@@ -101,7 +101,11 @@ class ModelSync:
         if newer_than is not None and (version := master.version) <= whole("newer_than", newer_than, least=-1):
             return version
         binding = master.binding(model)
-        return binding.synced(model, master.read(binding.tensors(model)))
+        version = master.read(binding.tensors(model))
+        if binding.is_trained and master.was_loaded_between(binding.version, version):
+            binding.gradients_cleared = True
+            model.zero_grad()  # They were taken at weights that have nothing to do with these.
+        return binding.synced(model, version)
 
     def wait(self, version: int, *, timeout: float | None = None) -> int:
         """Wait for a later version than `version`, and return it. Raises a TimeoutError after `timeout` seconds.
@@ -160,7 +164,7 @@ class ModelSync:
         check_timeout(timeout)
         if self._observer:
             raise UsageError(f"An observer of the store {self._name!r} takes no part in the barrier. Use a worker.")
-        Barrier(self._attach().folder, whole("workers", workers)).attend(timeout)
+        Barrier(self._attach().folder, whole("workers", workers)).wait(timeout)
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the last complete version, by bare name, which a plain model can load. Empty at version 0.
@@ -195,10 +199,11 @@ class ModelSync:
             layout.require(Layout(given.specs, given.owners | layout.owners), "The state_dict", self._name)
             for name, owner in layout.owners.items():
                 if given.owners[name] != given.owners[owner] and not torch.equal(state_dict[name], state_dict[owner]):
-                    raise TorchrelayError(
+                    raise MismatchError(
                         f"{name!r} and {owner!r} are tied in the store {self._name!r}, but differ in the state_dict. "
                         "Initialize the store with a model that does not tie them."
                     )
+            master.header[Word.LAST_LOAD] = master.version + 1
             master.publish(layout.select(state_dict))
 
     def close(self) -> None:

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._errors import MismatchError, UsageError
+from torchrelay._torch.optimizers import parameters_of
 from torchrelay.sync.store import ModelSync
 
 
@@ -22,7 +23,9 @@ class Wrapper(Optimizer):
         self._optimizer, self._model, self._store = optimizer, model, store
         if not store.version:
             store.initialize(model)
-        self._parameters(store._attach().binding(model).named(model))
+        binding = store._attach().binding(model)
+        self._parameters(binding.named(model))
+        binding.is_trained = True
 
     def __getattr__(self, name: str) -> Any:
         # Not every name: a GradScaler that saw a fused optimizer's flag would leave the unscaling to this object.
@@ -57,6 +60,15 @@ class Wrapper(Optimizer):
         master = self._store._attach()
         self._store.pull(self._model, newer_than=master.binding(self._model).version)
 
+    def _gradient_predates_load(self) -> bool:
+        """Whether the store has loaded other weights since the gradient was taken. If so, the model now has them."""
+        master = self._store._attach()
+        binding = master.binding(self._model)
+        if master.was_loaded_between(binding.version, master.version):
+            binding.is_trained = True  # A forked child has a new binding.
+            self._store.pull(self._model)
+        return binding.gradients_cleared and all(parameter.grad is None for parameter in parameters_of(self))
+
     def _parameters(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
         """The optimizer's parameters by bare name, given all the model's tensors."""
         names = {id(tensor): name for name, tensor in sorted(named.items(), reverse=True)}
@@ -64,7 +76,7 @@ class Wrapper(Optimizer):
         for number, group in enumerate(self.param_groups):
             for parameter in group["params"]:
                 if id(parameter) not in names:
-                    raise TorchrelayError(
+                    raise MismatchError(
                         f"The optimizer's group {number} has a parameter of shape {tuple(parameter.shape)} that is not "
                         "in the model, so it cannot be shared. Make the optimizer from the model as it is now."
                     )
