@@ -1,19 +1,17 @@
 """The spatial softmax: its meaning, its gradient, and the choice between our kernels and PyTorch's."""
 
-import functools
 import math
-import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
 import torch.fx
 from torch import nn
-from torch.autograd import forward_ad
 
 from torchrelay._errors import UsageError
+from torchrelay._torch import private
 from torchrelay.softmax.loading import load_kernels
-from torchrelay.softmax.native_node import softmax_with_result
 
 Mode = Literal["channel", "instance"]
 
@@ -21,13 +19,6 @@ _CHANNEL_DIM_BY_RANK = {1: 0, 2: 1, 3: 0, 4: 1, 5: 1}
 # Below these, the cost of the call or the idle lanes outweigh what the kernels save.
 _LEAST_SIZE = 1 << 17
 _LEAST_PLANE = 16
-_PLAIN_KEYS = functools.reduce(
-    operator.or_,
-    (
-        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
-        for name in ("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU")
-    ),
-)
 
 
 @torch.fx.wrap
@@ -97,13 +88,7 @@ def softmax_along(x: torch.Tensor, dim: int, log: bool, fast: bool = False, onwa
         if stride == 1 or stride >= _LEAST_PLANE:
             if not (x.requires_grad and torch.is_grad_enabled()):
                 return load_kernels().forward(x, channels, stride, log, fast)
-            if log or channels_last or not _torch_backward_is_as_fast(x.numel(), channels, stride):
-                return _KernelSoftmax.apply(x, (axes, channels, stride, log, fast))
-
-            def softmax(rows: torch.Tensor, along: int) -> torch.Tensor:
-                return softmax_with_result(rows, along, load_kernels().forward(rows, channels, stride, log, fast))
-
-            return _apply_in_memory_order(softmax, [x], *axes)
+            return _KernelSoftmax.apply(x, (axes, channels, stride, log, fast))
     return _apply_in_memory_order(torch.log_softmax if log else torch.softmax, [x], *axes)
 
 
@@ -126,16 +111,7 @@ class _KernelSoftmax(torch.autograd.Function):
             and y.stride() == strides
         ):
             return load_kernels().backward(y, grad, channels, stride, log), None
-        function = torch._log_softmax_backward_data if log else torch._softmax_backward_data
-        return _apply_in_memory_order(function, [grad, y], *axes, y.dtype), None
-
-
-def _torch_backward_is_as_fast(size: int, channels: int, stride: int) -> bool:
-    """With no exponential to compute and nothing to rearrange, PyTorch's kernel too runs at the speed of the memory.
-
-    On long rows it does so up to 32 MiB, from where each result is fresh memory that has to be faulted in.
-    """
-    return size < 1 << 20 if stride > 1 else channels >= 128 and size < 1 << 23
+        return _apply_in_memory_order(partial(private.softmax_backward, log=log), [grad, y], *axes, y.dtype), None
 
 
 def _apply_in_memory_order(
@@ -168,24 +144,11 @@ def _with_layout(x: torch.Tensor, dim: int, channels_last: bool) -> torch.Tensor
 
 def _kernels_can_read(x: torch.Tensor) -> bool:
     """Whether `x` is plain float32 memory and nothing is recording operations, which would not see the kernels."""
-    return (
-        _is_plain(x)
-        and not torch._C._is_tracing()
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._are_functorch_transforms_active()
-        and forward_ad._current_level < 0
-    )
+    return _is_plain(x) and not private.has_dispatch_mode() and not private.is_transforming()
 
 
 def _is_plain(x: torch.Tensor) -> bool:
-    # The dispatch keys tell apart every tensor whose values are not simply in its memory: sparse, nested, batched,
-    # lazily negated and so on.
-    return (
-        x.is_cpu
-        and x.dtype is torch.float32
-        and type(x) in (torch.Tensor, nn.Parameter)
-        and torch._C._dispatch_keys(x).raw_repr() | _PLAIN_KEYS == _PLAIN_KEYS
-    )
+    return x.dtype is torch.float32 and type(x) in (torch.Tensor, nn.Parameter) and private.has_only_cpu_keys(x)
 
 
 def _check_mode(mode: str) -> None:

@@ -1,17 +1,17 @@
 """The back-end choices. Each can be switched on and off any number of times."""
 
 import collections
-import copy
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 import torch.fx
 from torch import nn
-from torch.utils._pytree import tree_map
 from torch.utils.hooks import RemovableHandle
 
+from torchrelay._torch import private
+from torchrelay._torch.tensors import is_dense
+from torchrelay._torch.trees import map_tensors
 from torchrelay.softmax.spatial import SpatialSoftmax, softmax_along
 from torchrelay.tuning.layouts import channels_last_strides, is_in_shared_memory, with_strides
 
@@ -38,9 +38,7 @@ def find_choices(module: nn.Module, exclude: Callable[[nn.Module], bool] | None)
     cudnn = torch.backends.cudnn
     # Autotuning may choose another algorithm in each run, so it is not for those who have asked for repeatable results.
     repeatable = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    on_gpu = any(
-        p.is_cuda for layer in layers if isinstance(layer, nn.modules.conv._ConvNd) for p in layer.parameters()
-    )
+    on_gpu = any(p.is_cuda for layer in layers if isinstance(layer, private.Convolution) for p in layer.parameters())
     if on_gpu and cudnn.enabled and not cudnn.benchmark and not repeatable:
         choices.append(CudnnAutotuning())
     return choices
@@ -71,14 +69,14 @@ class OurSoftmax:
         self._places = [
             (parent, name, child, ours[child])
             for parent in module.modules()
-            for name, child in parent._modules.items()  # named_children() would skip a layer's second place
-            if child in ours
+            for name, child in private.child_table(parent).items()  # named_children() skips a layer's second place
+            if child is not None and child in ours
         ]
 
     def switch(self, on: bool) -> None:
         for parent, name, stock, ours in self._places:
             old, new = (stock, ours) if on else (ours, stock)
-            if parent._modules.get(name) is old:
+            if private.child_table(parent).get(name) is old:
                 setattr(parent, name, new.train(old.training))
 
 
@@ -106,15 +104,7 @@ class WithContiguousOutputs:
 
 
 def _make_outputs_contiguous(_module: nn.Module, _inputs: Any, outputs: Any) -> Any:
-    def contiguous(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value.contiguous() if value.layout == torch.strided else value
-        if dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type):
-            value = copy.copy(value)
-            vars(value).update(tree_map(contiguous, vars(value)))
-        return value
-
-    return tree_map(contiguous, outputs)
+    return map_tensors(lambda tensor: tensor if tensor.is_sparse else tensor.contiguous(), outputs)
 
 
 class _SoftmaxAlong(SpatialSoftmax):
@@ -141,8 +131,8 @@ def _stock_softmax(x: torch.Tensor, dim: int | None, log: bool) -> torch.Tensor:
 
 
 def _is_stock_softmax(layer: nn.Module) -> bool:
-    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
-    customised = any(hooks) or "forward" in vars(layer) or layer._parameters or layer._buffers or layer._modules
+    contents = [*layer.parameters(), *layer.buffers(), *layer.children()]
+    customised = any(private.call_hook_tables(layer)) or "forward" in vars(layer) or contents
     return type(layer) in (nn.Softmax, nn.LogSoftmax, nn.Softmax2d) and not customised
 
 
@@ -150,11 +140,11 @@ def _convolution_weights(
     module: nn.Module, layers: list[nn.Module], excluded: set[nn.Module]
 ) -> Iterator[nn.Parameter]:
     """The weights that can be given new memory: an excluded layer does not use them, and nothing else views theirs."""
-    plain = [t for t in (*module.parameters(), *module.buffers()) if type(t) in (nn.Parameter, torch.Tensor)]
-    users = collections.Counter(t.untyped_storage().data_ptr() for t in plain if t.layout == torch.strided)
+    tensors = *module.parameters(), *module.buffers()
+    users = collections.Counter(tensor.untyped_storage().data_ptr() for tensor in tensors if is_dense(tensor))
     taken = {parameter for layer in excluded for parameter in layer.parameters()}
     for layer in layers:
-        weight = layer._parameters.get("weight") if isinstance(layer, _CONVOLUTIONS) else None
+        weight = private.parameter_table(layer).get("weight") if isinstance(layer, _CONVOLUTIONS) else None
         if type(weight) is nn.Parameter and weight not in taken and weight.stride() != channels_last_strides(weight):
             storage = weight.untyped_storage()
             if users[storage.data_ptr()] == 1 and storage.nbytes() == weight.nbytes and not is_in_shared_memory(weight):

@@ -1,17 +1,20 @@
 """What the untuned model returns, and whether a tuned one still agrees."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import nn
 
 from torchrelay._errors import UsageError
+from torchrelay._torch.module_state import ModuleSnapshot
+from torchrelay.tuning.choices import Choice
 from torchrelay.tuning.runner import Runner
-from torchrelay.tuning.snapshot import Snapshot
 
 LAYOUT_CHANGED = "outputs are no longer contiguous"
 
 
 class Reference:
-    def __init__(self, module: nn.Module, runner: Runner, snapshot: Snapshot) -> None:
+    def __init__(self, module: nn.Module, runner: Runner, snapshot: ModuleSnapshot) -> None:
         self._runner = runner
         self._snapshot = snapshot
         self._outputs = {False: self._run(evaluating=False)}
@@ -31,11 +34,11 @@ class Reference:
             # Dropout draws its mask in memory order, so one seed drops other values in another layout.
             self._own_mode_is_comparable = not is_random
 
-    def objection(self) -> str | None:
-        """Why the model as it now stands cannot be kept, if there is a reason."""
+    def failure(self, choices: Sequence[Choice]) -> str | None:
+        """Why the model cannot be kept with these choices, if there is a reason. They are left on."""
         for evaluating, expected in self._outputs.items():
             try:
-                outputs = self._run(evaluating)
+                outputs = self._run(evaluating, choices)
             except Exception as error:
                 first_line = str(error).partition("\n")[0]
                 return f"failed with {type(error).__name__}: {first_line}"
@@ -48,8 +51,10 @@ class Reference:
                 return LAYOUT_CHANGED
         return None
 
-    def _run(self, evaluating: bool) -> list[torch.Tensor]:
+    def _run(self, evaluating: bool, choices: Sequence[Choice] = ()) -> list[torch.Tensor]:
         self._snapshot.restore()
+        for choice in choices:
+            choice.switch(True)
         return self._runner.outputs(evaluating)
 
     def _agree(self, output: torch.Tensor, expected: torch.Tensor) -> bool:
@@ -58,6 +63,7 @@ class Reference:
         if not (expected.is_floating_point() or expected.is_complex()):
             return torch.equal(output, expected)
         # Half the digits: another order of summation keeps far more than that, and another computation far fewer.
+        # Each value is compared by itself, since in a norm a mask of -1e9 would hide every other.
         tolerance = max(self._epsilon, torch.finfo(expected.dtype).eps) ** 0.5
         typical = expected[expected.isfinite() & (expected != 0)].abs().median().nan_to_num().item()
         return torch.allclose(output, expected, rtol=tolerance, atol=tolerance * typical, equal_nan=True)

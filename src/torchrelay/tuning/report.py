@@ -1,8 +1,7 @@
 """What `tune` tried, and the way to undo it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-
-from torchrelay.tuning.choices import Choice
 
 
 @dataclass(frozen=True)
@@ -24,28 +23,24 @@ class TuneReport:
         speedup: The product of the kept choices' gains, or 1.
 
     Example:
-        report = tr.tune(model, images)
+        report = tr.tune(nn.Conv2d(3, 8, 3), torch.randn(2, 3, 16, 16))
         print(report, report.speedup)
         report.undo()
     """
 
-    def __init__(self, trials: list[Trial], kept: list[Choice], timed: str) -> None:
+    def __init__(self, trials: list[Trial], undo_steps: list[Callable[[], None]], timed: str) -> None:
         self.trials = tuple(trials)
         self.speedup = 1.0
         for trial in trials:
             if trial.kept and trial.before and trial.after:
                 self.speedup *= trial.before / trial.after
-        self._kept = kept
+        self._undo_steps = undo_steps
         self._timed = timed
 
     def undo(self) -> None:
-        """Switch every kept choice off again. The weights keep their present values. A second call does nothing.
-
-        Example:
-            tr.tune(model, images).undo()
-        """
-        while self._kept:
-            self._kept.pop().switch(False)
+        """Switch every kept choice off again. The weights keep their present values. A second call does nothing."""
+        while self._undo_steps:
+            self._undo_steps.pop()()
 
     def __repr__(self) -> str:
         if not self.trials:

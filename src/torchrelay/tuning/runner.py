@@ -1,16 +1,16 @@
 """Runs the user's model on the example inputs: for its outputs, or against the clock."""
 
-import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+
+from torchrelay._torch.trees import map_tensors, tensors_in
 
 T = TypeVar("T")
 
@@ -66,9 +66,7 @@ class Runner:
     def _fresh_inputs(self) -> tuple[Any, ...]:
         # The model may write to its inputs, and a backward pass must not reach the graph that they came from.
         with torch.enable_grad():
-            return tree_map_only(
-                torch.Tensor, lambda x: x.detach().requires_grad_(x.requires_grad).clone(), self._inputs
-            )
+            return map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad).clone(), self._inputs)
 
     def _wait_for_devices(self) -> None:
         for device in self._accelerators:
@@ -101,14 +99,3 @@ class Runner:
             return future.result()
         finally:
             wait([future])  # After an interrupt, the model must be at rest before it is put back.
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """The tensors in nested lists, tuples, mappings and dataclasses."""
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,12 +12,12 @@ import torch.distributed as dist
 from torch import nn
 
 from torchrelay._errors import UsageError
+from torchrelay._torch.module_state import ModuleSnapshot, gradients_set_aside
 from torchrelay.tuning.choices import ChannelsLast, Choice, WithContiguousOutputs, find_choices
-from torchrelay.tuning.moments import watch_optimizers
+from torchrelay.tuning.moments import MomentsFollowWeights
 from torchrelay.tuning.reference import LAYOUT_CHANGED, Reference
 from torchrelay.tuning.report import Trial, TuneReport
 from torchrelay.tuning.runner import Runner
-from torchrelay.tuning.snapshot import Snapshot, gradients_set_aside
 
 T = TypeVar("T")
 
@@ -45,7 +46,8 @@ def tune(module: nn.Module, *example_inputs: Any, exclude: Callable[[nn.Module],
         A report that prints as a table of what was tried. Its `undo()` switches the kept choices off again.
 
     Example:
-        report = tr.tune(model, images, exclude=lambda layer: layer is model.head)
+        model = nn.Sequential(nn.Conv2d(3, 21, 3), nn.Softmax(dim=1))
+        report = tr.tune(model, torch.randn(2, 3, 16, 16))
         print(report)
     """
     _check_arguments(module, exclude)
@@ -53,16 +55,24 @@ def tune(module: nn.Module, *example_inputs: Any, exclude: Callable[[nn.Module],
     timed = "forward and backward" if module.training else "forward"
     if not choices:
         return TuneReport([], [], timed)
-    with torch.inference_mode(False), gradients_set_aside(module), closing(Runner(module, example_inputs)) as runner:
-        snapshot = Snapshot(module)
+    with (
+        torch.inference_mode(False),
+        gradients_set_aside(list(module.parameters())),
+        closing(Runner(module, example_inputs)) as runner,
+    ):
+        snapshot = ModuleSnapshot(module)
         try:
             search = _Search(module, runner, Reference(module, runner, snapshot))
             search.run(choices)
         finally:
             snapshot.restore()
-    if any(choice.name == ChannelsLast.name for choice in search.kept):
-        watch_optimizers()
-    return TuneReport(search.trials, search.kept, timed)
+    undo_steps: list[Callable[[], None]] = []
+    for choice in search.kept:  # Now that the gradients are back, they move with their weights.
+        if choice.name == ChannelsLast.name:
+            undo_steps.append(MomentsFollowWeights(module).stop)
+        choice.switch(True)
+        undo_steps.append(partial(choice.switch, False))
+    return TuneReport(search.trials, undo_steps, timed)
 
 
 class _Search:
@@ -75,7 +85,7 @@ class _Search:
         self._steps = min(math.ceil(_SECONDS_FOR_A_MEASUREMENT / self._seconds(1)), _MOST_STEPS_IN_A_MEASUREMENT)
 
     def run(self, choices: list[Choice]) -> None:
-        """Try each choice on top of those kept so far. After an error or an interrupt, none is left on."""
+        """Try each choice on top of those kept so far. None is left on."""
         queue = list(choices)
         too_slow: list[Choice] = []
         try:
@@ -88,18 +98,17 @@ class _Search:
                     queue, too_slow = queue + too_slow, []
                 elif trial.after is not None:
                     too_slow.append(choice)
-        except BaseException:
+        finally:
             for choice in reversed(self.kept):
                 choice.switch(False)
-            raise
 
     def _try(self, choice: Choice) -> Trial:
         try:
-            objection = self._objection(choice)
-            if objection == LAYOUT_CHANGED:
+            failure = self._failure(choice)
+            if failure == LAYOUT_CHANGED:
                 choice = WithContiguousOutputs(choice, self._module)
-                objection = self._objection(choice)
-            trial = Trial(choice.name, False, objection) if objection else self._race(choice)
+                failure = self._failure(choice)
+            trial = Trial(choice.name, False, failure) if failure else self._compare_speed(choice)
         finally:
             choice.switch(False)
         if trial.kept:
@@ -107,11 +116,10 @@ class _Search:
             choice.switch(True)
         return trial
 
-    def _objection(self, choice: Choice) -> str | None:
-        choice.switch(True)
-        return next(filter(None, _from_every_rank(self._reference.objection())), None)
+    def _failure(self, choice: Choice) -> str | None:
+        return next(filter(None, _all_gather(self._reference.failure([*self.kept, choice]))), None)
 
-    def _race(self, choice: Choice) -> Trial:
+    def _compare_speed(self, choice: Choice) -> Trial:
         seconds: dict[bool, list[float]] = {False: [], True: []}
         wins = losses = 0
         while wins < _WINS and losses < _LOSSES:
@@ -127,10 +135,10 @@ class _Search:
         return Trial(choice.name, wins == _WINS, f"faster in {wins} of {wins + losses} rounds", before, after)
 
     def _seconds(self, steps: int) -> float:
-        return max(_from_every_rank(self._runner.seconds(steps)))
+        return max(_all_gather(self._runner.seconds(steps)))
 
 
-def _from_every_rank(value: T) -> list[T]:
+def _all_gather(value: T) -> list[T]:
     """Ranks must decide alike: a parallel module's steps are collective, so all have to take the same number."""
     if not (dist.is_available() and dist.is_initialized()):
         return [value]

@@ -10,13 +10,13 @@ from typing import Any
 import numba
 from numba import types
 
-from torchrelay.softmax import loading
+from torchrelay.softmax.compile_lock import lock
 from torchrelay.softmax.kernels import simd, vector
 from torchrelay.softmax.kernels.vector import Work
 
 Kernel = Callable[[Work], None]
 
-_SIGNATURE = types.void(types.CPointer(types.int64))
+_SIGNATURE = types.void(types.int64)
 _kernel: Any = None  # set for each copy of `_take_shares`
 _compiled: dict[Kernel, Any] = {}
 
@@ -24,17 +24,18 @@ _compiled: dict[Kernel, Any] = {}
 def compiled(kernel: Kernel) -> Any:
     """The numba `CFunc` for `kernel`, built or loaded on first use.
 
-    Its argument is an array of 64-bit integers: a counter that starts at 0, the positions in a share, the positions in
+    Its argument is the address of some 64-bit integers: a counter that starts at 0, the positions in a share and in
     all, the floats of scratch for a share, the four addresses of `Work`, and its fields from `channels` on.
     """
     if kernel not in _compiled:
-        with loading.lock:
+        with lock:
             if kernel not in _compiled:
                 _compiled[kernel] = _compile(kernel)
     return _compiled[kernel]
 
 
-def _take_shares(job: Any) -> None:
+def _take_shares(address: int) -> None:
+    job = simd.integers_at(address)
     share_size, positions, scratch_size = job[1], job[2], job[3]
     source, grad, out = simd.floats_at(job[4]), simd.floats_at(job[5]), simd.floats_at(job[6])
     while True:

@@ -1,30 +1,23 @@
 """Chooses a kernel and its tile size for a tensor, shares the work out and runs it."""
 
-import ctypes
+import array
 import functools
-import mmap
-import sys
 import threading
 from typing import Any, NamedTuple
 
 import torch
 
+from torchrelay import _os
 from torchrelay.softmax.kernels import long_rows, narrow, planes, rows, threads
 from torchrelay.softmax.kernels.compiler import compiled
 from torchrelay.softmax.kernels.simd import LANES
 
 _LEAST_SHARE = 16384  # values; less work does not repay waking a thread
 _HUGE_PAGES_FROM = 4 << 20  # bytes
-_MADV_HUGEPAGE = 14  # Not every build of Python has it in mmap.
 _MOST_SCRATCH_KEPT = 1 << 21  # floats, for each calling thread
 _SCRATCH_GAP = 2048  # floats between shares, or one core's prefetcher would steal the lines that the next is writing
 
 _local = threading.local()
-_Job = ctypes.c_int64 * 13
-
-if sys.platform == "linux":
-    _madvise = ctypes.CDLL(None).madvise
-    _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class _Plan(NamedTuple):
@@ -55,19 +48,17 @@ def _launch(
     plan = _plan(source.numel(), channels, stride, grad is not None, torch.get_num_threads())
     out, scratch = _empty_like(source), _scratch(plan.shares * plan.scratch_size)
     addresses = source.data_ptr(), 0 if grad is None else grad.data_ptr(), out.data_ptr(), scratch.data_ptr()
-    job = _Job(
-        0, plan.share_size, plan.positions, plan.scratch_size, *addresses, channels, stride, plan.tile, log, fast
-    )
-    threads.run(plan.function, job, plan.shares)
+    sizes = plan.share_size, plan.positions, plan.scratch_size
+    job = array.array("q", (0, *sizes, *addresses, channels, stride, plan.tile, log, fast))
+    threads.run(plan.function, job.buffer_info()[0], plan.shares)
     return out
 
 
 def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
     """Like `torch.empty_like`, in huge pages if it is large: faulting in small ones takes longer than the softmax."""
     out = torch.empty_like(tensor)
-    if sys.platform == "linux" and (size := out.nbytes) >= _HUGE_PAGES_FROM:
-        skipped = -out.data_ptr() % mmap.PAGESIZE
-        _madvise(out.data_ptr() + skipped, (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE, _MADV_HUGEPAGE)
+    if out.nbytes >= _HUGE_PAGES_FROM:
+        _os.advise_huge_pages(out.data_ptr(), out.nbytes)
     return out
 
 

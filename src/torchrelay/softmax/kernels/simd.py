@@ -235,6 +235,11 @@ def floats_at(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, ir.FloatType().as_pointer())
 
 
+@_instruction(types.CPointer(_integer), _integer)
+def integers_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, ir.IntType(64).as_pointer())
+
+
 @_instruction(_pointer, _pointer, _integer)
 def offset(builder: Any, pointer: Any, index: Any) -> Any:
     return builder.gep(pointer, [index])

@@ -4,19 +4,16 @@ After each operation PyTorch's OpenMP threads spin for a while, and any other th
 on Linux those same threads run the kernel. Elsewhere, and after a fork, which OpenMP does not survive, a pool does.
 """
 
-import ctypes
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
 
-_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+from torchrelay import _os
 
 
-def run(function: Any, job: Any, shares: int) -> None:
+def run(function: Any, job: int, shares: int) -> None:
     """Call `function(job)` on up to `torch.get_num_threads()` threads, without the GIL, until no share is left."""
     if shares == 1:
         function.ctypes(job)
@@ -27,7 +24,7 @@ def run(function: Any, job: Any, shares: int) -> None:
         _run_on_pool(function.ctypes, job, shares)
 
 
-def _run_on_pool(function: Any, job: Any, shares: int) -> None:
+def _run_on_pool(function: Any, job: int, shares: int) -> None:
     helpers = []
     try:
         for _ in range(shares - 1):
@@ -41,21 +38,6 @@ def _run_on_pool(function: Any, job: Any, shares: int) -> None:
                 helper.result()
 
 
-def _find_openmp() -> Any:
-    """The entry point of the OpenMP runtime that PyTorch has loaded, if it is safe to use."""
-    if sys.platform != "linux" or not torch.backends.openmp.is_available():
-        return None
-    try:
-        # This module may be imported for the first time in a child, too late for a fork handler.
-        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-        parallel = ctypes.CDLL(None).GOMP_parallel
-    except (OSError, AttributeError):
-        return None
-    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    parallel.restype = None
-    return None if flags & _FORKED_WITHOUT_EXEC else parallel
-
-
 def _new_pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torchrelay-softmax")
 
@@ -65,7 +47,7 @@ def _forget_parent_threads() -> None:
     _openmp_parallel, _pool = None, _new_pool()
 
 
-_openmp_parallel = _find_openmp()
+_openmp_parallel = _os.openmp_parallel() if torch.backends.openmp.is_available() else None
 _pool = _new_pool()
 
 if hasattr(os, "register_at_fork"):

@@ -18,6 +18,7 @@ from torchrelay.softmax.kernels import launcher, threads
 # (samples, channels, stride), for each kind of kernel. None is a multiple of the vector's length.
 GEOMETRIES = [(3, 19, 1501), (4001, 19, 1), (7, 9001, 1), (3, 2, 15001), (30001, 3, 1)]
 
+pytestmark = pytest.mark.slow
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses fork or mprotect")
 
 

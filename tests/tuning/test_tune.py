@@ -3,6 +3,7 @@ import dataclasses
 import itertools
 import pickle
 import random
+import sys
 import time
 
 import numpy as np
@@ -12,8 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchrelay as tr
-from tests.ops.models import CUDNN, LAYOUT, SOFTMAX, images, network, switched_on
-from torchrelay.tuning import search
+from tests.tuning.models import CUDNN, LAYOUT, SOFTMAX, images, network, switched_on
+from torchrelay.tuning import moments
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -220,6 +221,7 @@ def test_optimizers_do_not_notice(clock, device, options):
     torch.testing.assert_close(train(tuning=True), train(tuning=False))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Implicit dimension")
 @pytest.mark.parametrize(
     "stock", [nn.Softmax(1), nn.Softmax(-1), nn.LogSoftmax(0), nn.LogSoftmax(), nn.Softmax2d()], ids=str
@@ -342,9 +344,47 @@ def test_memory_that_other_processes_share_stays_where_it_is(clock):
     assert optimizer.state[shared]["momentum_buffer"] is moment
 
 
-def test_optimizers_are_not_watched_unless_weights_have_moved(clock, monkeypatch):
-    calls = []
-    monkeypatch.setattr(search, "watch_optimizers", lambda: calls.append(True))
+def test_all_optimizers_are_watched_only_while_weights_are_channels_last(clock, monkeypatch):
+    monkeypatch.setattr(moments.MomentsFollowWeights, "_count", 0)
+    monkeypatch.setattr(moments.MomentsFollowWeights, "_hook", None, raising=False)
+    hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+    before = len(hooks)
+    reports = [tr.tune(network(), images()) for _ in range(2)]
+    for report in reports:
+        assert len(hooks) == before + 1
+        report.undo()
     clock(lambda on: 1.0 if LAYOUT in on else 0.5)
     tr.tune(network(), images())
-    assert not calls
+    assert len(hooks) == before
+
+
+def test_moments_follow_their_weights_back(clock):
+    model = network()
+    report = tr.tune(model, images())
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    model(images()).sum().backward()
+    optimizer.step()
+    saved = copy.deepcopy(optimizer.state_dict())
+    with torch.inference_mode():
+        report.undo()
+    for _ in range(2):
+        moment = optimizer.state[model[0].weight]["exp_avg"]
+        assert moment.is_contiguous() and not moment.is_inference()
+        assert torch.equal(moment, saved["state"][0]["exp_avg"])
+        optimizer.load_state_dict(saved)
+
+
+def test_inputs_in_a_dataclass_and_lists_in_the_model_stay_as_they_were(clock):
+    @dataclasses.dataclass
+    class Batch:
+        x: torch.Tensor
+
+    class Model(nn.Conv2d):
+        def forward(self, batch):
+            self.seen.append(len(batch.x))
+            return super().forward(batch.x.mul_(2))
+
+    model, batch = Model(3, 4, 2), Batch(images())
+    model.seen = []
+    tr.tune(model, batch)
+    assert torch.equal(batch.x, images()) and not model.seen

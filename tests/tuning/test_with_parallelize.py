@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 import torchrelay as tr
-from tests.ops.models import LAYOUT, SOFTMAX, images, network, switched_on
+from tests.tuning.models import LAYOUT, SOFTMAX, images, network, switched_on
+
+pytestmark = pytest.mark.slow
 
 
 def step(model, x):
@@ -48,7 +50,7 @@ def test_tune_before_and_after_parallelize(clock, tune_first):
 
 JOB = """
 import sys, torch, torchrelay as tr
-from tests.ops.models import images, network
+from tests.tuning.models import images, network
 from torchrelay.tuning.runner import Runner
 
 rank = int(sys.argv[1])

@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import torchrelay as tr
+from torchrelay import _moved
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 SHAPES = [(50,), (7, 45), (11, 9, 8), (3, 2, 9, 7), (3, 21, 9, 7), (2, 10, 3, 5, 4)]
@@ -189,6 +191,7 @@ def test_first_and_second_derivatives(kernels_always, log, mode, layout):
     torch.testing.assert_close(penalty_gradient(layer, x), exact, rtol=1e-4, atol=1e-5 * exact.abs().max().item())
 
 
+@pytest.mark.slow
 def test_large_inputs_reach_the_kernels_both_ways():
     x = random(4, 19, 128, 128).requires_grad_()
     with torch.profiler.profile() as profile:
@@ -196,21 +199,6 @@ def test_large_inputs_reach_the_kernels_both_ways():
         with torch.inference_mode():
             tr.spatial_softmax(x + 1)
     assert not [event.name for event in profile.events() if event.name.startswith("aten") and "softmax" in event.name]
-
-
-@pytest.mark.parametrize(
-    ("shape", "mode"), [((4, 19, 50, 51), "channel"), ((4, 19, 50, 51), "instance"), ((150, 1000), "channel")]
-)
-def test_our_forward_pass_with_torchs_backward_pass(shape, mode):
-    x, grad = random(*shape), channels_last(random(*shape, seed=1))
-    layer = tr.SpatialSoftmax(mode=mode)
-    assert torch.equal(check(x, grad, mode=mode), layer(x))
-    recomputed = output_and_gradient(lambda x: checkpoint(layer, x, use_reentrant=False), x, grad)
-    torch.testing.assert_close(recomputed, output_and_gradient(layer, x, grad), rtol=0, atol=0)
-    y = layer(x.requires_grad_())
-    assert "Kernel" not in y.grad_fn.name()
-    with pytest.raises(RuntimeError, match="inplace"):
-        y.mul_(2).sum().backward()
 
 
 def test_changing_the_output_before_backward_is_noticed(kernels_always):
@@ -294,6 +282,15 @@ def test_the_layer_keeps_no_state(kernels_always):
     for clone in (copy.deepcopy(layer), torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)[0]):
         assert repr(clone) == "SpatialSoftmax(fast=True, log=True, mode='instance')"
         assert torch.equal(clone(x), y)
+
+
+@pytest.mark.parametrize("name", ["layer", "tuned"])
+def test_layers_pickled_by_the_first_release(name):
+    if name == "tuned" and "torchrelay.ops.tuning.choices" not in _moved.MOVED:
+        pytest.xfail("the path of tune's layers is not forwarded")
+    layer, x = pickle.loads(Path(__file__).with_name(f"{name}-0.1.0.pickle").read_bytes()), random(2, 3, 4, 5)
+    expected = reference(x, mode="instance")
+    torch.testing.assert_close(layer(x), expected if name == "layer" else expected.log_softmax(-1))
 
 
 @pytest.mark.parametrize(
