@@ -1,19 +1,22 @@
-"""Releasing and inspecting checkpoints.
+"""Releasing, casting, averaging, merging and inspecting checkpoints.
 
 Every contender is a new process, timed with its start-up, and reads its source from the page cache. The peer is
-`torch.load(mmap=True, weights_only=True)` followed by `safetensors.torch.save_file`, which does not sync its output;
-ours verifies checksums and syncs. The limit is a plain copy and sync of as many bytes as the weights have, also in a
-new Python process. An Adam checkpoint is a third weights and two thirds optimizer state. Memory is the process's peak
-resident size. For shards the peer uses `load_file`, and for a distributed checkpoint it runs `dcp_to_torch_save` first.
-`inspect` is set against `import torch` alone. The 3 GB rows have several rounds. The others are there to show how
-memory and time grow, and each is one run.
+`torch.load(mmap=True, weights_only=True)` followed by `safetensors.torch.save_file`; for shards it uses `load_file`,
+and for a distributed checkpoint it runs `dcp_to_torch_save` first. It averages with a running sum in float64, and
+merges with PEFT's `merge_and_unload` and `save_pretrained`. The peer does not sync its output, while ours verifies
+checksums and syncs. "Less its imports" leaves the peer's imports out of its time, and nothing out of ours. The
+yardstick for a plain release is a copy and sync of as many bytes, also in a new Python process. An Adam
+checkpoint is a third weights and two thirds optimizer state. Memory is the process's peak resident size.
+Every row has several rounds.
 """
 
 import contextlib
 import functools
 import os
+import shutil
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,25 +26,30 @@ from safetensors.numpy import save_file
 from benchmarks.harness import Row, in_turn, run_python
 
 GB = 10**9
-ROUNDS = 5
+ROUNDS, FEW_ROUNDS = 7, 3
 PEER = "torch.load + save_file"
 
+_OURS = """
+import sys
+from torchrelay.cli import main
+output, *arguments = sys.argv[1:]
+main([*arguments, "-o", output])
+"""
 _INSPECT = """
 import sys
 from torchrelay.cli import main
 main(["inspect", sys.argv[1]])
 """
-_OURS = """
-import sys
-from torchrelay.cli import main
-source, output, select, dtype = sys.argv[1:]
-main(["release", source, "-o", output, "--select", select, *(["--dtype", dtype] if dtype else [])])
-"""
-_PEER = """
+# Each peer's script is its imports, and then its work.
+_TORCH = """
 import sys, torch
 from pathlib import Path
 from safetensors.torch import load_file, save_file
-source, output, select, dtype = Path(sys.argv[1]), *sys.argv[2:]
+"""
+_RELEASE = (
+    _TORCH,
+    """
+output, source, select, dtype = sys.argv[1], Path(sys.argv[2]), *sys.argv[3:]
 if (source / ".metadata").exists():
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
     joined = source.with_suffix(".pt")
@@ -55,16 +63,53 @@ else:
 if dtype:
     state = {name: t.to(getattr(torch, dtype)) for name, t in state.items()}
 save_file({name: t.contiguous() for name, t in state.items()}, output)
+""",
+)
+_AVERAGE = (
+    _TORCH,
+    """
+output, *sources = sys.argv[1:]
+total = {}
+for source in sources:
+    for name, t in torch.load(source, mmap=True, weights_only=True)["model"].items():
+        total[name] = total[name].add_(t) if name in total else t.double()
+save_file({name: t.div_(len(sources)).float() for name, t in total.items()}, output)
+""",
+)
+_MERGE = (
+    """
+import sys
+from peft import PeftModel
+from transformers import LlamaForCausalLM
+from transformers.utils.logging import disable_progress_bar
+disable_progress_bar()
+""",
+    """
+output, adapter, base = sys.argv[1:]
+PeftModel.from_pretrained(LlamaForCausalLM.from_pretrained(base), adapter).merge_and_unload().save_pretrained(output)
+""",
+)
+_TIMED = """
+{imports}
+import time
+start = time.perf_counter()
+{work}
+open(sys.argv[1] + ".seconds", "w").write(str(time.perf_counter() - start))
 """
-_RELEASES = {"ours": _OURS, "peer": _PEER}
 _COPY = """
 import os, sys
 left, buffer = int(sys.argv[3]), memoryview(bytearray(1 << 20))
-with open(sys.argv[1], "rb", buffering=0) as source, open(sys.argv[2], "wb", buffering=0) as out:
+with open(sys.argv[2], "rb", buffering=0) as source, open(sys.argv[1], "wb", buffering=0) as out:
     while left > 0:
         left -= out.write(buffer[: source.readinto(buffer)])
     os.fsync(out.fileno())
 """
+
+
+class _Cost(NamedTuple):
+    seconds: float
+    peak: float  # bytes
+    work: float | None  # a peer's seconds after its imports
 
 
 def _arrays(size, count):
@@ -105,13 +150,28 @@ def _many(path, count):
     torch.save({"model": {f"layers.{index}.bias": torch.ones(4) for index in range(count)}}, path)
 
 
-# Each kind of source, and the releases that are made from it: their names, and what they select and cast to.
-_SOURCES = {
-    _adam: {"Adam checkpoint": ("model", ""), "Adam checkpoint to bfloat16": ("model", "bfloat16")},
-    _one_tensor: {"in one tensor": ("model", ""), "in one transposed tensor": ("transposed", "")},
-    _shards: {"in safetensors shards": (".", "")},
-    _distributed: {"in a distributed checkpoint": ("model", "")},
-}
+def _five_checkpoints(path, size):
+    path.mkdir()
+    torch.save({"model": _tensors(size, 100)}, path / "0.pt")
+    for index in range(1, 5):
+        shutil.copyfile(path / "0.pt", path / f"{index}.pt")
+
+
+def _base_and_adapter(path, size):
+    """A Llama in bfloat16, with rank-16 LoRA on every linear layer of its blocks."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(vocab_size=32_000, hidden_size=2048, intermediate_size=5632, num_attention_heads=32)
+    config.num_hidden_layers = max(1, round((size / 2 - 131e6) / 51.4e6))  # less the embeddings, by a block's size
+    with torch.device("meta"):
+        model = LlamaForCausalLM(config).bfloat16()
+    values = torch.randn(32_000 * 2048).bfloat16() / 50
+    for parameter in model.to_empty(device="cpu").parameters():
+        parameter.data.view(-1).copy_(values[: parameter.numel()])
+    model.save_pretrained(path / "base")
+    lora = LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    get_peft_model(model, lora).save_pretrained(path / "adapter")
 
 
 @contextlib.contextmanager
@@ -122,44 +182,88 @@ def _written(make, size):
         yield source
 
 
-def _run(code, source, *arguments):
-    """Seconds and peak bytes. The output is gone afterwards, so that no run pays for the last one's writing."""
-    output = source.with_name("output.safetensors")
-    try:
-        return run_python(code, source, output, *arguments)
-    finally:
-        output.unlink(missing_ok=True)
-        os.sync()
+def _run(code, name, *arguments):
+    """The output is gone afterwards, so that no run pays for the last one's writing."""
+    with tempfile.TemporaryDirectory() as folder:
+        seconds, peak = run_python(code, Path(folder, name), *arguments)
+        work = Path(folder, f"{name}.seconds")
+        cost = _Cost(seconds, peak, float(work.read_text()) if work.exists() else None)
+    os.sync()
+    return cost
 
 
-def _rows(name, runs):
-    """`runs` has each contender's seconds and peak bytes, round by round."""
-    seconds, peaks = ({who: [run[part] for run in each] for who, each in runs.items()} for part in (0, 1))
-    yield Row(f"release, {name}", seconds["ours"], PEER, seconds["peer"], limit=seconds.get("copy"))
-    yield Row(f"release, {name}: peak memory", peaks["ours"], PEER, peaks["peer"], unit="B")
+def _ours(*arguments, output="out.safetensors"):
+    return functools.partial(_run, _OURS, output, *arguments)
 
 
-def _once(name, source, select="model", dtype=""):
-    yield from _rows(name, {who: [_run(code, source, select, dtype)] for who, code in _RELEASES.items()})
+def _peer(script, *arguments, output="out.safetensors"):
+    return functools.partial(_run, _TIMED.format(imports=script[0], work=script[1]), output, *arguments)
 
 
-def _headline(name, size):
+def _releases(source, select="model", dtype=""):
+    flags = ["--select", select, *(["--dtype", dtype] if dtype else [])]
+    return {"ours": _ours("release", source, *flags), "peer": _peer(_RELEASE, source, select, dtype)}
+
+
+def _seconds(costs):
+    return [cost.seconds for cost in costs]
+
+
+def _rows(case, ours, peer, peer_name=PEER):
+    yield Row(case, _seconds(ours), peer_name, _seconds(peer))
+    yield Row(case, _seconds(ours), f"{peer_name}, less its imports", [cost.work for cost in peer])
+    yield Row(f"{case}: peak memory", [c.peak for c in ours], peer_name, [c.peak for c in peer], unit="B")
+
+
+def headline(size=3 * GB):
+    name = f"{size / GB:g} GB Adam checkpoint"
     with _written(_adam, size) as source:
-        contenders = {who: functools.partial(_run, code, source, "model", "") for who, code in _RELEASES.items()}
-        contenders["copy"] = functools.partial(_run, _COPY, source, size // 3)
-        yield from _rows(name, in_turn(contenders, ROUNDS))
+        cast = {f"{who}, cast": contender for who, contender in _releases(source, dtype="bfloat16").items()}
+        copy = functools.partial(_run, _COPY, "out", source, size // 3)
+        runs = in_turn({**_releases(source), **cast, "copy": copy}, ROUNDS)
+        yield from _rows(f"release, {name}", runs["ours"], runs["peer"])
+        yield Row(f"release, {name}", _seconds(runs["ours"]), "a synced copy", _seconds(runs["copy"]))
+        yield from _rows(f"release, {name} to bfloat16", runs["ours, cast"], runs["peer, cast"])
+        yield Row(
+            f"release, {name} to bfloat16", _seconds(runs["ours, cast"]), "our plain release", _seconds(runs["ours"])
+        )
         contenders = {"ours": lambda: run_python(_INSPECT, source)[0], "peer": lambda: run_python("import torch")[0]}
         seconds = in_turn(contenders, ROUNDS)
         yield Row(f"inspect, {name}", seconds["ours"], "import torch", seconds["peer"])
 
 
+def average(size=GB):
+    with _written(_five_checkpoints, size) as folder:
+        sources = sorted(folder.iterdir())
+        runs = in_turn({"ours": _ours("average", *sources), "peer": _peer(_AVERAGE, *sources)}, FEW_ROUNDS)
+        yield from _rows(f"average, five {size / GB:g} GB checkpoints", runs["ours"], runs["peer"], "a torch script")
+
+
+def merge(size=2 * GB):
+    with _written(_base_and_adapter, size) as folder:
+        adapter, base = folder / "adapter", folder / "base"
+        ours, peer = (
+            _ours("release", adapter, "--merge-into", base, output="out"),
+            _peer(_MERGE, adapter, base, output="out"),
+        )
+        runs = in_turn({"ours": ours, "peer": peer}, FEW_ROUNDS)
+        yield from _rows(f"merge, LoRA into a {size / GB:g} GB model", runs["ours"], runs["peer"], "PEFT")
+
+
+def layouts(size=6 * GB // 10):
+    """Sources that are harder to stream, by what each selects."""
+    for make, amount, cases in (
+        (_one_tensor, size, {"{} in one tensor": "model", "{} in one transposed tensor": "transposed"}),
+        (_shards, size, {"{} in safetensors shards": "."}),
+        (_distributed, size, {"{} in a distributed checkpoint": "model"}),
+        (_many, 10_000, {"10,000 small tensors": "model"}),
+    ):
+        with _written(make, amount) as source:
+            for name, select in cases.items():
+                runs = in_turn(_releases(source, select), FEW_ROUNDS)
+                yield from _rows(f"release, {name.format(f'{size / GB:g} GB')}", runs["ours"], runs["peer"])
+
+
 def rows():
-    yield from _headline("3 GB Adam checkpoint", 3 * GB)
-    for size, makers in ((6 * GB // 10, _SOURCES), (6 * GB, (_adam, _one_tensor, _shards))):
-        for make in makers:
-            with _written(make, size) as source:
-                for name, options in _SOURCES[make].items():
-                    yield from _once(f"{size / GB:g} GB {name}", source, *options)
-    for count in (10_000, 100_000):
-        with _written(_many, count) as source:
-            yield from _once(f"{count:,} tensors", source)
+    for group in (headline, average, merge, layouts):
+        yield from group()

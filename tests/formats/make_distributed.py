@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter
@@ -61,6 +62,21 @@ CASES = {
 }
 
 
+def write_without_an_index(folder, state, rank):
+    """The two layouts in which each rank writes its pieces by itself."""
+    dcp.save(state, checkpoint_id=folder / "no_collectives", use_collectives=False)
+    planner, writer = (
+        DefaultSavePlanner(),
+        dcp.HuggingFaceStorageWriter(str(folder / "hugging_face"), save_distributed=True),
+    )
+    a = state["a.weight"]  # safetensors refuses shared memory
+    untied = DTensor.from_local(a.to_local().clone(), a.device_mesh, a.placements, shape=a.shape, stride=a.stride())
+    planner.set_up_planner({**state, "tied.weight": untied}, is_coordinator=rank == 0)
+    writer.set_up_storage_writer(rank == 0)
+    plan = writer.prepare_global_plan([writer.prepare_local_plan(planner.create_local_plan())] * (rank + 1))[rank]
+    writer.write_data(planner.finish_plan(plan), planner).wait()
+
+
 def write(folder, shape, shares):
     size, ranks = torch.Size(shape).numel(), []
     (folder / "ranks").mkdir(parents=True)
@@ -75,6 +91,8 @@ def write(folder, shape, shares):
             planner.set_up_planner({"app": {"model": state, "epoch": 4}}, is_coordinator=rank == 0)
             writer.set_up_storage_writer(rank == 0)
             ranks.append((planner, writer, writer.prepare_local_plan(planner.create_local_plan())))
+        if folder.name == "grid_3x2":
+            write_without_an_index(folder, state, rank)
         dist.destroy_process_group()
     if ranks:
         planner, writer, _ = ranks[0]

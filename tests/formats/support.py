@@ -41,6 +41,11 @@ def saved(value, path, **options):
     return path
 
 
+def written(write):
+    write(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
 def bytes_of(tensor):
     dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
     return dense.reshape(-1).view(torch.uint8).numpy().tobytes() if dense.numel() else b""

@@ -2,7 +2,6 @@
 
 import contextlib
 import gzip
-import io
 import json
 import os
 import pickle
@@ -28,6 +27,7 @@ from tests.formats.support import (
     saved,
     with_aliases,
     with_pickle,
+    written,
 )
 from torchrelay.formats.core import limits
 from torchrelay.formats.core.assembled import TiledTensor
@@ -43,11 +43,6 @@ def safetensors_bytes(header, data=b""):
 
 def entry(start, stop, shape):
     return {"dtype": "U8", "shape": shape, "data_offsets": [start, stop]}
-
-
-def written(write):
-    write(buffer := io.BytesIO())
-    return buffer.getvalue()
 
 
 def tar_of_a_file(buffer):

@@ -238,3 +238,35 @@ def test_other_entries_load_as_they_were_saved_or_not_at_all(distributed):
     assert tr.load(distributed / "sharded_tensor" / "ranks")["rates"] == [0.1, [0.2]]
     with pytest.raises(tr.TorchrelayError, match="does not keep the keys and lists"):
         tr.load(distributed / "rows_3" / "dcp", app=torch.optim.SGD(network().parameters()))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_zero_layouts_that_are_not_plain(tmp_path, stage):
+    step, _, _ = write_zero(tmp_path / "run", stage, 2)
+    path = next(step.glob("*rank_0_mp_rank_00_model_states.pt" if stage == 3 else "mp_rank_00_model_states.pt"))
+    state = torch.load(path)
+    torch.save({**state, "ds_autoep_layers": [{"ep_size": 2}]}, path)
+    assert_refused(step, "expert parallelism")
+    del state["param_shapes"][0]["2.weight"]
+    torch.save(state, path)
+    assert_refused(step, "elements left over")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
+def test_a_distributed_checkpoint_of_safetensors(tmp_path):
+    from torch.distributed import checkpoint as dcp
+    from torch.distributed.checkpoint.filesystem import SerializationFormat
+
+    writer = dcp.FileSystemWriter(tmp_path / "dcp", serialization_format=SerializationFormat.SAFETENSORS)
+    dcp.save({"model": network().state_dict(), "epoch": 3}, storage_writer=writer, no_dist=True)
+    assert_same(released(tmp_path / "dcp"), network().state_dict())
+
+
+@pytest.mark.parametrize("form", ["hugging_face", "no_collectives"])
+def test_distributed_checkpoints_with_no_common_index(distributed, tmp_path, form):
+    copy = shutil.copytree(distributed / "grid_3x2" / form, tmp_path / "copy")
+    assert_same(released(copy), load_file(distributed / "whole.safetensors"))
+    assert_refused(min(copy.glob("shard-*" if form == "hugging_face" else "*.metadata")), "one rank's|one is missing")
+    next(copy.glob("shard-00002-*" if form == "hugging_face" else "__1.metadata")).unlink()
+    assert_refused(copy, "missing")

@@ -214,3 +214,77 @@ def test_pickled_models_that_are_traced_or_compiled(tmp_path, wrap):
     model = network()
     assert_same(released(saved(wrap(model), tmp_path / "m.pt")), model.state_dict())
     assert_same(released(saved(nn.Sequential(wrap(model)), tmp_path / "m.pt")), prefixed("0.", model.state_dict()))
+
+
+def test_a_moving_average_inside_the_state_dict(tmp_path):
+    live, rest = prefixed("net.", network(0).state_dict()), {"vae.weight": torch.ones(2)}
+    average = {name: tensor + 1 for name, tensor in live.items() if "running" not in name and "num" not in name}
+    inline = {f"model_ema.{name.replace('.', '')}": tensor for name, tensor in average.items()}
+    state = prefixed("model.", live) | inline | {"model_ema.decay": torch.tensor(0.9)} | rest
+    source = saved({"state_dict": state, "step": 5}, tmp_path / "ldm.ckpt")
+    assert_refused(source, "'state_dict' and 'state_dict.model_ema'")
+    assert list(tr.inspect(source).candidates) == ["state_dict", "state_dict.model_ema"]
+    assert_same(released(source, select="state_dict.model_ema"), prefixed("model.", live | average) | rest)
+    assert_same(released(source, select="state_dict.model_ema.model"), live | average)
+    assert_same(released(source, exclude="model_ema.*"), prefixed("model.", live) | rest)
+    dropped = tr.release(source, select="state_dict.model_ema").dropped
+    assert dropped.keys() == {"step", "state_dict.model_ema.decay", *prefixed("state_dict.model.", average)}
+    assert "moving average is among" in str(tr.release(source, select="state_dict", force=True))
+
+    saved(live | {f"ema_{name.replace('.', '_')}": tensor for name, tensor in average.items()}, source)
+    assert_refused(source, r"'\.' and 'ema'")
+    assert_same(released(source, select="ema"), live | average)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_a_moving_average_kept_as_a_list(tmp_path, native):
+    model, average, source = network(0), network(1), tmp_path / "m"
+    for each in (model, average):
+        each.append(nn.Linear(7, 3, bias=False))[3].weight = each[2].weight
+    ema = {"decay": 0.9, "shadow_params": [parameter.detach() for parameter in average.parameters()]}
+    tr.save(source, model=model, ema=ema) if native else saved({"model": model.state_dict(), "ema": ema}, source)
+    assert_refused(source, "'model' and 'ema'")
+    assert_same(released(source, select="ema"), average.state_dict())
+    assert_same(released(source, select="model"), model.state_dict())
+    tr.load(source, net=model)  # which takes the live weights, as it would without the list
+
+
+def test_a_list_that_pairs_in_two_ways_is_refused(tmp_path):
+    state = {"frozen.weight": torch.ones(2, 2), "head.weight": torch.ones(2, 2)}
+    source = saved({"model": state, "ema": {"shadow_params": [torch.zeros(2, 2)]}}, tmp_path / "m.pt")
+    assert_refused(source, "moving average kept as a list", select="ema")
+
+
+def test_small_layouts(tmp_path):
+    state, path, points = network().state_dict(), tmp_path / "m.pt", [torch.randn(5, 3), torch.randn(5)]
+    assert_same(released(saved({"steps": torch.tensor(3), **prefixed("module.", state)}, path)), state)
+    saved({"model": state, "prompt": points[0], "loss": torch.tensor(0.1)}, path)
+    assert_same(released(path, select="."), {**prefixed("model.", state), "prompt": points[0]})
+    assert list(tr.release(path, select=".").dropped) == ["loss"]
+    assert_same(released(saved((3, *points, adam_state(network())), path)), {"1": points[0], "2": points[1]})
+    assert_refused(saved({name: torch.empty(0) for name in state}, path), "holds no values")
+    assert not tr.inspect(path, check=True).ok
+    assert_refused(saved({"0._flat_param": torch.ones(9)}, path), "FSDP's flat buffers")
+
+
+def test_weights_that_are_not_yet_the_model(tmp_path):
+    from torch.nn.utils import prune
+
+    model, path = network(), tmp_path / "m"
+    optimizer = torch.optim.SGD([{"params": model.parameters(), "train_mode": True}])
+    tr.save(path, model=model, optimizer=optimizer)
+    assert "schedule-free" in str(tr.release(path))
+    optimizer.param_groups[0]["train_mode"] = False
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    [note] = tr.release(saved({"model": model.state_dict(), "opt": optimizer.state_dict()}, path), force=True).notes
+    assert "pruning of '0.weight_orig'" in note
+
+
+def test_what_a_pickled_module_holds_outside_its_state_dict_is_reported(tmp_path):
+    model = network()
+    model[0].register_buffer("cache", torch.ones(50), persistent=False)
+    model[2].tables = [torch.ones(2)]
+    model[2].compiled = {"part": ("fx", saved(network(), tmp_path / "inner.pt").read_bytes())}
+    report = tr.release(saved({"net": model}, tmp_path / "m.pt"))
+    assert report.dropped == {"net.0.cache": 200, "net.2.tables.0": 8}
+    assert "Linear' pickles part of itself" in report.notes[0]

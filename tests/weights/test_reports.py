@@ -164,3 +164,28 @@ def test_diff_with_a_release_whose_child_has_the_removed_name(tmp_path, option):
     assert tr.diff(output, source(0), **options).ok
     changed = [each.name for each in tr.diff(source(1), output, **options).differences]
     assert sorted(changed) == ["model.0.bias", "model.0.weight", "model.2.bias", "model.2.weight"]
+
+
+def test_inspect_lists_tensors(source):
+    assert tr.inspect(source).tensors == []
+    listed = json.loads(command("inspect", source, "--tensors", "--json").stdout)["tensors"]
+    assert listed[1] == {"name": "model.module.head.weight", "dtype": "float32", "shape": [9, 4]} and len(listed) == 7
+    assert ["cache", "int8", "[10]"] in map(str.split, command("inspect", source, "--tensors").stdout.splitlines())
+
+
+def test_no_checksum_is_claimed_for_an_empty_tensor(tmp_path):
+    save_file({"a.weight": torch.ones(2), "a.output": torch.ones(0)}, tmp_path / "m.safetensors")
+    assert tr.inspect(tmp_path / "m.safetensors", check=True).check.verified == 0
+
+
+def test_reports_shorten_a_very_long_name(tmp_path):
+    name, tied = "x" * 100_000, torch.tensor([[math.nan]])
+    a = saved({name: {f"module.{name}": tied, f"module.{name}2": tied}, f"{name}3": 3}, tmp_path / "a.pt")
+    b = saved({name: torch.ones(2, 2), f"{name}4": tied}, tmp_path / "b.pt")
+    reports = [
+        tr.inspect(a, check=True, tensors=True),
+        tr.diff(a, b),
+        tr.release(b, rename={"*4": "*5"}),
+        tr.release(a),
+    ]
+    assert max(len(str(report)) for report in reports) < 5000

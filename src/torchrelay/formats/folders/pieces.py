@@ -13,6 +13,7 @@ from torchrelay.formats.core.tensor import LazyTensor, Shape, checked_shape
 from torchrelay.formats.core.tree import Contents
 
 RANK_FILE = re.compile(r"shard-([0-9]{1,6})-model-[0-9]+-of-[0-9]+\.safetensors", re.IGNORECASE)
+_Box = tuple[Shape, Shape]  # a corner and a shape
 _OFFSETS = "DCP_SHARDING_INFO"
 
 
@@ -26,12 +27,13 @@ def read(folder: Path, paths: Sequence[Path], files: Files) -> Contents:
             f"{folder} holds the pieces of one rank, and the format does not record whether there were more. Copy the "
             "other ranks' files in; if the job had one rank, remove 'shard-00001-' from the names."
         )
-    pieces: dict[str, dict[Shape, LazyTensor]] = {}
+    pieces: dict[str, dict[_Box, LazyTensor]] = {}
     with well_formed(folder, "its table of pieces"):
         for path in paths:
             shard = safetensors.read(files.open(path))
             for name, corner in _corners(shard).items():
-                pieces.setdefault(name, {}).setdefault(corner, shard.tree[name])
+                piece = shard.tree[name]
+                pieces.setdefault(name, {}).setdefault((corner, piece.shape), piece)  # a repeated box is a replica
         tree = {name: _whole(f"tensor {name!r:.200} in {folder}", tiles) for name, tiles in pieces.items()}
     note = f"Joined from {len(ranks)} ranks. The format records no count of them, so check that the job had no more."
     return Contents("torch.distributed.checkpoint, as safetensors", tree, notes=[note])
@@ -50,7 +52,9 @@ def _corners(shard: Contents) -> dict[str, Shape]:
     return {name: checked_shape(_OFFSETS, offsets[name]["saved_offsets"]) for name in shard.tree}
 
 
-def _whole(subject: str, tiles: dict[Shape, LazyTensor]) -> TiledTensor:
-    ends = [[first + size for first, size in zip(corner, t.shape, strict=True)] for corner, t in tiles.items()]
+def _whole(subject: str, tiles: dict[_Box, LazyTensor]) -> TiledTensor:
+    ends = [[first + size for first, size in zip(corner, sizes, strict=True)] for corner, sizes in tiles]
     shape = [max(axis) for axis in zip(*ends, strict=True)]
-    return TiledTensor(subject, next(iter(tiles.values())).dtype, shape, list(tiles.items()))
+    return TiledTensor(
+        subject, next(iter(tiles.values())).dtype, shape, [(corner, t) for (corner, _), t in tiles.items()]
+    )

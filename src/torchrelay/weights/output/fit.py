@@ -17,8 +17,9 @@ from torchrelay.formats.source import open_source
 from torchrelay.weights.edits.adapter import LORA_NAME
 
 _PEFT_WRAPPER = re.compile(r"\.(base_layer|modules_to_save|original_module)\.|^base_model\.model\.")
-_NESTED_HEAD = re.compile(r"(.+?\.)(lm_head|classifier|score|cls|qa_outputs)\.")
-_MOST = 0.9
+_HEAD = re.compile(r"(^|\.)(lm_head|classifier|score|cls|qa_outputs)\.")
+_MOST = 0.8  # transformers renames whole towers of a multimodal model as it loads, and those are smaller shares
+_TRIED = 8
 
 
 def check_adapter(tensors: Mapping[str, LazyTensor]) -> None:
@@ -44,6 +45,9 @@ def check_model(
         )
     prefix = _extra_prefix(tensors, saved)
     if prefix and not _is_base_prefix(prefix, tensors, config):
+        outer, _, inner = prefix[:-1].rpartition(".")
+        if outer and _is_base_prefix(f"{inner}.", [name.removeprefix(f"{outer}.") for name in tensors], config):
+            prefix = f"{outer}."
         raise MismatchError(
             f"The names start with {quoted(prefix)}, which the model in {folder} does not expect, so from_pretrained "
             f"would fill it at random. Pass {option('strip_prefix', prefix)}."
@@ -53,11 +57,7 @@ def check_model(
             f"No name fits the model in {folder}: it has {listed(saved, 2)}, and the weights have "
             f"{listed(tensors, 2)}. Use the config that they were trained with, or {option('rename')}."
         )
-    # from_pretrained also adds the base model's prefix, to weights that were saved without a head.
-    names = {
-        name: next((each for each in (prefix + name, name, name.partition(".")[2]) if each in tensors), None)
-        for name in saved
-    }
+    names = {name: _counterpart(name, prefix, tensors) for name in saved}
     for name, ours in names.items():
         if ours and tensors[ours].shape != saved[name] and not resized:
             raise MismatchError(
@@ -85,15 +85,23 @@ def _saved_shapes(folder: Path) -> dict[str, Shape]:
 
 def _extra_prefix(names: Collection[str], saved: Collection[str]) -> str:
     """What must come off the names for them to be the saved ones. With none saved, what stands before a head."""
-    if not saved:
-        heads = (found[1] for name in names if (found := _NESTED_HEAD.match(name)))
-        prefix = next(heads, "")
+    body = [name for name in saved if not _HEAD.search(name)]
+    if not body:
+        prefix = next((name[: found.end(1)] for name in names if (found := _HEAD.search(name))), "")
         return prefix if sum(name.startswith(prefix) for name in names) >= _MOST * len(names) else ""
-    probe = max(saved, key=len)
-    prefixes = ["", *(name.removesuffix(probe) for name in names if name.endswith(f".{probe}"))]
-    return next(
-        (prefix for prefix in prefixes if sum(prefix + name in names for name in saved) >= _MOST * len(saved)), ""
-    )
+
+    def coverage(prefix: str) -> float:
+        return sum(_counterpart(name, prefix, names) is not None for name in body) / len(body)
+
+    probe = max(body, key=len)
+    ends = (probe, probe.partition(".")[2] or probe)
+    prefixes = [name.removesuffix(end) for end in ends for name in names if name.endswith(f".{end}")]
+    return next((prefix for prefix in ["", *prefixes[:_TRIED]] if coverage(prefix) >= _MOST), "")
+
+
+def _counterpart(saved: str, prefix: str, names: Collection[str]) -> str | None:
+    """from_pretrained adds the base model's prefix to weights that were saved without a head."""
+    return next((name for name in (prefix + saved, prefix + saved.partition(".")[2], saved) if name in names), None)
 
 
 def _is_base_prefix(prefix: str, names: Collection[str], config: Mapping[str, Any]) -> bool:
