@@ -29,7 +29,7 @@ from tests.torch7.helpers import (
 )
 from torchrelay import TorchrelayError, torch7
 from torchrelay.cli import main
-from torchrelay.torch7 import _export, _registry
+from torchrelay.torch7 import _converters, _export
 
 
 def rebuilt(folder):
@@ -102,7 +102,7 @@ def test_a_result_that_differs_is_not_kept(tmp_path, monkeypatch):
 
 
 def test_a_users_own_class_is_named(tmp_path, monkeypatch):
-    monkeypatch.setitem(_registry.REGISTERED, "my.Layer", lambda lua: type("Mine", (torch.nn.Identity,), {})())
+    monkeypatch.setitem(_converters._REGISTERED, "my.Layer", lambda lua: type("Mine", (torch.nn.Identity,), {})())
     with pytest.raises(TorchrelayError, match="class Mine"):
         torch7.convert(saved(tmp_path, layer("my.Layer")), tmp_path / "model")
 

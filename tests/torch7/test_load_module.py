@@ -26,15 +26,14 @@ from tests.torch7.helpers import (
     unpooling,
 )
 from torchrelay import TorchrelayError, torch7
-from torchrelay.torch7 import _registry
+from torchrelay.torch7 import _converters
 
 X = torch.from_numpy(random(5, 4))
 
 
 @pytest.fixture
-def registry():
-    yield
-    _registry.REGISTERED.clear()
+def registry(monkeypatch):
+    monkeypatch.setattr(_converters, "_REGISTERED", {})
 
 
 def batch_norm(name, size):

@@ -12,12 +12,12 @@ if _typing.TYPE_CHECKING:
     from torchrelay.formats.t7.reader import load
     from torchrelay.formats.t7.values import Function, Key, Object, Several, Storage, TdsCounter, TdsHash, TdsVec
     from torchrelay.formats.t7.writer import save
+    from torchrelay.torch7._converters import register
     from torchrelay.torch7._export import ConvertReport, convert
     from torchrelay.torch7._layers.recurrent import keep_state
     from torchrelay.torch7._load import load_module
     from torchrelay.torch7._opennmt.load import load_opennmt
     from torchrelay.torch7._opennmt.translator import Translator
-    from torchrelay.torch7._registry import register
 
 __all__ = [
     "ConvertReport",
@@ -46,7 +46,7 @@ _HOMES = {
     "keep_state": "torch7._layers.recurrent",
     "load_opennmt": "torch7._opennmt.load",
     "Translator": "torch7._opennmt.translator",
-    "register": "torch7._registry",
+    "register": "torch7._converters",
     "convert": "torch7._export",
     "ConvertReport": "torch7._export",
 }

@@ -12,9 +12,9 @@ from torchrelay._errors import warn
 from torchrelay._text import listed, shortened
 from torchrelay.formats.t7.values import Array, to_floats
 from torchrelay.torch7 import _sharded
+from torchrelay.torch7._converters import LuaLayer, converter_of, is_registered
 from torchrelay.torch7._layers import base, containers, pointwise, recurrent, shapes, spatial, tables, weighted
 from torchrelay.torch7._overwrites import find_overwrites
-from torchrelay.torch7._registry import REGISTERED, LuaLayer
 from torchrelay.weights.lua_nn import overflow_note
 from torchrelay.weights.lua_nn.blueprint import Blueprint, Reference
 from torchrelay.weights.lua_nn.layer import Computed, Layer
@@ -51,7 +51,7 @@ def build(network: Network, argument: str) -> nn.Module:
 
 
 def _warn_of_differences(network: Network, overflows: int) -> None:
-    layers = [layer for layer in network.layers if layer.class_name not in REGISTERED]
+    layers = [layer for layer in network.layers if not is_registered(layer.class_name)]
     if patched := [layer.key or "." for layer in layers if has_own_forward(layer.source)]:
         warn(
             f"In {network.file_name}, a Lua function replaces the forward pass of the layers at {listed(patched)}. "
@@ -90,15 +90,15 @@ class _Builder:
         for layer in reversed(self._network.bottom_up):
             if layer not in used:
                 layer.problem = None
-            elif layer.class_name in REGISTERED:
+            elif is_registered(layer.class_name):
                 kept = set(self._modules[layer].modules())
                 used.update(child for child in layer.inside if self._modules[child] in kept)
             else:
                 used.update(layer.inside)
 
     def _convert(self, layer: Layer) -> nn.Module:
-        if converter := REGISTERED.get(layer.class_name):
-            module = converter(LuaLayer(layer, self.module, self._parameter))
+        if is_registered(layer.class_name):
+            module = converter_of(layer.class_name)(LuaLayer(layer, self.module, self._parameter))
             if not isinstance(module, nn.Module):
                 raise LayerError(f"its converter returned a {type(module).__name__}, not a torch.nn.Module")
             return module.eval()

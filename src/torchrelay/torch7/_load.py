@@ -9,7 +9,7 @@ from torchrelay._text import listed, quoted
 from torchrelay.formats.t7.reader import Document, load_document
 from torchrelay.formats.t7.values import Object
 from torchrelay.torch7._build import build
-from torchrelay.torch7._registry import REGISTERED
+from torchrelay.torch7._converters import is_registered
 from torchrelay.weights.lua_nn.keys import find_networks
 from torchrelay.weights.lua_nn.network import Network, locate
 from torchrelay.weights.lua_nn.structure import is_layer
@@ -42,14 +42,14 @@ def read_network(path: StrPath, key: str | None, argument: str) -> Network:
     """`argument` is what the caller calls `key`."""
     document = load_document(path)
     found_at, root = _choose(document, "" if key in (None, ".") else str(key), argument)
-    return Network(document, found_at, root, REGISTERED.__contains__)
+    return Network(document, found_at, root, is_registered)
 
 
 def _choose(document: Document, key: str, argument: str) -> tuple[str, Object]:
     lua_key, value = locate(document, key)
     lua_key = lua_key.strip(".")
     found = find_networks(value, lua_key)
-    if isinstance(value, Object) and (is_layer(value) or value.class_name in REGISTERED or not found):
+    if isinstance(value, Object) and (is_layer(value) or is_registered(value.class_name) or not found):
         return lua_key, value
     if len(found) == 1:
         return found.popitem()

@@ -11,10 +11,10 @@ from torchrelay.formats.core.storage import well_formed
 from torchrelay.formats.t7.reader import Document, load_document
 from torchrelay.formats.t7.values import Object, sequence, walk
 from torchrelay.torch7._build import build
+from torchrelay.torch7._converters import is_registered
 from torchrelay.torch7._opennmt.model import Decoder, Encoder
 from torchrelay.torch7._opennmt.text import Vocabulary
 from torchrelay.torch7._opennmt.translator import Translator
-from torchrelay.torch7._registry import REGISTERED
 from torchrelay.weights.lua_nn.keys import follow
 from torchrelay.weights.lua_nn.network import Network
 
@@ -73,7 +73,7 @@ def _module(document: Document, key: str) -> nn.Module:
     layer = follow(document.value, key).value
     if not isinstance(layer, Object):
         raise ValueError(f"{key} is not a layer")
-    return build(Network(document, key, layer, REGISTERED.__contains__), "key")
+    return build(Network(document, key, layer, is_registered), "key")
 
 
 def _states(arguments: dict[str, Any]) -> tuple[int, int]:

@@ -39,8 +39,16 @@ class LuaLayer:
 
 
 Converter = Callable[[LuaLayer], nn.Module]
-REGISTERED: dict[str, Converter] = {}
+_REGISTERED: dict[str, Converter] = {}
 _C = TypeVar("_C", bound=Converter)
+
+
+def is_registered(class_name: str) -> bool:
+    return class_name in _REGISTERED
+
+
+def converter_of(class_name: str) -> Converter:
+    return _REGISTERED[class_name]
 
 
 def register(class_name: str) -> Callable[[_C], _C]:
@@ -64,7 +72,7 @@ def register(class_name: str) -> Callable[[_C], _C]:
         raise UsageError('register takes the name of a Lua class: write @torch7.register("nn.MyLayer").')
 
     def add(converter: _C) -> _C:
-        REGISTERED[class_name] = converter
+        _REGISTERED[class_name] = converter
         return converter
 
     return add
