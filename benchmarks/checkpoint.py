@@ -21,13 +21,13 @@ from benchmarks.harness import Row, in_turn, timed
 ROUNDS = 7
 
 
-def build():
+def build(wrap=lambda model: model):
     """83 million parameters, which make 1 GB with Adam's two moments."""
     layers = [nn.TransformerEncoderLayer(768, 12, 3072) for _ in range(8)]
-    model = nn.Sequential(nn.Embedding(35_000, 768), *layers)
+    model = wrap(nn.Sequential(nn.Embedding(35_000, 768), *layers))
     optimizer = torch.optim.Adam(model.parameters())
     for parameter in model.parameters():
-        parameter.grad = torch.rand_like(parameter)
+        parameter.grad = parameter.detach().sin()
     optimizer.step()
     optimizer.zero_grad()
     return model, optimizer

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from torchrelay._errors import WaitTimeoutError, WorkerError, warn
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from torch.distributed import Store  # type: ignore[attr-defined]
 
 WORKER_VARIABLE = "TORCHRELAY_WORKER"  # Set in the worker processes that `parallelize` starts.
 LINGER_SECONDS = 2  # how long rank 0 delays its exit for ranks that have yet to read its keys
@@ -76,7 +76,7 @@ def attempt_store(action: str, remedy: str) -> "Store":
     else:  # The store ends with the job's processes.
         store, attempt = default_store() if dist.is_initialized() else _environment_store(), ""
     _calls[action] += 1
-    return dist.PrefixStore(f"torchrelay/{attempt}/{action}/{_calls[action]}", store)
+    return dist.PrefixStore(f"torchrelay/{attempt}/{action}/{_calls[action]}", store)  # type: ignore[attr-defined]
 
 
 def is_store_on_rank_0() -> bool:
@@ -85,7 +85,7 @@ def is_store_on_rank_0() -> bool:
 
 
 def timeout_of(store: "Store") -> float:
-    return store.timeout.total_seconds() or float("inf")
+    return store.timeout.total_seconds() or float("inf")  # type: ignore[attr-defined]
 
 
 def wait_until(is_ready: Callable[[], bool], timeout: float, awaited: Callable[[], str], *, warns: bool = True) -> None:
@@ -156,7 +156,7 @@ def _connect() -> "Store":
 
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     try:
-        return dist.TCPStore(
+        return dist.TCPStore(  # type: ignore[attr-defined]
             host,
             port,
             is_master=is_store_on_rank_0() and rank_and_size()[0] == 0,

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import nn
 
+import torchrelay as tr
+
 
 class Net(nn.Module):
     def __init__(self, *, seed=0, classes=3, dropout=0.0):
@@ -89,3 +91,37 @@ def flip_bit(path, position):
     with open(path, "r+b") as file:
         file.seek(position % path.stat().st_size)
         file.write(bytes([flipped]))
+
+
+class Language(nn.Module):
+    """Tied weights, and sizes that leave uneven shards and empty ones."""
+
+    def __init__(self, *, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embed = nn.Embedding(7, 4, dtype=torch.float64)
+        self.block = nn.Sequential(nn.Linear(4, 10), nn.Tanh(), nn.Linear(10, 4)).double()
+        self.gate = nn.Linear(4, 1, dtype=torch.float64)
+        self.out = nn.Linear(4, 7, bias=False, dtype=torch.float64)
+        self.out.weight = self.embed.weight
+
+    def forward(self, tokens):
+        hidden = self.block(self.embed(tokens))
+        return self.out(hidden * self.gate(hidden).sigmoid())
+
+
+def train_language(model, optimizer, steps):
+    """Every rank sees the whole batch, so that any way of sharding has the same gradients."""
+    for step in steps:
+        tokens = torch.randint(7, (6,), generator=torch.Generator().manual_seed(step))
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(tokens), tokens.roll(1)).backward()
+        optimizer.step()
+
+
+def language_run(folder, model, until, **options):
+    optimizer, run = torch.optim.AdamW(model.parameters(), lr=0.01), tr.Checkpoints(folder, **options)
+    state = run.resume(model=model, optimizer=optimizer)
+    train_language(model, optimizer, range(state["step"] if state else 0, until))
+    run.save(until, model=model, optimizer=optimizer)
+    run.wait()

@@ -83,7 +83,7 @@ def test_the_old_one_goes_only_once_the_new_one_is_durable(tmp_path, monkeypatch
 def test_resume_passes_over_damage(tmp_path, damage):
     run, weight = filled(tmp_path, [1, 2, 3]), torch.zeros(4)
     damage(file_of(tmp_path, 3))
-    with pytest.warns(UserWarning, match="Skipping the damaged checkpoint of step 3") as caught:
+    with pytest.warns(UserWarning, match="Passing over the checkpoint of step 3") as caught:
         assert run.resume(weight=weight) == {"step": 2}
     assert caught[0].filename == __file__
     assert weight.tolist() == [2] * 4

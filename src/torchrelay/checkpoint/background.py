@@ -1,12 +1,12 @@
 """A write that goes on while training does, and whose failure cannot be missed."""
 
 import atexit
-import contextlib
-import ctypes
 import os
 import sys
 import threading
 from collections.abc import Callable
+
+from torchrelay import _os
 
 
 class Background:
@@ -42,8 +42,4 @@ class Background:
         self._finished.wait()
         if self._failure:
             print(f"torchrelay: the last checkpoint was not saved. {self._failure}", file=sys.stderr)
-            # An exit handler cannot set the status, and os._exit would lose what other handlers and open files have
-            # yet to write. So the C library is asked to end with status 1 after Python has shut down.
-            with contextlib.suppress(AttributeError, OSError, TypeError):
-                libc = ctypes.CDLL(None)
-                libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+            _os.fail_at_exit()  # os._exit would lose what other handlers and open files have yet to write

@@ -4,7 +4,6 @@ import argparse
 import base64
 import dataclasses
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,101 +11,99 @@ import torch
 from torch import Tensor, nn
 
 from torchrelay._errors import UsageError
-from torchrelay.checkpoint import memory
-from torchrelay.checkpoint.items import module as modules
-from torchrelay.checkpoint.items import optimizer as optimizers
-from torchrelay.checkpoint.items import stateful as objects
-from torchrelay.checkpoint.items.rng import Generator, RandomState
+from torchrelay._torch.optimizers import Names
+from torchrelay._torch.rng import Generator
+from torchrelay._torch.tensors import dtype_name
+from torchrelay.checkpoint import dtensor, memory
+from torchrelay.checkpoint.items import module, optimizer, stateful
+from torchrelay.checkpoint.items.rng import RandomState
 from torchrelay.formats.core.collector import collector_paused
 from torchrelay.formats.core.dtypes import DTYPES
-from torchrelay.formats.native import values, writer
+from torchrelay.formats.native import values
 from torchrelay.formats.native.schema import Item
 from torchrelay.formats.native.values import Encoder, Keys, unstorable
 
 RESERVED = ("select", "strict")
 
 
+class LiveTensor:
+    """A tensor on any device and with any strides, as the writer wants it. Of a DTensor, it has this rank's box."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.dtype, self.shape = DTYPES[dtype_name(tensor.dtype)], tuple(tensor.shape)
+        self.box = dtensor.box_of(tensor)
+        self.mesh = dtensor.first_rank(tensor) if dtensor.is_dtensor(tensor) else None
+        self.is_first_replica = not dtensor.is_dtensor(tensor) or dtensor.is_first_replica(tensor)
+        self._local = dtensor.local(tensor).detach()
+
+    def chunks(self) -> Iterator[memoryview]:
+        return memory.chunks(self._local)
+
+    def copy_to_cpu(self) -> None:
+        """Stop following the live tensor."""
+        self._local = torch.empty(self._local.shape, dtype=self._local.dtype, device="cpu").copy_(self._local)
+
+
 class Snapshot:
-    """Items that are ready to write. Making one refuses whatever cannot be stored."""
+    """Items that are ready to write. Making one refuses whatever cannot be stored.
+
+    `details` adds to what is recorded beside an item's state.
+    """
 
     @collector_paused()
-    def __init__(self, items: Mapping[str, Any], extra: Mapping[str, Mapping[str, Any]]) -> None:
+    def __init__(self, items: Mapping[str, Any], details: Mapping[str, Mapping[str, Any]]) -> None:
         for name in RESERVED:
             if name in items:
                 raise UsageError(f"An item cannot be called {name!r}, which is an argument of load. Rename it.")
         encoder = Encoder(_encode_other)
-        names = optimizers.parameter_names(items)
-        self._items: dict[str, Any] = dict.fromkeys(items)
+        names = optimizer.names_among(items)
+        self.items: dict[str, Any] = dict.fromkeys(items)  # as the manifest has them
         # Generators go last, because a data loader may draw from them to give its own state.
         for name in sorted(items, key=lambda name: isinstance(items[name], RandomState)):
-            kind, state, details = _describe(name, items[name], names)
-            self._items[name] = {
-                "kind": kind,
-                "state": encoder.encode(state, (name,)),
-                "details": encoder.encode({**details, **extra.get(name, {})}, (name, "details")),
+            item = _describe(name, items[name], names)
+            self.items[name] = {
+                "kind": item.kind,
+                "state": encoder.encode(item.state, (name,)),
+                "details": encoder.encode({**item.details, **details.get(name, {})}, (name, "details")),
             }
-        self._tensors = encoder.tensors
+        self.tensors = encoder.tensors
 
-    def detach(self) -> None:
-        """Copy the tensors, so that training can go on while they are written."""
-        self._tensors = {name: tensor.copy() for name, tensor in self._tensors.items()}
-
-    def write(self, path: Path) -> None:
-        writer.write(path, self._items, self._tensors)
+    @property
+    def is_sharded(self) -> bool:
+        return any(tensor.mesh is not None for tensor in self.tensors.values())
 
 
-class _Live:
-    """A tensor on any device and with any strides, as the writer wants it."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
-        self.dtype, self.shape = DTYPES[memory.dtype_name(tensor.dtype)], tuple(tensor.shape)
-
-    def chunks(self) -> Iterator[memoryview]:
-        # Even flat tensors pass through scratch memory. Another thread or process may be updating them, and the
-        # checksum must be that of the bytes written.
-        if memory.is_flat(self._tensor):
-            yield from memory.copied(self._tensor)
-            return
-        for _, part, scratch in memory.staged(self._tensor, self._tensor.dtype):
-            yield memory.bytes_of(scratch.copy_(part))
-
-    def copy(self) -> "_Live":
-        return _Live(torch.empty(self.shape, dtype=self._tensor.dtype, device="cpu").copy_(self._tensor))
-
-
-def _describe(name: str, value: Any, names: optimizers.Names) -> Item:
+def _describe(name: str, value: Any, names: Names) -> Item:
     if isinstance(value, nn.Module):
-        return modules.describe(name, value)
-    if not objects.is_stateful(value):
+        return module.describe(name, value)
+    if not stateful.is_stateful(value):
         return Item("data", value, {})
-    state = value.state_dict()
-    if optimizers.is_optimizer(value) and optimizers.is_optimizer_state(state):
-        return optimizers.describe(name, value, state, names)
-    return Item("object", state, {"class": objects.class_name(value)})
+    if optimizer.takes_steps(value):
+        return optimizer.describe(name, value, names)
+    return stateful.describe(value, value.state_dict())
 
 
-def _encode_other(encoder: Encoder[_Live], value: Any, keys: Keys) -> Any:
+def _encode_other(encoder: Encoder[LiveTensor], value: Any, keys: Keys) -> Any:
     if isinstance(value, Tensor):
         if nn.parameter.is_lazy(value):
             raise unstorable(keys, "not initialised yet", "Run the lazy module once before saving")
-        if problem := memory.why_opaque(value):
+        if problem := dtensor.why_opaque(value):
             raise unstorable(keys, *problem)
-        if memory.dtype_name(value.dtype) not in DTYPES:
+        if dtype_name(value.dtype) not in DTYPES:
             raise unstorable(keys, f"a tensor of type {value.dtype}", "View it as torch.uint8")
-        return {"tensor": encoder.add(_Live(value.detach()), memory.identity(value), keys)}
+        return {"tensor": encoder.add(LiveTensor(value), dtensor.tie_identity(value), keys)}
     if type(value) is torch.Size:
         return {"torch.Size": list(value)}
     if isinstance(value, torch.device):
         return {"torch.device": str(value)}
-    if isinstance(value, torch.dtype) and memory.dtype_name(value) in DTYPES:
-        return {"torch.dtype": memory.dtype_name(value)}
+    if isinstance(value, torch.dtype) and dtype_name(value) in DTYPES:
+        return {"torch.dtype": dtype_name(value)}
     if type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic):
         return _encode_numpy(encoder, value, keys)
-    raise unstorable(keys, f"a {objects.class_name(value)}, which only pickle could store", _remedy(value))
+    raise unstorable(keys, f"a {stateful.class_name(value)}, which only pickle could store", _remedy(value))
 
 
-def _encode_numpy(encoder: Encoder[_Live], value: Any, keys: Keys) -> Any:
+def _encode_numpy(encoder: Encoder[LiveTensor], value: np.ndarray | np.generic, keys: Keys) -> Any:
     array = np.asarray(value)
     if not values.is_storable(array.dtype):
         raise unstorable(keys, f"a NumPy value of type {array.dtype}", "Convert it with tolist(), or to a plain type")
@@ -116,16 +113,16 @@ def _encode_numpy(encoder: Encoder[_Live], value: Any, keys: Keys) -> Any:
     dtype = values.array_storage_type(array.dtype)
     tensor = torch.from_numpy(flat)
     if dtype and array.size:
-        tensor = tensor.view(getattr(torch, dtype.name)).view(array.shape)
-    return {"numpy.ndarray": [encoder.add(_Live(tensor), object(), keys), array.dtype.str, list(array.shape)]}
+        tensor = tensor.view(memory.torch_dtype(dtype)).view(array.shape)
+    return {"numpy.ndarray": [encoder.add(LiveTensor(tensor), object(), keys), array.dtype.str, list(array.shape)]}
 
 
-def _remedy(value: Any) -> str:
+def _remedy(value: object) -> str:
     if isinstance(value, type):
         return "Pass an instance of it, or its name"
     if isinstance(value, Generator):
         return "Save it as rng=RandomState(generator)"
-    if objects.is_stateful(value):
+    if stateful.is_stateful(value):
         return "Pass it as an item of its own, not inside a container"
     if isinstance(value, argparse.Namespace):
         return "Save vars() of it"

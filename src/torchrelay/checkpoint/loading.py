@@ -1,29 +1,34 @@
-"""`load`: finds each target's state in a source, and has it planned and carried out."""
+"""`load`: has each target plan how it is to be filled, and carries the plan out."""
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LRScheduler
 
-from torchrelay._errors import TorchrelayError, UsageError
-from torchrelay._names import bare_names
-from torchrelay.checkpoint.items import optimizer as optimizers
-from torchrelay.checkpoint.items import stateful as objects
-from torchrelay.checkpoint.items.module import ModuleTarget, plan_tensor
+from torchrelay._errors import MismatchError, TorchrelayError, UsageError
+from torchrelay._paths import StrPath, as_path
+from torchrelay._torch.optimizers import innermost, is_optimizer
+from torchrelay.checkpoint import dtensor, ranks
+from torchrelay.checkpoint.items import optimizer, optimizer_target, scheduler, stateful
+from torchrelay.checkpoint.items.module import ModuleTarget
 from torchrelay.checkpoint.items.rng import RandomState
 from torchrelay.checkpoint.plan import Plan
-from torchrelay.checkpoint.ranks import Call
 from torchrelay.checkpoint.rebuilding import is_plain
-from torchrelay.checkpoint.transfer import Transfer
+from torchrelay.checkpoint.sources import Source
+from torchrelay.formats.core.storage import Files
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.core.tree import Contents, descendants
-from torchrelay.formats.native import Checkpoint
+from torchrelay.formats.native.folder import first_undamaged, step_path, steps
+from torchrelay.formats.native.reader import open_checkpoint
 from torchrelay.formats.native.schema import Item
 from torchrelay.formats.source import open_source
-from torchrelay.weights.select.choose import Weights, candidates, choose_weights
+
+_RETURNED_BYTES = 64 << 20  # the most of one item that every rank reads, in a load into sharded targets
 
 
 class _LeftOutError(TorchrelayError, KeyError):
@@ -31,159 +36,181 @@ class _LeftOutError(TorchrelayError, KeyError):
 
 
 class Loaded(dict[str, Any]):
-    """The items that were not targets. `missing` names what was left unfilled, `unexpected` what was unused."""
+    """What `load` and `Checkpoints.resume` return: a dict of the items that were not targets.
 
-    def __init__(self, items: Mapping[str, Any], missing: list[str], unexpected: list[str], pickled: set[str]) -> None:
+    Attributes:
+        missing: The names that `strict=False` left unfilled in the targets.
+        unexpected: The names that `strict=False` left unused in the file.
+
+    Example:
+        tr.save("state.safetensors", model=torch.nn.Linear(4, 2), epoch=3)
+        loaded = tr.load("state.safetensors", model=torch.nn.Linear(4, 2, bias=False), strict=False)
+        assert loaded == {"epoch": 3} and loaded.unexpected == ["model.bias"]
+    """
+
+    def __init__(
+        self, items: Mapping[str, Any], missing: list[str], unexpected: list[str], left_out: Mapping[str, str]
+    ) -> None:
         super().__init__(items)
-        self.missing, self.unexpected, self._pickled = missing, unexpected, pickled
+        self.missing, self.unexpected, self._left_out = missing, unexpected, left_out
 
     def __missing__(self, name: str) -> Any:
-        if name in self._pickled:
-            raise _LeftOutError(
-                f"{name} holds objects that only unpickling could rebuild. Use torch.load if you trust the file."
-            )
+        if name in getattr(self, "_left_out", ()):
+            raise _LeftOutError(f"{name} {self._left_out[name]}.")
         raise KeyError(name)
 
 
-def load(path: str | os.PathLike[str], /, *, select: str | None = None, strict: bool = True, **targets: Any) -> Loaded:
-    """Fill `targets` in place from the items of the same names, and return the other items in a dict.
+def load(path: StrPath, /, *, select: str | None = None, strict: bool = True, **targets: Any) -> Loaded:
+    """Fill `targets` in place from the items of the same names, and return the other items.
 
-    `path` is a checkpoint, a `Checkpoints` folder, or anything else that `release` reads; `select` gives the key of
-    the weights for the one module among the targets. If anything is damaged or does not fit, no target changes. With
-    `strict=False` whatever fits is loaded, and the result's `missing` and `unexpected` name the rest. The other items
-    are read into memory, an optimizer's state included; for inference, load a released file.
+    If anything is damaged or does not fit, no target changes. If a target is sharded, as under FSDP2, every rank must
+    make the call, and each reads its own shards.
+
+    Args:
+        path: A checkpoint, a `Checkpoints` folder, or anything else that `release` reads.
+        select: The key of the weights for the one module among the targets, where the file has several sets.
+        strict: If False, load whatever fits, and name the rest in the result's `missing` and `unexpected`.
+        **targets: Modules, optimizers, tensors and other objects with a `load_state_dict`.
+
+    Returns:
+        A dict of the other items. They are read into CPU memory, an optimizer's state included.
+
+    Raises:
+        MismatchError: The file does not fit the targets.
+        DamagedFileError: The file is truncated or corrupt.
 
     Example:
-        state = tr.load("state.safetensors", model=model, optimizer=optimizer)
-        print(state["epoch"])
+        model = torch.nn.Linear(4, 2)
+        tr.save("state.safetensors", model=model, epoch=3)
+        state = tr.load("state.safetensors", model=model)
+        assert state["epoch"] == 3
     """
     check_targets(targets)
     if select is not None and sum(isinstance(target, nn.Module) for target in targets.values()) != 1:
         raise UsageError("select chooses the weights for one module. Pass exactly one module as a target.")
-    with open_source(path) as contents:
-        return restore(contents, targets, Call(alone=True), select=select, strict=strict)
+    source = as_path(path)
+    call = ranks.loading(source) if dtensor.any_among(targets.values()) else ranks.Call(alone=True)
+    with call.together():
+        found = call.all_gather(steps(source) if os.path.isdir(source) else [])[0]
+    if found:
+        return first_undamaged(source, found, lambda step: load_step(source, step, targets, call, select, strict))
+    with call.together(), open_source(source) as contents:
+        return _restore(contents, targets, call, select, strict)
+
+
+def load_step(
+    folder: Path,
+    step: int,
+    targets: Mapping[str, Any],
+    call: ranks.Call,
+    select: str | None,
+    strict: bool,
+    *,
+    resuming: bool = False,
+) -> Loaded:
+    """Load one file of a `Checkpoints` folder. All of it is verified, as `release` does, so that both choose alike."""
+    path = step_path(folder, step)
+    remedy = f"Every node must see the same {folder}: use a shared file system, or copy the checkpoint."
+    with call.together(), Files() as files:
+        if call.rank and not path.exists():
+            raise MismatchError(f"{path} does not exist on rank {call.rank}. {remedy}")
+        contents = open_checkpoint(path, files)
+        if call.all_gather(contents.checksum)[0] != contents.checksum:
+            raise MismatchError(f"{path} holds another state than rank 0's file of that name. {remedy}")
+        return _restore(contents, targets, call, select, strict, resuming=resuming, verify=contents.tensors.values())
 
 
 def check_targets(targets: Mapping[str, Any]) -> None:
     for name, target in targets.items():
         if isinstance(target, type) or not (isinstance(target, Tensor) or hasattr(target, "load_state_dict")):
             raise UsageError(
-                f"{name} cannot be filled: it is a {objects.class_name(target)}, with no load_state_dict. "
+                f"{name} cannot be filled: it is a {stateful.class_name(target)}, with no load_state_dict. "
                 "Leave it out, and take its value from the dict that is returned."
             )
 
 
-def restore(
+def _restore(
     contents: Contents,
     targets: Mapping[str, Any],
-    call: Call,
-    *,
-    select: str | None = None,
+    call: ranks.Call,
+    select: str | None,
     strict: bool,
+    *,
     resuming: bool = False,
+    verify: Iterable[LazyTensor] = (),
 ) -> Loaded:
-    """With `guess`, a lone module whose name is not in the file gets the weights that `release` would choose."""
-    plan = Plan(contents, Transfer(contents.path))
-    items = _items(contents)
-    used = set(targets)
+    is_sharded = dtensor.any_among(targets.values())
     modules = {name: target for name, target in targets.items() if isinstance(target, nn.Module)}
-    # Our own files have the names that the user gave, so among several targets an unknown name is a mistake.
-    guess = not resuming and len(targets if isinstance(contents, Checkpoint) else modules) == 1
-    for name, module in modules.items():
-        used |= _plan_module(plan, ModuleTarget(name, module), select, guess)
-    orders: dict[int, list[int | None]] = {}
-    names = optimizers.parameter_names(targets)
+    has_ddp = any(isinstance(layer, DistributedDataParallel) for each in modules.values() for layer in each.modules())
+    continues = resuming or any(map(optimizer.takes_steps, targets.values()))
+    plan = Plan(contents, call, strict=strict, resuming=resuming, continues=continues, has_ddp=has_ddp)
+    with contextlib.ExitStack() as stack:
+        source = Source(contents, stack)
+        # Our own files have the names that the user gave, so among several targets an unknown name is a mistake.
+        guess = not resuming and len(targets if source.is_ours else modules) == 1
+        for name, module in modules.items():
+            target = ModuleTarget(name, module)
+            if saved := source.module(target, select, guess=guess):
+                target.plan(plan, saved)
+            else:
+                plan.missing.append(name)
+        _plan_others(plan, source, targets)
+        rest = {name: item for name, item in source.items.items() if name not in source.used and name not in targets}
+        left_out = {name: why for name, item in rest.items() if (why := _why_left_out(item, is_sharded))}
+        states = {name: item.state for name, item in rest.items() if name not in left_out}
+        contents.check_expansion(_tensors(states))
+        values = {name: plan.transfer.value(state, (name,)) for name, state in states.items()}
+        plan.carry_out(verify)
+    return Loaded(values, [*plan.missing, *plan.misfits], [*plan.unexpected, *plan.misfits], left_out)
+
+
+def _plan_others(plan: Plan, source: Source, targets: Mapping[str, Any]) -> None:
+    """Every kind of target but modules, each by the file in `items` that knows it."""
+    names = optimizer.names_among(targets)
+    spare = [item.state for name, item in source.items.items() if name not in source.used]
+    plan.spare_shapes = {tensor.shape for tensor in _tensors([each for each in spare if not _has_optimizer(each)])}
+    orders: optimizer_target.GroupOrders = {}
+    has_scheduler = any(hasattr(each, "optimizer") and not is_optimizer(each) for each in targets.values())
     # A scheduler needs to know how its optimizer's groups were paired, and others may draw from the generators.
     for name in sorted(targets, key=lambda name: _turn(targets[name])):
-        target, saved = targets[name], items.get(name)
-        if name in modules:
+        if isinstance(target := targets[name], nn.Module):
             continue
-        if saved is None:
+        if (saved := source.state(name, targets)) is None:
             plan.missing.append(name)
         elif isinstance(target, Tensor):
-            plan_tensor(plan, name, saved.state, target)
-        elif contents.flattened:
-            raise TorchrelayError(
-                f"{contents.path}: {name} cannot be filled, because this format does not keep the keys and lists of "
-                "its state as they were. Leave it out, or load it with torch.distributed.checkpoint."
+            plan.fill(name, saved.state, target)
+        elif optimizer.takes_steps(target):
+            orders |= optimizer_target.plan_load(plan, name, target, saved, names)
+            if id(target) in orders and not (has_scheduler or source.has_scheduler()):
+                scheduler.check_unscheduled(plan, name, target, saved)
+        elif isinstance(target, LRScheduler):
+            scheduled = getattr(target, "optimizer", None)
+            scheduler.plan_load(
+                plan, name, target, saved, orders.get(id(scheduled), orders.get(id(innermost(scheduled))))
             )
-        elif optimizers.is_optimizer(target) and optimizers.is_optimizer_state(saved.state):
-            order = optimizers.OptimizerTarget(plan, name, target, saved, names).group_order
-            orders[id(optimizers.innermost(target))] = order
-        elif isinstance(target, torch.optim.lr_scheduler.LRScheduler):
-            sources = orders.get(id(optimizers.innermost(getattr(target, "optimizer", None))))
-            objects.plan_scheduler(plan, name, target, saved, sources)
         else:
-            objects.plan_object(plan, name, target, saved)
-    rest = _rest(plan, {name: item for name, item in items.items() if name not in used})
-    plan.carry_out(call, strict=strict)
-    return Loaded(rest, [*plan.missing, *plan.misfits], [*plan.unexpected, *plan.misfits], {*items} - used - {*rest})
+            stateful.plan_load(plan, name, target, saved)
 
 
-def _turn(target: Any) -> int:
-    return 0 if optimizers.is_optimizer(target) else 2 if isinstance(target, RandomState) else 1
+def _turn(target: object) -> int:
+    return 0 if optimizer.takes_steps(target) else 2 if isinstance(target, RandomState) else 1
 
 
-def _items(contents: Contents) -> Mapping[str, Item]:
-    """Of another program's file, the entries of the dict that it usually is."""
-    if isinstance(contents, Checkpoint):
-        return contents.items
-    entries = contents.tree if isinstance(contents.tree, Mapping) else {}
-    return {name: Item("data", state, {}) for name, state in entries.items() if isinstance(name, str)}
+def _tensors(tree: object) -> list[LazyTensor]:
+    return [node for node in descendants(tree) if isinstance(node, LazyTensor)]
 
 
-def _rest(plan: Plan, items: Mapping[str, Item]) -> dict[str, Any]:
-    """The items to return, less those that only unpickling could rebuild."""
-    states = {name: item.state for name, item in items.items() if is_plain(item.state)}
-    plan.contents.check_expansion(node for node in descendants(states) if isinstance(node, LazyTensor))
-    return {name: plan.transfer.value(state, (name,)) for name, state in states.items()}
+def _has_optimizer(tree: object) -> bool:
+    return any(isinstance(node, Mapping) and "param_groups" in node for node in descendants(tree))
 
 
-def _plan_module(plan: Plan, target: ModuleTarget, select: str | None, guess: bool) -> set[str]:
-    """Returns the names of the items that the module's weights come from."""
-    contents = plan.contents
-    ours = contents.items if isinstance(contents, Checkpoint) else {}
-    key = select or target.item
-    saved = ours.get(key)
-    metadata = saved.details.get("metadata", {}) if saved and saved.kind == "module" else None
-    if saved and metadata is not None and (select is None or saved.state.keys() == target.state.keys()):
-        target.plan(plan, saved.state, metadata)
-        return {key}
-    if (
-        select is None
-        and not saved
-        and not any(f"{found.key}.".startswith(f"{key}.") for found in candidates(contents))
+def _why_left_out(item: Item, is_sharded: bool) -> str | None:
+    if not is_plain(item.state):
+        return "holds objects that only unpickling could rebuild. Use torch.load if you trust the file"
+    if is_sharded and (
+        item.kind == "module"
+        or _has_optimizer(item.state)
+        or sum(tensor.nbytes for tensor in _tensors(item.state)) > _RETURNED_BYTES
     ):
-        if not guess:
-            plan.missing.append(key)
-            return set()
-        weights, state = _best_naming(contents, None, target)
-    else:
-        weights, state = _best_naming(contents, key, target)
-    target.plan(plan, state, metadata)
-    used = set()
-    for part in weights.parts:
-        used |= {part.key, part.key.partition(".")[0]} if part.key else {*part.state, *(part.extras.keys() & state)}
-    return used
-
-
-def _best_naming(contents: Contents, select: str | None, target: ModuleTarget) -> tuple[Weights, dict[str, Any]]:
-    """The chosen weights, under the names that fit `target` best.
-
-    Names alone cannot tell a wrapper from a child that is really called `module`, but the target can.
-    """
-    weights = choose_weights(contents, select=select)
-    namings = [_with_extra_state(weights)]
-    if namings[0].keys() != target.state.keys():
-        stored = _with_extra_state(choose_weights(contents, select=select, keep_names=True))
-        namings.append(stored)
-        with contextlib.suppress(TorchrelayError):  # of names that collide
-            live = {bare: name for name, bare in bare_names(target.state).items()}
-            namings.append({live.get(bare, bare): stored[name] for name, bare in bare_names(stored).items()})
-    return weights, max(namings, key=lambda state: len(state.keys() & target.state.keys()))
-
-
-def _with_extra_state(weights: Weights) -> dict[str, Any]:
-    """What modules keep with `get_extra_state` is no weight, but they need it back."""
-    extras = weights.parts[0].extras if weights.parts[0].key == weights.key else {}
-    return weights.tensors | {name: value for name, value in extras.items() if name.endswith("_extra_state")}
+        return "is not returned beside sharded targets, since every rank would hold it whole. Give it a target"
+    return None

@@ -13,16 +13,14 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
-from torchrelay._errors import DamagedFileError, MismatchError, Preempted, TorchrelayError, UsageError, warn
+from torchrelay._errors import DamagedFileError, Preempted, TorchrelayError, UsageError, warn
 from torchrelay._paths import StrPath, as_path
 from torchrelay.checkpoint import ranks
 from torchrelay.checkpoint.background import Background
-from torchrelay.checkpoint.loading import Loaded, check_targets, restore
+from torchrelay.checkpoint.loading import Loaded, check_targets, load_step
 from torchrelay.checkpoint.saving import PendingSave
 from torchrelay.checkpoint.signals import Listener
-from torchrelay.formats.core.storage import Files
 from torchrelay.formats.native.folder import Criterion, first_undamaged, is_own, scores, step_path, steps
-from torchrelay.formats.native.reader import open_checkpoint
 
 
 class Checkpoints:
@@ -147,16 +145,22 @@ class Checkpoints:
         in_background = self._background and not signal
         details = {"step": {"best": list(self._best)}} if self._best else {}
         pending = PendingSave(step_path(self._given, step), step_path(self._folder, step), series="steps")
-        with pending.preparing({**items, "step": step}, details, copies=in_background):
-            obsolete = self._obsolete(step, items) if pending.is_leader else []
+        obsolete: list[int] = []
+        # Old files are read now, since a worker that forked while another thread had one open would keep it.
+        pending.prepare(
+            {**items, "step": step},
+            details,
+            copies=in_background,
+            on_rank_0=lambda: obsolete.extend(self._obsolete(step, items)),
+        )
 
         def finish() -> None:
-            pending.finish(then=lambda: self._delete(step, obsolete))
+            pending.finish(on_rank_0=lambda: self._delete(step, obsolete))
 
         if not in_background:
             finish()
         else:
-            self._pending = Background(finish).wait if pending.writes else finish
+            self._pending = Background(finish).wait if pending.writes else pending.wait_for_rank_0
         self._saved_at = time.monotonic()
         if signal and self._listener:
             self._listener.received = 0
@@ -203,16 +207,8 @@ class Checkpoints:
         return state
 
     def _load(self, call: ranks.Call, step: int, targets: Mapping[str, Any], strict: bool) -> Loaded:
-        path = step_path(self._folder, step)
-        remedy = f"Every node must see the same {self._folder}: use a shared file system, or copy the checkpoint."
         try:
-            with call.together(), Files() as files:
-                if call.rank and not path.exists():
-                    raise MismatchError(f"{path} does not exist on rank {call.rank}. {remedy}")
-                contents = open_checkpoint(path, files)
-                if call.all_gather(contents.checksum)[0] != contents.checksum:
-                    raise MismatchError(f"{path} holds another state than rank 0's file of that name. {remedy}")
-                state = restore(contents, targets, call, strict=strict, resuming=True)
+            state = load_step(self._folder, step, targets, call, None, strict, resuming=True)
         except DamagedFileError:
             self._damaged.add(step)
             raise

@@ -8,7 +8,8 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class Call:
         self._known_to_all: BaseException | None = None
         if self.size > 1:
             with self._connected():
-                self._store = _job.attempt_store(action, remedy)
+                self._store: Any = _job.attempt_store(action, remedy)
                 if self.rank == 0:
                     self._store.set("begun", "")
 
@@ -52,7 +53,7 @@ class Call:
 
     def listen(self, topic: str) -> Any:
         """What rank 0 announces."""
-        with self._connected(), self._reading():
+        with self._connected(), self._reading(topic):
             self._wait("begun", _job.timeout_of(self._store))
             self._wait(topic, math.inf, warns=False)  # If rank 0 dies, the launcher ends this process too.
             message = json.loads(self._store.get(topic))
@@ -87,7 +88,7 @@ class Call:
     def _exchange(self, message: dict[str, Any], *, waits: bool = True) -> list[dict[str, Any]]:
         store, turn = self._store, self._round
         self._round += 1
-        with self._connected(), self._reading():
+        with self._connected(), self._reading(turn):
             store.append(f"{turn}/messages", json.dumps([self.rank, message]) + "\n")
             if store.add(f"{turn}/count", 1) == self.size:
                 store.set(f"{turn}/complete", "")
@@ -114,7 +115,7 @@ class Call:
 
     def _announce(self, topic: str, message: dict[str, Any]) -> None:
         if self.size > 1:
-            with self._connected(), self._reading():
+            with self._connected(), self._reading(topic):
                 self._store.set(topic, json.dumps(message))
 
     def _wait(self, key: str, timeout: float, turn: int | None = None, *, warns: bool = True) -> None:
@@ -125,19 +126,19 @@ class Call:
         _job.wait_until(lambda: self._store.check([key]), timeout, awaited, warns=warns)
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _reading(self, subject: int | str) -> Iterator[None]:
         """Without `torchrun` the store lives in rank 0, which therefore stays until the others have read from it."""
+        key = f"{subject}/readers"
         if not _job.is_store_on_rank_0():
             yield
         elif self.rank:
-            self._store.add(key := f"{self._round}/readers", 1)
+            self._store.add(key, 1)
             yield
             with contextlib.suppress(dist.DistError):
                 self._store.add(key, -1)
         else:
             yield
             deadline = time.monotonic() + _job.LINGER_SECONDS
-            key = f"{self._round}/readers"
             _job.wait_until(lambda: self._store.add(key, 0) <= 0 or time.monotonic() > deadline, math.inf, str)
             self._store.delete_key(key)
 
@@ -154,6 +155,20 @@ class Call:
                 "See rank 0's output. If it merely finished first, end the script with a barrier."
             )
             raise self._known_to_all from None
+
+
+def share_out(tasks: Mapping[str, tuple[int, Sequence[int]]]) -> dict[str, int]:
+    """Give each task, which has a size and some ranks that can do it, to one rank. Every rank gets the same answer."""
+    loads: Counter[int] = Counter()
+    owners = {}
+    for key, (size, takers) in sorted(tasks.items(), key=lambda task: (-task[1][0], task[0])):
+        owners[key] = min(takers, key=loads.__getitem__)
+        loads[owners[key]] += size
+    return owners
+
+
+def loading(path: Path) -> Call:
+    return Call("load into sharded targets", f"Load {str(path)!r} on every rank")
 
 
 def saving(path: Path) -> Call:

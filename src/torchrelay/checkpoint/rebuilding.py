@@ -1,9 +1,10 @@
 """A reader's tree, with its lazy tensors and stand-ins, as the values that were saved."""
 
+import contextlib
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,11 @@ from torchrelay.formats.core.tree import Inert
 from torchrelay.formats.native.values import DEPTH, Device, LazyArray, Size
 
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
+_FACTORIES: dict[str, Any] = {
+    f"{module}.{kind.__name__}": kind
+    for module in ("builtins", "__builtin__")
+    for kind in (int, float, list, set, dict)
+} | {"__builtin__.long": int}
 _Leaf = int | float | complex | str | bytes | bytearray | range | Path | np.generic | LazyTensor | DType | None
 
 
@@ -28,36 +34,36 @@ def is_plain(tree: Any) -> bool:
 
     def measure(node: Any, depth: int) -> tuple[float, float]:
         """Its entries, a shared container's counting each time that it occurs, and its height."""
-        node = _counts(node) or node
+        key = id(node)
+        node = _builtin(node)
         if isinstance(node, _Leaf) or (isinstance(node, (dict, *_COLLECTIONS)) and not node):
             return 1, 0
         if not isinstance(node, (dict, *_COLLECTIONS)) or depth > DEPTH:
             return endless
-        if id(node) not in known:
-            known[id(node)] = endless  # which is what a container inside itself finds
+        if key not in known:
+            known[key] = endless  # which is what a container inside itself finds
             inside = (*node, *node.values()) if isinstance(node, dict) else node
             counts, heights = zip(*[measure(child, depth + 1) for child in inside], strict=True)
-            known[id(node)] = 1 + sum(counts), 1 + max(heights)
-        return known[id(node)]
+            known[key] = 1 + sum(counts), 1 + max(heights)
+        return known[key]
 
     count, height = measure(tree, 0)
     return count <= limits.HEADER_BYTES and height <= DEPTH + 1
 
 
-def rebuild(saved: Any, like: Any, new_tensor: Callable[[LazyTensor, torch.device | None], Tensor]) -> Any:
-    """A tensor is made for the device of the one at its place in `like`, if there is one."""
+def rebuild(saved: Any, like: Any, new_tensor: Callable[[LazyTensor, Tensor | None], Tensor]) -> Any:
+    """`new_tensor` is given each stored tensor, and the live one at its place in `like`, if there is one."""
+    saved = _builtin(saved)
     if isinstance(saved, LazyArray):
         return saved.array()
     if isinstance(saved, LazyTensor):
-        return new_tensor(saved, like.device if isinstance(like, Tensor) else None)
+        return new_tensor(saved, like if isinstance(like, Tensor) else None)
     if isinstance(saved, Size):
         return torch.Size(saved)
     if isinstance(saved, Device):
         return torch.device(saved)
     if isinstance(saved, DType):
         return memory.torch_dtype(saved)
-    if counts := _counts(saved):
-        return Counter(rebuild(counts, None, new_tensor))
     if isinstance(saved, dict):
         others = like if isinstance(like, Mapping) else {}
         pairs = {rebuild(k, None, new_tensor): rebuild(v, others.get(k), new_tensor) for k, v in saved.items()}
@@ -72,9 +78,29 @@ def rebuild(saved: Any, like: Any, new_tensor: Callable[[LazyTensor, torch.devic
     return saved
 
 
-def _counts(node: Any) -> dict[Any, Any] | None:
-    """The contents of a pickled Counter, which is how MultiStepLR keeps its milestones."""
-    match node:
-        case Inert(class_name="collections.Counter", args=[dict(counts)]):
-            return counts
-    return None
+def _builtin(node: Any) -> Any:
+    """The value that a pickle's stand-in stands for, if our own files can hold its type. Its contents stay lazy."""
+    if not isinstance(node, Inert):
+        return node
+    module, _, name = node.class_name.replace("__builtin__", "builtins").rpartition(".")
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):  # Wrong arguments leave it a stand-in.
+        match module.partition(".")[0], name, node.args:
+            case "collections", "Counter", [dict(counts)]:
+                return Counter(counts)
+            case "collections", "defaultdict", []:
+                return defaultdict(None, node.entries)
+            case "collections", "defaultdict", [factory] if getattr(factory, "name", None) in _FACTORIES:
+                return defaultdict(_FACTORIES[factory.name], node.entries)
+            case "collections", "deque", [] | [[]] | [[], int()]:
+                return deque(node.entries.values(), *node.args[1:])
+            case "pathlib", "PosixPath" | "WindowsPath" | "Path", parts:
+                return Path((PureWindowsPath if name == "WindowsPath" else Path)(*parts).as_posix())
+            case "torch", "device", [str(), *_]:
+                return Device(torch.device(*node.args))
+            case "builtins", "complex", [float(real), float(imaginary)]:
+                return complex(real, imaginary)
+            case "builtins", "range" | "xrange", [int(start), int(stop), int(step)]:
+                return range(start, stop, step)
+            case "builtins", "bytearray", [] | [bytes()]:
+                return bytearray(*node.args)
+    return node

@@ -5,103 +5,192 @@ is read twice, the second time usually from the page cache, which costs less tha
 """
 
 import functools
+import math
+import operator
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchrelay._errors import TorchrelayError
-from torchrelay.checkpoint import memory
+from torchrelay._errors import FormatError
+from torchrelay._torch.optimizers import empty_state
+from torchrelay._torch.tensors import bytes_of
+from torchrelay.checkpoint import casts, dtensor, memory, verification
+from torchrelay.checkpoint.dtensor import Box
+from torchrelay.checkpoint.ranks import Call
 from torchrelay.checkpoint.rebuilding import is_plain, rebuild
-from torchrelay.formats.core.tensor import LazyTensor
+from torchrelay.formats.core.tensor import LazyTensor, is_run, row_major
+from torchrelay.formats.core.tree import Contents
+from torchrelay.formats.native.checksums import CheckedTensor
 from torchrelay.formats.native.values import Keys, spelled
 
 _MOST_THREADS = 8
 
-Job = tuple[int, Callable[[], object]]  # bytes to move, and how
+
+class _Job(NamedTuple):
+    size: int  # in bytes
+    run: Callable[[], object]
+
+
+class _Copy(NamedTuple):
+    """A stored tensor, and the live one that gets all of it or, if it is a DTensor, this rank's box."""
+
+    saved: LazyTensor
+    target: Tensor
+    name: str = ""
+
+    @property
+    def box(self) -> Box:
+        if dtensor.is_dtensor(self.target):
+            return dtensor.box_of(self.target)
+        return Box((0,) * len(self.saved.shape), self.saved.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.box.shape) * self.saved.dtype.size
 
 
 class Transfer:
     """The tensors of one `load`."""
 
-    def __init__(self, subject: object) -> None:
-        self._subject = subject
+    def __init__(self, contents: Contents, call: Call) -> None:
+        self._contents, self._call = contents, call
         self._new: dict[Hashable, Tensor] = {}
-        self._unread: list[tuple[LazyTensor, Tensor]] = []
-        self._live: dict[Hashable, tuple[LazyTensor, Tensor]] = {}
+        self._unread: list[_Copy] = []
+        self._live: dict[Hashable, _Copy] = {}
 
-    def new(self, saved: LazyTensor, device: torch.device | None = None, layout: Tensor | None = None) -> Tensor:
-        """A tensor that `read` will fill, with the strides of `layout` if that has its shape. Ties stay tied."""
-        device = device or torch.device("cpu")
-        key = saved.identity, device
+    def new(self, saved: LazyTensor, like: Tensor | None = None, *, as_state: bool = False) -> Tensor:
+        """A tensor that `read` will fill, on the device or the mesh of `like`, or on the CPU. Ties stay tied.
+
+        `as_state` says that `like` is a parameter, whose strides a tensor of its shape must have.
+        """
+        device, dtype = torch.device("cpu") if like is None else like.device, memory.torch_dtype(saved.dtype)
+        fits = like is not None and not torch.nn.parameter.is_lazy(like) and like.shape == saved.shape
+        template = like if like is not None and fits and (as_state or dtensor.is_dtensor(like)) else None
+        strides = None if template is None or template.is_contiguous() else template.stride()
+        key = saved.identity, device, strides, dtensor.placement_of(like)
         if key not in self._new:
-            dtype = memory.torch_dtype(saved.dtype)
-            if layout is not None and layout.shape == saved.shape and not layout.is_contiguous():
-                tensor = torch.empty_like(layout, dtype=dtype, device=device)
+            if template is not None:
+                filled = tensor = empty_state(template, dtype)
             else:
-                tensor = torch.empty(saved.shape, dtype=dtype, device=device)
+                filled = torch.empty(saved.shape, dtype=dtype, device=device)
+                tensor = dtensor.replicated(filled, like) if dtensor.is_dtensor(like) else filled
             self._new[key] = tensor
-            self._unread.append((saved, tensor))
+            self._unread.append(_Copy(saved, filled))
         return self._new[key]
 
-    def into(self, saved: LazyTensor, live: Tensor) -> None:
+    def into(self, name: str, saved: LazyTensor, live: Tensor) -> None:
         """Have `overwrite` fill `live`."""
-        self._live[memory.identity(live)] = saved, live
+        self._live[dtensor.tie_identity(live)] = _Copy(saved, live, name)
 
     def value(self, saved: Any, keys: Keys, like: Any = None) -> Any:
-        """A stored tree as live values. A tensor goes to the device of the one at its place in `like`, or the CPU."""
+        """A stored tree as live values. Each tensor is `new`, like the one at its place in `like`."""
         if not is_plain(saved):
-            raise TorchrelayError(
-                f"{self._subject}: {spelled(keys)} holds objects that only unpickling could rebuild. "
+            raise FormatError(
+                f"{self._contents.path}: {spelled(keys)} holds objects that only unpickling could rebuild. "
                 "Leave that target out, or use torch.load if you trust the file."
             )
         return rebuild(saved, like, self.new)
 
-    def read(self) -> None:
-        """Fill the new tensors, and verify the data that `overwrite` will use."""
+    def read(self, also_verify: Iterable[LazyTensor] = ()) -> None:
+        """Fill the new tensors, and verify the data that `overwrite` will use. Every rank of the call takes part."""
         unread, self._unread = self._unread, []
-        storages = {storage for saved, _ in self._live.values() for storage in saved.storages}
-        jobs = [(storage.size, storage.verify) for storage in storages if storage.checksum and not storage.verified]
-        _run([*jobs, *_copies(unread)], interruptible=True)
+        jobs, whole = [], {}
+        used = {copy.saved.identity for copy in (*unread, *self._live.values())}
+        shared = [tensor for tensor in also_verify if tensor.identity not in used]
+        for is_new, copy in [*((True, copy) for copy in unread), *((False, copy) for copy in self._live.values())]:
+            saved, box = copy.saved, copy.box
+            if box.shape != saved.shape and (job := _by_blocks(copy, keeps=is_new)):
+                jobs.append(job)
+                continue
+            if box.shape != saved.shape:
+                shared += verification.parts_under(saved, box)
+            elif not is_new:
+                whole[tuple(saved.storages)] = saved
+            if is_new:
+                jobs.append(_Job(copy.size, functools.partial(_copy, copy)))
+        share = verification.own_share(self._call, self._contents.files, shared)
+        jobs += [_Job(tensor.nbytes, tensor.verify) for tensor in (*whole.values(), *share)]
+        _run(jobs, unread, interruptible=True)
+
+    def losses(self, *, exact: bool) -> dict[str, str]:
+        """The live tensors whose type would harm the saved values, and how."""
+        found = {}
+        for copy in self._live.values():
+            if casts.may_lose(memory.torch_dtype(copy.saved.dtype), copy.target.dtype):
+                harms = (casts.loss(block.scratch, copy.target.dtype, exact=exact) for block in _blocks(copy))
+                if harm := next(filter(None, harms), None):
+                    found[copy.name] = harm
+        return found
 
     def overwrite(self) -> None:
         """Fill the live tensors. Once begun, this goes on to the end even after Ctrl-C."""
-        for saved, live in self._live.values():
+        copies = list(self._live.values())
+        for saved, live, _ in copies:
             if isinstance(live, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
                 live.materialize(saved.shape)
         # Autograd must notice, or a backward pass begun earlier would use the new values.
-        torch.autograd.graph.increment_version([live for _, live in self._live.values()])
-        _run(_copies(self._live.values()), interruptible=False)
+        torch.autograd.graph.increment_version([copy.target for copy in copies])
+        _run([_Job(copy.size, functools.partial(_copy, copy)) for copy in copies], copies, interruptible=False)
 
 
-def _copies(pairs: Iterable[tuple[LazyTensor, Tensor]]) -> list[Job]:
-    pairs = list(pairs)
-    # Our threads use the default stream, so the caller's streams must be done with this memory.
-    for device in {tensor.device for _, tensor in pairs if tensor.is_cuda}:
-        torch.cuda.synchronize(device)
-    return [(saved.nbytes, functools.partial(_copy, saved, tensor)) for saved, tensor in pairs]
+def _by_blocks(copy: _Copy, *, keeps: bool) -> _Job | None:
+    """A job that verifies a shard by its own blocks, and fills the target if it `keeps`; or None if it cannot."""
+    saved, box, local = copy.saved, copy.box, dtensor.local(copy.target)
+    if not (isinstance(saved, CheckedTensor) and 0 < saved.block_bytes <= copy.size and is_run(box.shape, saved.shape)):
+        return None
+    start = sum(map(operator.mul, box.corner, row_major(saved.shape))) * saved.dtype.size
+    is_direct = keeps and memory.is_flat(local)
+
+    def run() -> None:
+        saved.verify_run(start, copy.size, bytes_of(local) if is_direct else None)
+        if keeps and not is_direct:
+            _copy(copy)
+
+    return _Job(copy.size, run)
 
 
-def _copy(saved: LazyTensor, tensor: Tensor) -> None:
-    dtype = memory.torch_dtype(saved.dtype)
-    if tensor.dtype == dtype and memory.is_flat(tensor):
-        return saved.read_into(memory.bytes_of(tensor))
-    saved.verify()
+def _copy(copy: _Copy) -> None:
+    """A whole tensor is verified on the way. A shard is the caller's to verify."""
+    saved, box, local = copy.saved, copy.box, dtensor.local(copy.target)
+    is_direct = local.dtype == memory.torch_dtype(saved.dtype) and memory.is_flat(local)
+    if box.shape == saved.shape:
+        if is_direct:
+            return saved.read_into(bytes_of(local))
+        saved.verify()
+    if is_direct and local.numel():
+        return saved.fill(box.corner, _as_array(local, saved))
     with torch.inference_mode():  # in which tensors of every kind may be written
-        for corner, part, scratch in memory.staged(tensor.detach(), dtype):
-            saved.fill(corner, np.frombuffer(memory.bytes_of(scratch), saved.dtype.bits).reshape(scratch.shape))
+        for _, view, scratch in _blocks(copy):
             # An expanded buffer has one element of memory for many.
-            distinct = tuple(slice(None if stride else 1) for stride in part.stride())
-            part[distinct].copy_(scratch[distinct])
+            distinct = tuple(slice(None if stride else 1) for stride in view.stride())
+            view[distinct].copy_(scratch[distinct])
 
 
-def _run(jobs: list[Job], *, interruptible: bool) -> None:
+def _blocks(copy: _Copy) -> Iterator[memory.Block]:
+    """The target's blocks, each with its saved values in its scratch memory."""
+    saved, corner, local = copy.saved, copy.box.corner, dtensor.local(copy.target)
+    local = torch.empty(saved.shape, device="meta") if torch.nn.parameter.is_lazy(local) else local.detach()
+    for block in memory.staged(local, memory.torch_dtype(saved.dtype)):
+        saved.fill(tuple(map(operator.add, corner, block.corner)), _as_array(block.scratch, saved))
+        yield block
+
+
+def _as_array(flat: Tensor, saved: LazyTensor) -> np.ndarray:
+    return np.frombuffer(bytes_of(flat), saved.dtype.bits).reshape(flat.shape)
+
+
+def _run(jobs: list[_Job], copies: list[_Copy], *, interruptible: bool) -> None:
     """Share the jobs among threads, the largest first so that the threads finish together."""
-    queue = deque(job for _, job in sorted(jobs, key=lambda job: -job[0]))
+    devices = {copy.target.device for copy in copies}
+    for device in devices:
+        if device.type == "cuda":  # Our threads use the default stream, so the caller's must be done with this memory.
+            torch.cuda.synchronize(device)
+    queue = deque(job.run for job in sorted(jobs, key=lambda job: -job.size))
 
     def work() -> None:
         while True:
@@ -111,7 +200,7 @@ def _run(jobs: list[Job], *, interruptible: bool) -> None:
                 return
             job()
 
-    threads = min(_MOST_THREADS, max(2, torch.get_num_threads()))
+    threads = thread_count(devices)
     with ThreadPoolExecutor(threads, "torchrelay-load") as pool:
         try:
             for worker in [pool.submit(work) for _ in range(min(threads, len(jobs)))]:
@@ -119,3 +208,10 @@ def _run(jobs: list[Job], *, interruptible: bool) -> None:
         finally:
             if interruptible:
                 queue.clear()
+
+
+def thread_count(devices: Iterable[torch.device]) -> int:
+    """Other back ends, such as Apple's MPS, crash when several threads copy to them at once."""
+    if any(device.type not in ("cpu", "cuda") for device in devices):
+        return 1
+    return min(_MOST_THREADS, max(2, torch.get_num_threads()))

@@ -1,4 +1,4 @@
-"""Our own checkpoints: safetensors files whose metadata describes the saved items. See docs/checkpoints.md."""
+"""Our own checkpoints: safetensors files whose metadata describes the items. See docs/checkpoint-format.md."""
 
 from torchrelay.formats.native.reader import Checkpoint, matches, read
 

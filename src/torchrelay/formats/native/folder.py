@@ -81,15 +81,22 @@ def open_good(folder: Path, files: Files, *, best: bool = False, verify: bool = 
 
 def first_undamaged(folder: Path, candidates: Sequence[int], attempt: Callable[[int], _T]) -> _T:
     """The result of `attempt` for the first step at which it finds no damage."""
-    first = None
+    errors: dict[int, DamagedFileError] = {}
     for step in candidates:
         try:
-            return attempt(step)
+            result = attempt(step)
         except DamagedFileError as error:
-            first = first or error
-            warn(f"Skipping the damaged checkpoint of step {step}, {step_path(folder, step).name}: {error}")
+            errors[step] = error
+            continue
+        for skipped, why in errors.items():
+            age, name = "older" if step < skipped else "newer", step_path(folder, step).name
+            warn(f"Passing over the checkpoint of step {skipped}. Using the {age} checkpoint {name}. {why}")
+        return result
+    for skipped, why in errors.items():
+        warn(f"Passing over the checkpoint of step {skipped}. {why}")
     raise DamagedFileError(
-        f"Every checkpoint in {folder} is damaged. Restore one, or move them away to start afresh. {first}"
+        f"Every checkpoint in {folder} is damaged. Restore one, or move them away to start afresh. "
+        f"{errors[candidates[0]]}"
     )
 
 

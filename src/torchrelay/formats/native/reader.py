@@ -12,9 +12,10 @@ from torchrelay._errors import FormatError
 from torchrelay.formats import safetensors
 from torchrelay.formats.core.collector import collector_paused
 from torchrelay.formats.core.dtypes import DTYPES
-from torchrelay.formats.core.storage import Checksum, Files, damaged
+from torchrelay.formats.core.storage import Files, damaged
 from torchrelay.formats.core.tensor import StridedTensor
 from torchrelay.formats.core.tree import Contents
+from torchrelay.formats.native.checksums import CheckedTensor
 from torchrelay.formats.native.schema import CHECKSUM_KEY, MANIFEST_KEY, VERSION, VERSION_KEY, Item, Kind, stored_form
 from torchrelay.formats.native.values import decode
 
@@ -24,7 +25,7 @@ class Checkpoint(Contents):
     """The contents of one of our files. `tree` has each item's state under the item's name."""
 
     items: dict[str, Item] = field(default_factory=dict)
-    tensors: dict[str, StridedTensor] = field(default_factory=dict)
+    tensors: dict[str, CheckedTensor] = field(default_factory=dict)
     checksum: str = ""  # of the manifest, which has those of the tensors, so that it stands for the whole state
 
 
@@ -73,11 +74,10 @@ def read(subject: str, container: Contents) -> Checkpoint:
     )
 
 
-def _tensor(name: str, entry: Mapping[str, Any], stored: StridedTensor) -> StridedTensor:
-    tensor = StridedTensor(stored.storage, DTYPES[entry["dtype"]], entry["shape"])
+def _tensor(name: str, entry: Mapping[str, Any], stored: StridedTensor) -> CheckedTensor:
+    tensor = CheckedTensor(stored.storage, DTYPES[entry["dtype"]], entry["shape"], entry)
     if stored_form(tensor) != (stored.dtype, stored.shape):
         raise ValueError(f"the header gives {name!r} another type or shape")
-    tensor.storage.checksum = Checksum(xxhash.xxh3_64, int(entry["checksum"], 16))
     return tensor
 
 

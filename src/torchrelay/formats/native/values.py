@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from torchrelay._errors import TorchrelayError
+from torchrelay._errors import UsageError
 from torchrelay.formats.core.dtypes import DTYPES, DType
 from torchrelay.formats.core.tensor import Shape, StridedTensor
 
@@ -63,8 +63,8 @@ def spelled(keys: Keys) -> str:
     return str(keys[0]) + "".join(f"[{key!r}]" for key in keys[1:])
 
 
-def unstorable(keys: Keys, what: str, remedy: str) -> TorchrelayError:
-    return TorchrelayError(f"{spelled(keys)} cannot be saved: it is {what}. {remedy}.")
+def unstorable(keys: Keys, what: str, remedy: str) -> UsageError:
+    return UsageError(f"{spelled(keys)} cannot be saved: it is {what}. {remedy}.")
 
 
 class Encoder(Generic[Tensor]):
