@@ -10,6 +10,8 @@ import pytest
 
 import torchrelay as tr
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def doomed(tmp_path_factory):

@@ -98,6 +98,7 @@ def test_a_newer_version_is_refused(path):
         tr.load(path)
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_or_truncation_gives_a_wrong_value(path):
     items = {"weight": torch.tensor([[1.0, 2.0]]), "count": torch.tensor([3, 4], dtype=torch.int32), "epoch": 5}
     tr.save(path, **items)
@@ -136,6 +137,7 @@ def test_a_manifest_that_breaks_the_rules_is_refused(path, node):
         tr.load(path)
 
 
+@pytest.mark.slow
 def test_release_and_inspect_take_the_folder_without_torch(tmp_path):
     run, output = tr.Checkpoints(tmp_path / "run"), tmp_path / "model.safetensors"
     for step in (9, 10):

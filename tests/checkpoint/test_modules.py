@@ -40,6 +40,7 @@ def wrappers():
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_every_wrapping_writes_the_same_bytes_and_loads_them(path, wrappers):
     model, optimizer = trained()
     tr.save(path, model=model, optimizer=optimizer)

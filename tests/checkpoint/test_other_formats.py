@@ -26,6 +26,7 @@ def module_like(tensors):
 
 
 @pytest.mark.parametrize("description", corpus_files("checkpoints*/*/case.json"))
+@pytest.mark.slow
 def test_the_corpus(description):
     case, folder = json.loads(description.read_text()), description.parent
     arguments = case.get("args") or []

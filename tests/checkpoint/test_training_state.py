@@ -204,7 +204,7 @@ def test_scaler_ema_and_plateau(path):
             scaler.update()
             ema.update_parameters(model)
             plateau.step(1.0)
-        return {"model": model, "ema": ema, "scaler": scaler, "plateau": plateau}
+        return {"model": model, "optimizer": optimizer, "ema": ema, "scaler": scaler, "plateau": plateau}
 
     saved, targets = build(0), build(1)
     tr.save(path, **saved)
@@ -243,6 +243,7 @@ def test_generators_are_left_alone_unless_they_are_a_target(path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("stop", "workers"), [(2, 0), (5, 0), (7, 0), (2, 1)])
+@pytest.mark.slow
 def test_a_stateful_loader_continues_its_epoch(path, stop, workers):
     loaders = pytest.importorskip("torchdata.stateful_dataloader")
 

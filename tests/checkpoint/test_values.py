@@ -31,6 +31,7 @@ trees = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(tree=trees)
 def test_random_trees_round_trip(tmp_path_factory, tree):
     path = tmp_path_factory.getbasetemp() / "tree.safetensors"

@@ -8,6 +8,8 @@ import torch
 import torchrelay as tr
 from tests.checkpoint.helpers import Net, assert_same, states, train, trained
 
+pytestmark = pytest.mark.slow
+
 
 def run(folder, devices, until, *, seed=0, dropout=0.0):
     """What a script does: build, resume if it can, train, save."""

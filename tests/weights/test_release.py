@@ -113,12 +113,12 @@ def test_umask(source, tmp_path, output):
 @pytest.mark.parametrize("portable", [False, True])
 def test_replaced_only_with_force(source, tmp_path, output, portable, monkeypatch):
     if portable:
-        monkeypatch.setattr(_atomic, "_linux_call", lambda *_: False)
+        monkeypatch.setattr(_atomic._os, "_succeeds", lambda *_: False)
         monkeypatch.setitem(sys.modules, "fcntl", None)
         monkeypatch.setattr(os, "link", raiser(OSError(errno.EPERM, "no links here")))
     target = tr.release(source, tmp_path / output, dtype="float16").output
     before = snapshot(tmp_path)
-    with pytest.raises(tr.TorchrelayError, match=r"already exists.*--force"):
+    with pytest.raises(tr.TorchrelayError, match=r"already exists.*force=True"):
         tr.release(source, target)
     assert snapshot(tmp_path) == before
     tr.release(source, target, force=True)
