@@ -6,13 +6,24 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.corpus import CORPUS, corpus_files
+from tests.support.corpus import CORPUS
 from torchrelay import torch7
 
 TORCH7 = CORPUS / "torch7"
-# Networks that real Torch7 wrote, with its results. A few of the corpus's are kept here too.
-_OWN = sorted((Path(__file__).parent / "recorded").glob("*.npz"))
-RECORDED = corpus_files("torch7/[mp]*/*.npz") if CORPUS.is_dir() else [pytest.param(p, id=p.stem) for p in _OWN]
+OWN = Path(__file__).parent / "recorded"
+
+
+def _recordings():
+    """Networks that real Torch7 wrote, with its results: those kept here, and any others in the corpus."""
+    own = {path.stem: path for path in sorted(OWN.glob("*.npz"))}
+    others = [path for path in sorted(TORCH7.glob("[mpt]*/*.npz")) if path.stem not in own]
+    return [
+        pytest.param(path, id=path.stem, marks=pytest.mark.slow if path in others else ())
+        for path in [*own.values(), *others]
+    ]
+
+
+RECORDED = _recordings()
 
 
 def random(*shape, seed=0, dtype=np.float32):
@@ -54,6 +65,10 @@ def module_of(folder, value):
     return torch7.load_module(saved(folder, value))
 
 
+def tensor(*shape, seed=0):
+    return torch.from_numpy(random(*shape, seed=seed))
+
+
 def nested(arrays, name):
     """The tensor or the nested list that an .npz holds as `name`, `name.0`, `name.0.1` and so on."""
     if name in arrays:
@@ -89,6 +104,10 @@ def convolution(name, inputs, outputs, axes="HW", *, groups=1, **fields):
     return layer(name, nInputPlane=inputs, nOutputPlane=outputs, groups=groups, **windows | weights | fields)
 
 
+def batch_norm(name, size):
+    return layer(name, weight=random(size), bias=random(size), running_mean=random(size), running_var=random(size) ** 2)
+
+
 _VOLUME = {"kT": 2, "kH": 3, "kW": 2, "dT": 2, "dH": 2, "dW": 1, "padT": 1, "padH": 1, "padW": 0}
 _TEMPORAL = {"inputFrameSize": 4, "outputFrameSize": 3, "kW": 4, "dW": 1, "kH": 3, "dH": 2}
 _EVERY_RANK = [(4,), (1,), (3, 4), (1, 4), (3, 1), (2, 3, 4), (1, 3, 4), (2, 3, 4, 2), (1, 1, 4, 2), (2, 1, 1, 1)]
@@ -106,6 +125,9 @@ CUDNN_LAYERS = {
     "grouped-full": (convolution("cudnn.SpatialFullConvolution", 4, 6, groups=2, dH=2, adjH=1), _IMAGES),
     "dilated": (convolution("cudnn.SpatialDilatedConvolution", 4, 6, groups=2, dilationH=2, dilationW=1), _IMAGES),
     "grouped-volume": (convolution("cudnn.VolumetricConvolution", 4, 6, "THW", groups=2), _VOLUMES),
+    "dilated-volume": (convolution("cudnn.VolumetricDilatedConvolution", 4, 6, "THW", dilationH=2), _VOLUMES),
+    "full-volume": (convolution("cudnn.VolumetricFullConvolution", 4, 6, "THW", adjW=0), _VOLUMES),
+    "volume-norm": (batch_norm("cudnn.VolumetricBatchNormalization", 4), _VOLUMES),
     "volume-max": (layer("cudnn.VolumetricMaxPooling", **_VOLUME, ceil_mode=True), _VOLUMES),
     "volume-average": (layer("cudnn.VolumetricAveragePooling", **_VOLUME), _VOLUMES),
     "average": (layer("cudnn.SpatialAveragePooling", **_VOLUME, ceil_mode=True, count_include_pad=False), _IMAGES),

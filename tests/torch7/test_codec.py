@@ -1,6 +1,7 @@
 """`torch7.load` and `torch7.save`."""
 
 import copy
+import gzip
 import json
 import math
 import mmap
@@ -18,7 +19,7 @@ from hypothesis.extra import numpy as arrays
 
 from tests.support.corpus import corpus_files, needs_corpus
 from tests.torch7.helpers import TORCH7, layer, linear, longs, on_gpu, random, saved, sequential
-from torchrelay import TorchrelayError, torch7
+from torchrelay import DamagedFileError, TorchrelayError, torch7
 from torchrelay.formats.t7 import values as lua
 from torchrelay.formats.t7.reader import load_document
 
@@ -87,6 +88,7 @@ def test_values_are_those_that_torch7_loaded(path, tmp_path):
 
 
 @needs_corpus
+@pytest.mark.slow
 def test_models_are_written_again_byte_for_byte(tmp_path):
     for path in [*TORCH7.glob("models/*.t7"), *TORCH7.glob("opennmt/*.t7")]:
         document = load_document(path)
@@ -125,6 +127,7 @@ def assert_equal(found, expected):
         assert found == expected and type(found) is type(expected)
 
 
+@pytest.mark.slow
 @given(values, st.sampled_from(ENCODINGS))
 def test_any_value_round_trips(tmp_path, value, encoding):
     torch7.save(tmp_path / "value.t7", value, **encoding)
@@ -154,6 +157,7 @@ def test_every_truncation_is_refused_with_an_offset(sample_bytes, tmp_path):
             torch7.load(tmp_path / "cut.t7")
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.lists(st.tuples(st.floats(0, 1, exclude_max=True), st.integers(0, 255)), min_size=1, max_size=3))
 def test_a_mutated_file_is_read_or_refused(sample_bytes, tmp_path, changes):
@@ -269,6 +273,7 @@ def test_what_cannot_be_saved_leaves_the_old_file(value, tmp_path):
     assert torch7.load(path) == "old" and list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_files_are_handled_without_torch(tmp_path):
     code = """
 import sys
@@ -284,3 +289,45 @@ except tr.TorchrelayError as error:
     saved(tmp_path, sequential(linear(2, 2)))
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert "'torch' extra" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_several_values_share_their_objects(encoding, tmp_path):
+    weight = random(2)
+    torch7.save(tmp_path / "two.t7", torch7.Several([{"lr": 1, "w": weight}, {"again": weight}, 7]), **encoding)
+    values = torch7.load(tmp_path / "two.t7")
+    assert type(values) is torch7.Several and values[1]["again"] is values[0]["w"] and values[2] == 7
+
+
+def test_a_value_that_was_appended_later_has_its_own_indices(tmp_path):
+    parts = [saved(tmp_path, value).read_bytes() for value in ({"a": random(2)}, {"b": random(3)})]
+    (tmp_path / "model.t7").write_bytes(b"".join(parts))
+    assert_equal(list(torch7.load(tmp_path / "model.t7")), [{"a": random(2)}, {"b": random(3)}])
+
+
+def test_leftovers_are_damage_and_not_more_values(tmp_path):
+    whole = saved(tmp_path, {"a": 1, "b": random(2)}).read_bytes()
+    for data in (whole + bytes(8), whole[:8] + struct.pack("<i", 1) + whole[12:]):
+        (tmp_path / "model.t7").write_bytes(data)
+        with pytest.raises(DamagedFileError, match="bytes follow the value"):
+            torch7.load(tmp_path / "model.t7")
+
+
+def test_opencl_tensors_are_floats_that_keep_their_class(tmp_path):
+    data = saved(tmp_path, [on_gpu(random(2, 3))]).read_bytes()
+    for word in (b"Tensor", b"Storage"):
+        old, new = (struct.pack("<i", len(name + word)) + name + word for name in (b"torch.Cuda", b"torch.Cl"))
+        data = data.replace(old, new)
+    (tmp_path / "cl.t7").write_bytes(data)
+    value = torch7.load(tmp_path / "cl.t7")
+    assert_equal(value, [random(2, 3)])
+    assert b"Cuda" not in data and saved(tmp_path, value).read_bytes() == data
+
+
+def test_a_gzipped_file_is_read_and_a_web_page_is_named(tmp_path):
+    large = random(100_000)  # past the size at which a file is mapped
+    (tmp_path / "packed.t7").write_bytes(gzip.compress(saved(tmp_path, [large]).read_bytes(), 1))
+    assert_equal(torch7.load(tmp_path / "packed.t7"), [large])
+    (tmp_path / "page.t7").write_text("<!DOCTYPE html><html>Sign in</html>")
+    with pytest.raises(TorchrelayError, match="an HTML page"):
+        torch7.load(tmp_path / "page.t7")

@@ -12,6 +12,8 @@ from torch.nn import functional as F
 
 import torchrelay as tr
 from tests.torch7.helpers import (
+    OWN,
+    batch_norm,
     convolution,
     graph,
     layer,
@@ -36,10 +38,6 @@ def registry(monkeypatch):
     monkeypatch.setattr(_converters, "_REGISTERED", {})
 
 
-def batch_norm(name, size):
-    return layer(name, weight=random(size), bias=random(size), running_mean=random(size), running_var=random(size) ** 2)
-
-
 def test_ordinary_layers_are_stock_and_loading_draws_no_random_numbers(tmp_path):
     value = sequential(
         convolution("cudnn.SpatialConvolution", 2, 4),
@@ -62,6 +60,7 @@ def test_shared_layers_and_weights_are_shared(tmp_path):
     assert module[0] is module[2] and module[1].weight is module[0].weight and module[1].bias is not module[0].bias
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clone", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_transposed_weight_is_trained_with_its_source(clone, tmp_path):
     module = clone(module_of(tmp_path, tied_autoencoder())).double()
@@ -108,6 +107,7 @@ def test_an_in_place_layer_that_is_used_twice_spares_the_input(tmp_path):
     assert torch.equal(first, second) and torch.equal(x, X)
 
 
+@pytest.mark.slow
 def test_a_long_graph_needs_no_recursion(tmp_path):
     length = 2 * sys.getrecursionlimit()
     value = graph(*((layer("AddConstant", constant_scalar=1, inplace=True), [index]) for index in range(length)))
@@ -178,6 +178,7 @@ def mixture():
 
 
 @pytest.mark.filterwarnings("error:The replicas wrote")
+@pytest.mark.slow
 def test_it_trains_on_replicas_and_resumes(tmp_path):
     module, inputs = (
         module_of(tmp_path, mixture()).double().train(),
@@ -200,6 +201,7 @@ def test_it_trains_on_replicas_and_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("first", [layer("View", size=longs(4)), layer("Squeeze")], ids=["View", "Squeeze"])
+@pytest.mark.slow
 def test_a_shard_of_one_row_stays_a_batch(first, tmp_path):
     module, x = module_of(tmp_path, sequential(first, linear(4, 2))), X[:3, None]
     expected = module(x)
@@ -207,8 +209,81 @@ def test_a_shard_of_one_row_stays_a_batch(first, tmp_path):
     torch.testing.assert_close(tr.parallelize(module, 2)(x), expected)
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_releases(root, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(root / "examples")
     before, after = runpy.run_path(str(root / "examples" / "finetune_torch7.py"))["finetune"](tmp_path)
     assert before < 0.5 < 0.9 < after
     assert not tr.diff(tmp_path / "digits.t7", tmp_path / "digits.safetensors").ok
+
+
+def test_a_key_may_follow_lua_or_pytorch(tmp_path):
+    inner = layer("DataParallelTable", sequential(linear(2, 3), linear(3, 5)))
+    inner.preamble = [1]
+    path = saved(tmp_path, {"net": sequential(layer("Tanh"), inner), "other": linear(1, 1)})
+    for key in ("net.modules.2.modules.1.modules.2", "net.1.1"):
+        assert torch7.load_module(path, key).out_features == 5
+        tr.release(path, tmp_path / "part.safetensors", select=key, force=True)
+        tr.load(tmp_path / "part.safetensors", model=nn.Linear(3, 5))
+
+
+@pytest.mark.parametrize(
+    "key", [b"caf\xe9", 0.1, True, torch7.Key([1]), "x" * 5000], ids=lambda key: type(key).__name__
+)
+def test_a_network_is_found_under_any_key_and_at_any_depth(key, tmp_path):
+    value = linear(2, 3)
+    for _ in range(600):
+        value = {"a": value}
+    assert module_of(tmp_path, {key: value}).out_features == 3
+
+
+def test_keys_that_print_alike_are_told_apart(tmp_path):
+    path = saved(tmp_path, {"1": linear(2, 3), 1: linear(2, 4)})
+    assert [torch7.load_module(path, key).out_features for key in ("1", "1#2")] == [3, 4]
+
+
+def test_tables_that_are_parted_and_joined_many_times_load(tmp_path):
+    halves = [layer("NarrowTable", offset=offset, length=1) for offset in (1, 2)]
+    rounds = [each for _ in range(60) for each in (layer("ConcatTable", *halves), layer("FlattenTable"))]
+    module = module_of(tmp_path, sequential(layer("ReLU", inplace=True), layer("SplitTable", dimension=1), *rounds))
+    torch.testing.assert_close(module(X[:2]), list(X[:2].relu()))
+
+
+def test_heavy_sharing_loads_and_its_names_are_refused(tmp_path):
+    value = preactivation_block()
+    for _ in range(40):
+        value = sequential(value, sequential(value))
+    module, path = module_of(tmp_path, value), tmp_path / "model.t7"
+    while len(module) == 2 and isinstance(module[1], nn.Sequential):
+        module = module[0]
+    torch.testing.assert_close(
+        module(X.clone()), torch7.load_module(saved(tmp_path, preactivation_block(), "one.t7"))(X)
+    )
+    assert len(tr.inspect(path).layers) < 200
+    for refused in (lambda: tr.release(path, tmp_path / "w.safetensors"), lambda: torch7.convert(path, tmp_path / "m")):
+        with pytest.raises(TorchrelayError, match="more than 2,000,000 places"):
+            refused()
+
+
+def test_a_registered_class_is_described_as_the_file_has_it(registry):
+    @torch7.register("nn.FastLSTM")
+    def only_its_step(lua):
+        (step,) = lua.children()
+        return step
+
+    assert not any(isinstance(each, nn.LSTM) for each in torch7.load_module(OWN / "bisequencer_fastlstm.t7").modules())
+
+
+def test_another_packages_class_of_the_same_name_is_unknown(tmp_path):
+    with pytest.raises(tr.FormatError, match=r"(?s)'nn.LanguageModel' at 'the top level': no converter.*register"):
+        module_of(tmp_path, layer("LanguageModel", core=linear(2, 2)))
+
+
+def test_what_the_first_release_pickled_still_loads():
+    stored = pickle.loads((OWN / "first_release.pickle").read_bytes())
+    for module, x, y in stored["modules"]:
+        torch.testing.assert_close(module(x), y)
+    value = stored["value"]
+    assert isinstance(value["net"], torch7.Object) and (value["net"].weight == random(2, 2)).all()
+    assert value["size"].tolist() == [2, 3] and value["words"]["n"].value == 3
+    assert isinstance(stored["report"], torch7.ConvertReport) and len(stored["classes"]) > 60

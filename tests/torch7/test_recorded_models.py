@@ -22,6 +22,7 @@ def test_outputs_and_gradients_match(recording):
 
 
 @pytest.mark.parametrize("recording", RECORDED)
+@pytest.mark.slow
 def test_every_weight_is_trained(recording):
     module = torch7.load_module(recording.with_suffix(".t7")).train()
     if trainable := [parameter for parameter in module.parameters() if parameter.requires_grad]:
@@ -39,6 +40,7 @@ def test_every_weight_is_trained(recording):
         ("models.decoder.modules.2", "generator"),
     ],
 )
+@pytest.mark.slow
 def test_opennmt_steps_match(file, key, recording):
     folder = TORCH7 / "opennmt"
     assert_matches_recording(torch7.load_module(folder / file, key=key), folder / f"{recording}.npz")

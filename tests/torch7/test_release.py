@@ -9,6 +9,7 @@ import torchrelay as tr
 from tests.support.corpus import needs_corpus
 from tests.torch7.helpers import (
     CUDNN_LAYERS,
+    OWN,
     RECORDED,
     TORCH7,
     assert_matches_recording,
@@ -18,9 +19,12 @@ from tests.torch7.helpers import (
     random,
     saved,
     sequential,
+    tied_autoencoder,
 )
 from torchrelay import TorchrelayError, torch7
+from torchrelay.formats.source import open_source
 from torchrelay.formats.t7 import values as lua
+from torchrelay.weights import lua_nn
 
 
 def released(folder, value):
@@ -28,6 +32,7 @@ def released(folder, value):
 
 
 @pytest.mark.parametrize("recording", RECORDED)
+@pytest.mark.slow
 def test_a_release_computes_the_same_on_a_cpu(recording, tmp_path):
     source, output = recording.with_suffix(".t7"), tmp_path / "release.t7"
     tr.release(source, output)
@@ -37,6 +42,7 @@ def test_a_release_computes_the_same_on_a_cpu(recording, tmp_path):
 
 
 @pytest.mark.parametrize("recording", RECORDED)
+@pytest.mark.slow
 def test_released_weights_are_the_modules(recording, tmp_path):
     source = recording.with_suffix(".t7")
     module = torch7.load_module(source)
@@ -50,6 +56,7 @@ def test_released_weights_are_the_modules(recording, tmp_path):
 
 
 @needs_corpus
+@pytest.mark.slow
 def test_opennmt_release_has_the_real_tools_structure(tmp_path):
     folder = TORCH7 / "opennmt"
     tr.release(folder / "checkpoint.t7", tmp_path / "ours.t7")
@@ -196,3 +203,65 @@ def test_a_forward_pass_in_a_field_is_not_dropped_in_silence(tmp_path):
     with pytest.warns(UserWarning, match="'modules.2'"):
         torch7.load_module(source)
     assert "'nn.Identity'" in str(tr.release(source))
+
+
+def test_no_tensor_of_an_unknown_class_goes_unreported(tmp_path):
+    hidden = {"scale": random(2), "banks": [random(5), linear(1, 6)], "gain": random(7), "gradGain": random(7, seed=1)}
+    source = saved(tmp_path, {"net": sequential(linear(2, 2, addBuffer=random(8)), layer("my.Layer", **hidden))})
+    report = tr.release(source, tmp_path / "weights.safetensors")
+    lost = {"net.1.scale", "net.1.banks.1", "net.1.banks.2.weight", "net.1.banks.2.bias"}
+    assert {name for name in report.dropped if name.startswith("net.")} == lost
+    assert "'my.Layer' stay" in str(tr.release(source))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recording", RECORDED)
+def test_known_classes_have_no_tensors_that_may_be_weights(recording):
+    with open_source(recording.with_suffix(".t7")) as contents:
+        assert lua_nn.left_out(contents) == {}
+
+
+def test_a_double_beyond_float32_has_one_fate(tmp_path):
+    source = saved(tmp_path, layer("CMul", weight=np.array([1e300, 1])))
+    with pytest.warns(tr.TorchrelayWarning, match="1 number became infinite") as caught:
+        assert torch7.load_module(source).weight.tolist() == [np.inf, 1]
+    assert len(caught) == 1 and caught[0].filename == __file__
+    for output in ("out.t7", "out.safetensors"):
+        assert "1 number became infinite" in str(tr.release(source, tmp_path / output))
+    assert load_file(tmp_path / "out.safetensors")["weight"].tolist() == [np.inf, 1]
+
+
+def test_a_release_can_be_double(tmp_path):
+    source = saved(tmp_path, sequential(layer("CMul", weight=np.array([1e300, 0.1])), linear(2, 2)))
+    scale, rest = torch7.load(tr.release(source, dtype="float64").output).modules
+    assert scale.weight.tolist() == [1e300, 0.1]
+    assert (rest.weight.dtype, rest.output.dtype, rest._type) == (np.float64, np.float64, "torch.DoubleTensor")
+
+
+def test_kept_gradients_are_zeros_that_are_shared_as_the_weights_are(tmp_path):
+    source = saved(tmp_path, tied_autoencoder())
+    first, _, second = torch7.load(tr.release(source, keep_gradients=True).output).modules
+    assert not first.gradWeight.any() and first.gradBias.shape == first.bias.shape
+    first.gradWeight[:] = first.weight
+    np.testing.assert_array_equal(second.gradWeight, second.weight)
+
+
+def test_several_values_are_released_and_selected(tmp_path):
+    source = saved(tmp_path, torch7.Several([{"lr": 0.1}, {"network": linear(2, 3)}]))
+    options, state = value = torch7.load(tr.release(source).output)
+    assert type(value) is torch7.Several and options == {"lr": 0.1} and state["network"].gradWeight.size == 0
+    assert torch7.load_module(source, "2.network").out_features == 3
+
+
+def test_what_torch7_needs_of_scratch(tmp_path):
+    reverse = layer("SeqReverseSequence", dim=1, outputIndices=on_gpu(random(2)), gradIndices=on_gpu(random(2)))
+    rows = layer("TemporalRowConvolution", weight=random(3, 1, 2), finput=random(5))
+    reverse, rows = released(tmp_path, sequential(reverse, rows)).modules
+    assert not {"outputIndices", "gradIndices"} & set(reverse) and (rows.output.size, rows.finput.size) == (3, 5)
+
+
+def test_a_recurrent_layer_goes_back_to_its_first_step_without_clones(tmp_path):
+    report = tr.release(OWN / "sequencer_gru.t7", tmp_path / "out.t7")
+    gru = torch7.load(tmp_path / "out.t7").module
+    assert (gru.step, gru.outputs, gru.sharedClones) == (1, {}, [gru.recurrentModule])
+    assert report.output_size < report.source_size / 2 and report.dropped

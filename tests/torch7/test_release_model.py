@@ -98,3 +98,11 @@ def test_mistakes_change_nothing(model, line, status, message):
 def test_help(flag):
     result = run(flag)
     assert result.exit_code == 0 and "-output_model" in result.stdout
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("name", ["log.txt", "log.json"])
+def test_a_log_on_a_full_disk_is_an_error_of_one_line(name):
+    Path(name).symlink_to("/dev/full")
+    result = run(f"-model model.t7 -log_file {name}")
+    assert result.exit_code == 1 and result.stderr.startswith(f"Error: The log {name} cannot be written: No space")

@@ -30,9 +30,9 @@ class KeepLastWindow(Container):
 
     def forward(self, x: Tensor) -> Tensor:
         pool: Any = self[0]
-        y, margins = pool(x), []
+        y, margins, dilation = pool(x), [], getattr(pool, "dilation", 1)
         for dim in range(-1, -len(pool.stride) - 1, -1):
-            span = (pool.kernel_size[dim] - 1) * getattr(pool, "dilation", (1, 1, 1))[dim] + 1
+            span = (pool.kernel_size[dim] - 1) * (dilation if isinstance(dilation, int) else dilation[dim]) + 1
             margins += [0, (x.shape[dim] - span + pool.stride[dim] - 1) // pool.stride[dim] + 1 - y.shape[dim]]
         return F.pad(y, margins, value=0 if isinstance(pool, nn.AvgPool2d) else torch.finfo(x.dtype).min)
 
