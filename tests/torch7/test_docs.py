@@ -12,7 +12,7 @@ MARKER = "<!-- Generated: python -m tests.torch7.test_docs -->\n"
 def current_page():
     rows = []
     for package, table in PACKAGES.items():
-        names = sorted({name for name, spec in by_class(table) if spec.convert})
+        names = sorted({name for name, spec in by_class(table) if spec.convert or spec.read_as})
         rows.append(f"| {package} | {', '.join(f'`{name}`' for name in names)} |")
     start, marker, _ = PAGE.read_text().partition(MARKER)
     return start + marker + "\n".join(["", "| Package | Classes |", "| --- | --- |", *rows, ""])
