@@ -1,4 +1,4 @@
-"""Reading and releasing Torch7 files.
+"""Reading, releasing and running Torch7 files.
 
 The peer is the `torchfile` package. The model has 400 MB of float weights in 100 layers. Loading it is timed together
 with summing every weight, because a mapped file costs nothing until it is read. The tables map 200,000 words to their
@@ -7,12 +7,16 @@ numbers, the numbers to the words, and the numbers to records of two fields. Fil
 The release runs in a new process, on that model as a GPU would have saved it, with gradients as large again. Its peak
 resident memory is set against `torchfile` merely loading the same file, since no other tool can release it without a
 GPU.
+
+The LSTM is an `nn.SeqLSTM` of 512 units, on 32 sequences of 100 steps, forward and backward. The sequences are padded
+in front by up to 10 steps. The peer is a `torch.nn.LSTM` of that size, which masks nothing.
 """
 
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
 import torchfile
 
 from benchmarks.harness import Row, in_turn, run_python, timed
@@ -48,6 +52,18 @@ def _row(case, read, path):
     return Row(case, times["ours"], "torchfile", times["peer"])
 
 
+def _lstm_row(path, *, masked):
+    generator = np.random.default_rng(0)
+    weights = {"weight": generator.normal(0, 0.02, (1024, 2048)), "bias": np.zeros(2048)}
+    torch7.save(path, torch7.Object("nn.SeqLSTM", {**weights, "maskzero": masked}))
+    ours, peer, x = torch7.load_module(path), torch.nn.LSTM(512, 512), torch.randn(100, 32, 512)
+    x[:10] *= torch.arange(10)[:, None, None] >= torch.randint(11, (32, 1))
+    runs = {"ours": timed(lambda: ours(x).sum().backward()), "peer": timed(lambda: peer(x)[0].sum().backward())}
+    times = in_turn(runs, 5)
+    case = "train a loaded LSTM, with maskzero" if masked else "train a loaded LSTM"
+    return Row(case, times["ours"], "torch.nn.LSTM", times["peer"])
+
+
 def rows():
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "file.t7")
@@ -66,3 +82,6 @@ def rows():
         torch7.save(path, _model(from_gpu=True))
         peaks = in_turn({"ours": lambda: run_python(_RELEASE, path)[1], "peer": lambda: run_python(_PEER, path)[1]}, 3)
         yield Row("release a 400 MB model: peak memory", peaks["ours"], "torchfile.load", peaks["peer"], unit="B")
+
+        for masked in (False, True):
+            yield _lstm_row(path, masked=masked)

@@ -331,3 +331,9 @@ def test_a_gzipped_file_is_read_and_a_web_page_is_named(tmp_path):
     (tmp_path / "page.t7").write_text("<!DOCTYPE html><html>Sign in</html>")
     with pytest.raises(TorchrelayError, match="an HTML page"):
         torch7.load(tmp_path / "page.t7")
+
+
+def test_a_timer_has_no_body(tmp_path):
+    path = saved(tmp_path, [torch7.Object("torch.Timer"), 5])
+    timer, number = torch7.load(path)
+    assert (timer.class_name, number) == ("torch.Timer", 5) and b"Timer\x01\x00\x00\x00" in path.read_bytes()

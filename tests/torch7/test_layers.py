@@ -49,7 +49,7 @@ TANH = {"modules": [layer("Tanh")]}
 MARGINS = {"pad_l": 2, "pad_r": 1, "pad_t": 0, "pad_b": 3}
 VOLUME = tensor(3, 4, 6, 5)
 NORM = batch_norm("VolumetricBatchNormalization", 3).fields
-DECORATORS = "Decorator DontCast NaN Maxout LayerNormalization onmt.Network onmt.NoAttention onmt.MaskedSoftmax"
+DECORATORS = "Decorator DontCast NaN Profile Maxout LayerNormalization onmt.Network onmt.NoAttention onmt.MaskedSoftmax"
 
 CASES = [
     ("View", {"size": longs(4)}, VECTOR[None], VECTOR),

@@ -287,3 +287,15 @@ def test_what_the_first_release_pickled_still_loads():
     assert isinstance(value["net"], torch7.Object) and (value["net"].weight == random(2, 2)).all()
     assert value["size"].tolist() == [2, 3] and value["words"]["n"].value == 3
     assert isinstance(stored["report"], torch7.ConvertReport) and len(stored["classes"]) > 60
+
+
+def test_a_users_class_may_have_the_name_of_one_of_ours(registry, tmp_path):
+    torch7.register("nn.Constant")(lambda lua: nn.Threshold(0, lua.value))
+    assert module_of(tmp_path, layer("Constant", value=3)).value == 3
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_plain_network_with_batch_norm_can_be_scripted(tmp_path):
+    module = module_of(tmp_path, sequential(linear(4, 3), batch_norm("BatchNormalization", 3)))
+    torch.testing.assert_close(torch.jit.script(module)(X), module(X))

@@ -49,7 +49,9 @@ def test_layers_that_share_weights_stay_tied(tmp_path):
     assert first is not second and list(map(id, first.parameters())) == list(map(id, second.parameters()))
 
 
-@pytest.mark.parametrize("name", ["SeqLSTM", "FastLSTM", "FastLSTM-altered", "FastLSTM-in-a-branch", "MuFuRu"])
+@pytest.mark.parametrize(
+    "name", ["SeqLSTM", "FastLSTM", "FastLSTM-altered", "FastLSTM-in-a-branch", "MuFuRu", "cudnn.RNNTanh"]
+)
 def test_the_state_is_kept_only_in_a_block(name, tmp_path):
     value, x, expected, _ = RECURRENT[name]
     module = module_of(tmp_path, value)
@@ -97,6 +99,9 @@ def test_what_may_differ_from_torch7_is_said(tmp_path):
     seeded.userPrevOutput = random(3, 2)
     with pytest.warns(tr.TorchrelayWarning, match="starts from zeros"):
         module_of(tmp_path, seeded)
+    with pytest.warns(tr.TorchrelayWarning, match="also changes the state"):
+        module = module_of(tmp_path, over_time(step_lstm("LSTM"), layer("ReLU", inplace=True)))
+    torch.testing.assert_close(module(X), lstm(X).relu())
 
 
 def test_a_sequence_needs_its_batch(tmp_path):
@@ -113,3 +118,11 @@ def test_it_trains_on_replicas(tmp_path):
         each(PADDED).square().sum().backward()
     torch.testing.assert_close([each.grad for each in module.parameters()], [each.grad for each in alone.parameters()])
     tr.unparallelize(module)
+
+
+def test_a_language_models_inner_chain_stands_for_the_model(tmp_path):
+    """Alone, its Views would keep the sizes of the last batch."""
+    source = OWN / "torchrnn_lstm.t7"
+    inner = torch7.load_module(source, "model.net")
+    assert inner(torch.ones(2, 6)).shape == (2, 6, 10)
+    tr.load(tr.release(source, tmp_path / "net.safetensors", select="model.net").output, model=inner)

@@ -31,17 +31,17 @@ _OURS = {
 }
 
 
-def build(network: Network, argument: str) -> nn.Module:
-    """The network in eval mode. `argument` is the caller's name for the option that selects a part."""
+def build(network: Network, argument: str | None) -> nn.Module:
+    """The network in eval mode. `argument` is the caller's name for the option that selects a part, if any."""
     sizes = {identity(array): array.nbytes for layer in network.layers for array in layer.weights.values()}
     network.copies.reserve(sum(sizes.values()))
     builder = _Builder(network)
     for layer in network.bottom_up:  # so that depth costs no stack
         builder.module(layer)
     builder.forget_unused_problems()
+    otherwise = f", or load a part of the network with {option(argument)}" if argument else ""
     network.refuse_problems(
-        "has layers that cannot be converted",
-        f"Add converters with torchrelay.torch7.register, or load a part of the network with {option(argument)}.",
+        "has layers that cannot be converted", f"Add converters with torchrelay.torch7.register{otherwise}."
     )
     _warn_of_differences(network, builder.overflows)
     root = builder.module(network.root)

@@ -55,9 +55,10 @@ def _choose(document: Document, key: str, argument: str) -> tuple[str, Object]:
         return found.popitem()
     where = f" at {quoted(key)}" if key else ""
     if choices := list(found or find_networks(document.value)):
+        hint = " To translate with it, use torch7.load_opennmt." if "models.decoder.modules.1" in choices else ""
         raise MismatchError(
             f"{document.name} holds {'several networks' if found else 'no network'}{where}. Choose with "
             f"{option(argument)} among {listed((each or '.' for each in choices), 20)}, or inside one of them. "
-            "List positions count from 1."
+            f"List positions count from 1.{hint}"
         )
     raise FormatError(f"{document.name} holds no network{where}. Read its data with torch7.load.")

@@ -71,7 +71,7 @@ _RECURRENT_ARGUMENTS = {"num_layers": 1, "bias": True, "batch_first": False, "dr
 
 def python_source(module: nn.Module) -> str:
     writer = _Writer(module)
-    if any(isinstance(layer, SequenceLayer | Recurrence | Recurrent) for layer in module.modules()):
+    if any(isinstance(layer, nn.RNNBase | SequenceLayer | Recurrence | Recurrent) for layer in module.modules()):
         writer.names.add("keep_state")
     lines = [*writer.statements, f"network = {writer.root}", *writer.ties(), "return network"]
     body = "\n".join(lines).replace("\n", "\n    ")

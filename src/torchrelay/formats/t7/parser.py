@@ -257,6 +257,8 @@ class Parser:
     def _instance(self, index: int, instance: lua.Object) -> Nested:
         self._known[index] = instance
         name = instance.class_name
+        if name == lua.TIMER:
+            return instance
         body = yield self._body(name)
         # A subclass of DataParallelTable may have any name, and starts like its parent with a list of GPUs.
         gpu_list = type(body) is list and all(type(item) is int for item in body)

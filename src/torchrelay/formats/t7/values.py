@@ -32,6 +32,7 @@ def class_prefix(element: str, cuda: bool) -> str:
 
 # Such as "torch.CudaLong": ("Long", True)
 PREFIXES = {class_prefix(element, cuda): (element, cuda) for element in ELEMENTS for cuda in (False, True)}
+TIMER = "torch.Timer"  # which nn.Profile saves, with no body
 OPENCL = "torch.Cl"  # cltorch has only floats
 PREFIXES[OPENCL] = "Float", True
 

@@ -158,6 +158,8 @@ class Writer:
     def _object(self, value: Any) -> Iterable[Any] | None:
         if isinstance(value, lua.Object):
             self._class(value.class_name, value.class_version)
+            if value.class_name == lua.TIMER:
+                return None
             return [value.fields] if value.preamble is None else [value.preamble, value.fields]
         if isinstance(value, lua.Storage):
             prefix = self.class_of(value)

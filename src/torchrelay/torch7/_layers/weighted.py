@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from torchrelay.torch7._layers.base import Layer, as_table, channel_dim
 from torchrelay.torch7._layers.containers import Container
+from torchrelay.torch7._layers.recurrent import States
 
 
 class Bilinear(nn.Bilinear):
@@ -48,8 +49,11 @@ class LookupTableMaskZero(LookupTable):
 
 def add_batch(norm: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
     """A hook for batch norm, to which one sample in eval mode is a batch of one. As in Torch7, so is the result."""
-    rank = 5 if isinstance(norm, nn.BatchNorm3d) else 4 if isinstance(norm, nn.BatchNorm2d) else 2
-    return (inputs[0][None],) if inputs[0].dim() == rank - 1 and not norm.training else inputs
+    if not torch.jit.is_scripting():  # TorchScript cannot compile the test of the class
+        rank = 5 if isinstance(norm, nn.BatchNorm3d) else 4 if isinstance(norm, nn.BatchNorm2d) else 2
+        if inputs[0].dim() == rank - 1 and not norm.training:
+            return (inputs[0][None],)
+    return inputs
 
 
 class PReLU(nn.PReLU):
@@ -169,25 +173,31 @@ class ConvolutionMap(Layer):
         return F.conv2d(x, dense.unflatten(0, (self.out_channels, self.in_channels)), self.bias, self.stride)
 
 
+def outputs_of(layer: nn.RNNBase, forward: Any, x: Tensor) -> Tensor:
+    states = States.table(States.of_sequences)
+    y, states[layer] = forward(x, states.get(layer))
+    return y
+
+
 class LSTM(nn.LSTM):
     """Returns only the sequence."""
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(x)[0]
+        return outputs_of(self, super().forward, x)
 
 
 class GRU(nn.GRU):
     """Returns only the sequence."""
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(x)[0]
+        return outputs_of(self, super().forward, x)
 
 
 class RNN(nn.RNN):
     """Returns only the sequence."""
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(x)[0]
+        return outputs_of(self, super().forward, x)
 
 
 class Arrangement(NamedTuple):

@@ -58,7 +58,7 @@ def _refuse_other_architectures(document: Document) -> None:
         if value not in supported:
             raise FormatError(
                 f"{document.name} was trained with -{flag} {shortened(str(value))}, and only "
-                f"{' or '.join(supported)} can translate here. Its networks still load one by one, with load_module."
+                f"{' or '.join(supported)} can translate here. Release it, and translate with OpenNMT itself."
             )
 
 
@@ -73,7 +73,7 @@ def _module(document: Document, key: str) -> nn.Module:
     layer = follow(document.value, key).value
     if not isinstance(layer, Object):
         raise ValueError(f"{key} is not a layer")
-    return build(Network(document, key, layer, is_registered), "key")
+    return build(Network(document, key, layer, is_registered), None)
 
 
 def _states(arguments: dict[str, Any]) -> tuple[int, int]:

@@ -14,10 +14,10 @@ from torchrelay.formats.t7 import values as lua
 from torchrelay.formats.t7.lazy import Torch7Contents, lazy_tensor
 from torchrelay.formats.t7.reader import Document
 from torchrelay.formats.t7.writer import CpuWriter
-from torchrelay.weights.lua_nn.keys import find_networks, follow
+from torchrelay.weights.lua_nn.keys import find_networks
 from torchrelay.weights.lua_nn.layer import Tensors
 from torchrelay.weights.lua_nn.listing import describe, other_tensors
-from torchrelay.weights.lua_nn.network import Network
+from torchrelay.weights.lua_nn.network import Network, locate
 from torchrelay.weights.lua_nn.release import Stripper, storages_in
 from torchrelay.weights.lua_nn.structure import LayerError, is_layer, unwrapped
 
@@ -45,12 +45,11 @@ def weight_sets(contents: Contents) -> dict[str, dict[str, LazyTensor]]:
 
 def select_key(contents: Contents, select: str) -> str:
     """`select` in the terms of `weight_sets`, where it is a layer's Lua key: `net.modules.1` becomes `net.0`."""
-    found = follow(_document(contents).value, select)
+    value = locate(_document(contents), select)[1]
     with contextlib.suppress(LayerError):
         for key, network in _networks(contents):
-            if is_layer(found.value) and (layer := network.find(unwrapped(found.value)[0])):
-                name = next(use.name for use in network.uses(repeats=False) if use.layer is layer)
-                return dotted(key, name, found.rest)
+            if is_layer(value) and (layer := network.find(unwrapped(value)[0])):
+                return dotted(key, next(use.name for use in network.uses(repeats=False) if use.layer is layer))
     return select
 
 

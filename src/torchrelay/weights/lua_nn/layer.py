@@ -199,6 +199,7 @@ class Spec:
     children: Callable[[Layer], list[Child]] = held_layers
     read_as: Callable[[Object], Object] | None = None  # an equivalent layer, to be described and converted instead
     flow: Flow = Flow.FRESH
+    body: str | None = None  # a field that runs rightly only through this layer, and so selects all of it
     link: str | None = None  # a field that points at another layer of the network
     caveat: Callable[[Object], str | None] | None = None  # why the results may not be Torch7's
 

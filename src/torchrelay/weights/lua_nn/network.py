@@ -10,8 +10,8 @@ from torchrelay.formats.core.tree import dotted
 from torchrelay.formats.t7.reader import Document
 from torchrelay.formats.t7.values import Object
 from torchrelay.weights.lua_nn.keys import follow
-from torchrelay.weights.lua_nn.layer import BUFFERS, Child, Layer, Tensors
-from torchrelay.weights.lua_nn.packages import UNKNOWN, spec_of
+from torchrelay.weights.lua_nn.layer import BUFFERS, Child, Layer, Spec, Tensors, held_layers
+from torchrelay.weights.lua_nn.packages import spec_of
 from torchrelay.weights.lua_nn.sharing import Alias, Copies, find_aliases, identity
 from torchrelay.weights.lua_nn.structure import MALFORMED, LayerError, after_linear, is_layer, unwrapped
 
@@ -104,8 +104,8 @@ class Network:
     def _layer(self, value: Object) -> Layer:
         if id(value) not in self._by_object:
             layer = Layer(value, spec_of(value), self.copies)
-            if layer.spec.read_as and self._is_custom(value.class_name):
-                layer.spec = UNKNOWN
+            if self._is_custom(value.class_name):
+                layer.spec = _for_user(layer.spec)
             elif layer.spec.read_as:
                 try:
                     equivalent = layer.spec.read_as(value)
@@ -158,6 +158,9 @@ def locate(document: Document, key: str) -> tuple[str, object]:
     """The Lua key and the value at `key`, or None. Inside a network, `key` may go on with a layer's PyTorch name."""
     found = follow(document.value, key)
     if not found.rest:
+        outer = follow(document.value, key.rpartition(".")[0])
+        if is_layer(outer.value) and spec_of(outer.value).body == key.rpartition(".")[2]:
+            return outer.key, outer.value
         return key, found.value
     if is_layer(found.value):
         layer: Layer | None = Network(document, found.key, found.value).root
@@ -170,6 +173,11 @@ def locate(document: Document, key: str) -> tuple[str, object]:
 
 def problem_line(class_name: str, key: str, problem: str) -> str:
     return f"  {quoted(class_name)} at {quoted(key or 'the top level')}: {problem}"
+
+
+def _for_user(spec: Spec) -> Spec:
+    """A user's converter may be for another class of the same name, and may want children that ours does without."""
+    return Spec(children=lambda lua: spec.children(lua) or held_layers(lua), flow=spec.flow, link=spec.link)
 
 
 def _unwrapped(child: Child) -> tuple[str, str, Object]:

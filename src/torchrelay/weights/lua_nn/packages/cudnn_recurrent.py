@@ -140,8 +140,6 @@ def _tensors(lua: Layer) -> Tensors:
 
 
 def _convert(lua: Layer) -> Blueprint:
-    if lua.flag("rememberStates"):
-        raise LayerError("it keeps its state between calls")
     depth = lua.integer("numLayers")
     module = _mode(lua.source).module(
         lua.integer("inputSize"),

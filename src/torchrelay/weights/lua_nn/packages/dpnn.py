@@ -17,7 +17,7 @@ def _convert_axes(lua: Layer) -> Blueprint:
 
 
 LAYERS: Table = {
-    "nn.Serial nn.FireModule nn.NaN": DECORATOR,
+    "nn.Serial nn.FireModule nn.NaN nn.Profile": DECORATOR,
     "nn.DontCast": Spec(DECORATOR.convert, flow=Flow.CHAIN, removed="_input _gradOutput"),
     "nn.Inception": Spec(lambda lua: ours.Batched(lua.child), flow=Flow.CHAIN),
     "nn.Convert": Spec(

@@ -6,6 +6,7 @@ Each keeps the network for one step in `recurrentModule`, and a clone of it for 
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -48,6 +49,14 @@ _RECURRENT = Spec(
     constants="sharedClones",
     finish=_forget,
 )
+
+
+def _overwritten_state(layer: Object) -> str | None:
+    chain = sequence(getattr(layer.fields.get("recurrentModule"), "modules", None))
+    for before, after in pairwise(each for each in chain if isinstance(each, Object)):
+        if "recurrentModule" in before.fields and after.fields.get("inplace") and after.class_name != "nn.Dropout":
+            return "An in-place layer follows a recurrent one. In Torch7 it also changes the state; here it does not."
+    return None
 
 
 def _as_fused(layer: Object) -> Object:
@@ -141,7 +150,7 @@ LAYERS: Table = {
     ),
     "nn.Recurrence": replace(_STEPPED, convert=_recurrence),
     "nn.Recurrent": replace(_STEPPED, convert=_simple_rnn),
-    "nn.Recursor": replace(_RECURRENT, convert=DECORATOR.convert, flow=Flow.CHAIN),
+    "nn.Recursor": replace(_RECURRENT, convert=DECORATOR.convert, flow=Flow.CHAIN, caveat=_overwritten_state),
     "nn.NormStabilizer": replace(
         _RECURRENT, convert=IDENTITY.convert, children=in_fields(), constants="sharedClones _normsum _gradInput"
     ),

@@ -35,9 +35,12 @@ def _language_model(layer: Object) -> Object:
 LAYERS: Table = {
     "nn.LSTM": _recurrent(ours.SequenceLSTM, LSTM_GATES),
     "nn.VanillaRNN": _recurrent(ours.SequenceRNN, (0,)),
-    "nn.LanguageModel": Spec(CHAIN.convert, read_as=_language_model, flow=Flow.CHAIN, only_with="rnns"),
+    "nn.LanguageModel": Spec(CHAIN.convert, read_as=_language_model, body="net", flow=Flow.CHAIN, only_with="rnns"),
     "nn.TemporalAdapter": Spec(
-        CHAIN.convert, read_as=lambda layer: _as_chain(layer, [layer.view_in], [layer.view_out]), flow=Flow.CHAIN
+        CHAIN.convert,
+        read_as=lambda layer: _as_chain(layer, [layer.view_in], [layer.view_out]),
+        body="net",
+        flow=Flow.CHAIN,
     ),
     "OneHot": Spec(lambda lua: ours.OneHot(lua.integer("outputSize")), constants="_eye"),
 }
