@@ -1,57 +1,85 @@
 """`spatial_softmax` against `torch.softmax` and `torch.log_softmax` on dimension 1, in float32 at PyTorch's default
-thread count. Every call allocates its result, as in a model. A backward row times `torch.autograd.grad` alone, with one
-gradient, in the input's memory format, for both. The limit is a plain copy of the input into an existing
-tensor; a backward pass must read twice as much. On the CPU the largest shape's result is fresh memory at each call, so
-those rows include the page faults that we avoid by asking for huge pages. On a GPU both sides run PyTorch's kernels,
-and differ only in how they treat channels-last input.
+thread count. In a masked input, a third of the classes are `-inf`. Every call allocates its result, as in a model. A
+backward row times `torch.autograd.grad` alone, with one gradient, in the input's memory format, for both. The limit
+is one pass over as much memory, into an existing tensor: a copy forward, and a product of two tensors backward. On the
+CPU the largest shape's result is fresh memory at each call, so those rows include the page faults that we avoid by
+asking for huge pages. On a GPU, ours is the layer that `tune` would try: Triton's kernel for channel-first input, and
+PyTorch's for the rest. Rows in bfloat16 are added there.
 """
 
 import functools
 import itertools
 import math
+from typing import NamedTuple
 
 import torch
 
 import torchrelay as tr
 from benchmarks.harness import Row, in_turn, timed
+from torchrelay.softmax.spatial import softmax_along
 
-SHAPES = [(8, 2, 256, 256), (8, 21, 256, 256), (4, 19, 128, 128), (2, 150, 128, 128), (512, 1000), (64, 32000)]
-ROUNDS = 15
-VALUES_PER_ROUND = {"cpu": 20_000_000, "cuda": 200_000_000}
+
+class Input(NamedTuple):
+    shape: tuple[int, ...]
+    masked: bool = False
+
+
+IMAGES = [
+    Input((8, 2, 256, 256)),
+    Input((4, 5, 251, 253), masked=True),
+    Input((4, 19, 128, 128)),
+    Input((8, 21, 256, 256)),
+    Input((2, 59, 97, 129), masked=True),
+    Input((2, 150, 128, 128)),
+]
+MATRICES = [Input((512, 1000)), Input((64, 32000))]
+LAYOUTS = {"channel-first": IMAGES, "channels-last": IMAGES, "matrix": MATRICES}
+ROUNDS = 9
+VALUES_PER_ROUND = {"cpu": 10_000_000, "cuda": 200_000_000}
 
 
 def rows():
-    for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
-        for backward, log, shape in itertools.product([False, True], [False, True], SHAPES):
-            for channels_last in [False, True] if len(shape) == 4 else [False]:
-                yield compare(device, shape, channels_last, log, backward)
+    settings = [("cpu", torch.float32)]
+    if torch.cuda.is_available():
+        settings += [("cuda", torch.float32), ("cuda", torch.bfloat16)]
+    for (device, dtype), backward, layout in itertools.product(settings, [False, True], LAYOUTS):
+        for case, log in itertools.product(LAYOUTS[layout], [False, True]):
+            yield compare(case, layout, device, dtype, log, backward)
 
 
-def compare(device, shape, channels_last, log, backward):
-    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)
-    if channels_last:
+def contenders(case, layout, device, dtype, log, backward):
+    x = torch.randn(case.shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    if case.masked:
+        x[:, 1::3] = -math.inf
+    if layout == "channels-last":
         x = x.contiguous(memory_format=torch.channels_last)
-    peer = torch.log_softmax if log else torch.softmax
-    ours_call, peer_call = (lambda: tr.spatial_softmax(x, log=log)), (lambda: peer(x, 1))
-    torch.testing.assert_close(ours_call(), peer_call())
-    calls = {"limit": functools.partial(torch.empty_like(x).copy_, x.detach()), "ours": ours_call, "peer": peer_call}
-    if backward:
-        x.requires_grad_()
-        grad = torch.randn_like(x)
-        for name in ("ours", "peer"):
-            calls[name] = functools.partial(torch.autograd.grad, calls[name](), x, grad, retain_graph=True)
-    repeats = math.ceil(VALUES_PER_ROUND[device] / x.numel())
-    costs = in_turn({name: finished(call, repeats, device) for name, call in calls.items()}, ROUNDS)
+    calls = {
+        "ours": lambda: softmax_along(x, 1, log, triton=True) if x.is_cuda else tr.spatial_softmax(x, log=log),
+        "peer": lambda: x.log_softmax(1) if log else x.softmax(1),
+    }
+    torch.testing.assert_close(calls["ours"](), calls["peer"]())
+    if not backward:
+        return calls | {"limit": functools.partial(torch.empty_like(x).copy_, x)}
+    grad = torch.randn_like(x.requires_grad_())
+    for name, call in calls.items():
+        calls[name] = functools.partial(torch.autograd.grad, call(), x, grad, retain_graph=True)
+    return calls | {"limit": functools.partial(torch.mul, x.detach(), grad, out=torch.empty_like(grad))}
 
-    direction = "backward" if backward else "forward"
-    layout = " channels-last" if channels_last else ""
+
+def compare(case, layout, device, dtype, log, backward):
+    calls = contenders(case, layout, device, dtype, log, backward)
+    repeats = math.ceil(VALUES_PER_ROUND[device] / math.prod(case.shape))
+    costs = in_turn({name: finished(call, repeats, device) for name, call in calls.items()}, ROUNDS)
+    function, direction = "log_softmax" if log else "softmax", "backward" if backward else "forward"
+    where = device.upper() if dtype is torch.float32 else f"{device.upper()} bfloat16"
+    size = "x".join(map(str, case.shape)) + (" masked" if case.masked else "")
     return Row(
-        f"{device.upper()} {peer.__name__} {direction}, {'x'.join(map(str, shape))}{layout}",
+        f"{where} {function} {direction}, {size} {layout}",
         costs["ours"],
-        f"torch.{peer.__name__}",
+        f"torch.{function}",
         costs["peer"],
         limit=costs["limit"],
-        group=f"{device.upper()} {len(shape)}-D {direction}",
+        group=f"{where} {layout} {direction}",
     )
 
 

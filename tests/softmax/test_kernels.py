@@ -12,11 +12,11 @@ import pytest
 import torch
 
 import torchrelay as tr
-from torchrelay.softmax import kernels
-from torchrelay.softmax.kernels import launcher, threads
+from torchrelay.softmax import kernels, loading
+from torchrelay.softmax.kernels import compiler, launcher, threads
 
 # (samples, channels, stride), for each kind of kernel. None is a multiple of the vector's length.
-GEOMETRIES = [(3, 19, 1501), (4001, 19, 1), (7, 9001, 1), (3, 2, 15001), (30001, 3, 1)]
+GEOMETRIES = [(3, 19, 1501), (4001, 19, 1), (7, 9001, 1), (3, 2, 15001), (30001, 3, 1), (9001, 9, 1)]
 
 pytestmark = pytest.mark.slow
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses fork or mprotect")
@@ -139,8 +139,8 @@ def test_forked_children_and_the_end_of_the_interpreter():
 def test_a_second_process_loads_from_the_cache():
     tr.spatial_softmax(torch.zeros(100000, 2))
     output = run_script("""
-        from torchrelay.softmax.kernels import compiler, narrow
-        print(compiler.compiled(narrow.kernel(2, True, False)).cache_hits)
+        from torchrelay.softmax.kernels import compiler, short_rows
+        print(compiler.compiled(short_rows.kernel(2, False)).cache_hits)
     """)
     assert output.split() == ["1"]
 
@@ -154,3 +154,13 @@ def test_no_cache_folder_and_a_cpu_without_vector_extensions(tmp_path):
         NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator",
     )
     assert output.split() == ["True"]
+
+
+def test_a_numba_that_cannot_compile_gives_way_to_torch(monkeypatch):
+    def refuse(_):
+        raise PermissionError("cannot allocate executable memory")
+
+    monkeypatch.setattr(compiler, "_compiled", {})
+    monkeypatch.setattr(compiler, "_compile", refuse)
+    with pytest.warns(tr.TorchrelayWarning, match="PermissionError: cannot allocate"):
+        assert loading.cpu_kernels.__wrapped__() is None

@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import pickle
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import torchrelay as tr
-from torchrelay import _moved
+from torchrelay import _moved, softmax
+from torchrelay.softmax import loading, spatial
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 SHAPES = [(50,), (7, 45), (11, 9, 8), (3, 2, 9, 7), (3, 21, 9, 7), (2, 10, 3, 5, 4)]
@@ -76,7 +78,7 @@ def test_every_option_matches_float64_and_keeps_the_layout(device, shape, layout
 def test_any_size_matches_float64(kernels_always):
     @given(
         samples=st.integers(1, 3),
-        channels=st.sampled_from([1, 2, 3, 9, 31, 32, 33, 64, 65, 150, 1025, 2049]),
+        channels=st.sampled_from([1, 2, 3, 4, 5, 8, 9, 16, 17, 31, 32, 33, 64, 65, 150, 1025, 2049]),
         positions=st.sampled_from([1, 2, 16, 31, 32, 33, 95, 513]),
         layout=st.sampled_from(LAYOUTS),
         fast=st.booleans(),
@@ -117,7 +119,7 @@ def test_tiny_probabilities_keep_their_relative_accuracy(kernels_always, channel
     torch.testing.assert_close(tr.spatial_softmax(x), exact, rtol=1e-6, atol=3e-45)
 
 
-@pytest.mark.parametrize("channels", [2, 3, 19, 70, 1030])
+@pytest.mark.parametrize("channels", [2, 3, 5, 13, 19, 70, 1030])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_special_values_behave_as_in_torch(device, channels, layout):
     x = random(2, channels, 7, 9)
@@ -199,6 +201,14 @@ def test_large_inputs_reach_the_kernels_both_ways():
         with torch.inference_mode():
             tr.spatial_softmax(x + 1)
     assert not [event.name for event in profile.events() if event.name.startswith("aten") and "softmax" in event.name]
+
+
+def test_without_numba_torchs_kernel_runs(monkeypatch):
+    monkeypatch.delattr(softmax, "kernels", raising=False)
+    monkeypatch.setitem(sys.modules, "torchrelay.softmax.kernels", None)
+    monkeypatch.setattr(spatial, "cpu_kernels", loading.cpu_kernels.__wrapped__)
+    with pytest.warns(tr.TorchrelayWarning, match="numba cannot be loaded"):
+        check(random(2, 19, 64, 64), random(2, 19, 64, 64, seed=1))
 
 
 def test_changing_the_output_before_backward_is_noticed(kernels_always):

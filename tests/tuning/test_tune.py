@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchrelay as tr
 from tests.tuning.models import CUDNN, LAYOUT, SOFTMAX, images, network, switched_on
-from torchrelay.tuning import moments
+from torchrelay.tuning import choices, moments
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -237,6 +237,16 @@ def test_the_new_softmax_means_the_same_at_any_rank(clock, kernels_always, stock
         except (IndexError, ValueError):
             continue
         torch.testing.assert_close(model[0](x), expected)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_tritons_kernel_is_chosen_only_by_a_trial_on_a_gpu(on_gpu):
+    model = nn.Sequential(nn.Softmax(1), tr.SpatialSoftmax())
+    (choice,) = choices.find_choices(model, None, on_gpu)
+    choice.switch(True)
+    assert [layer._uses_triton for layer in model] == [on_gpu, on_gpu]
+    choice.switch(False)
+    assert not model[1]._uses_triton
 
 
 def test_customised_softmax_layers_stay(clock):

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.fx
@@ -11,7 +12,8 @@ from torch import nn
 
 from torchrelay._errors import UsageError
 from torchrelay._torch import private
-from torchrelay.softmax.loading import load_kernels
+from torchrelay._torch.tensors import is_dense
+from torchrelay.softmax.loading import cpu_kernels, gpu_kernels
 
 Mode = Literal["channel", "instance"]
 
@@ -19,6 +21,8 @@ _CHANNEL_DIM_BY_RANK = {1: 0, 2: 1, 3: 0, 4: 1, 5: 1}
 # Below these, the cost of the call or the idle lanes outweigh what the kernels save.
 _LEAST_SIZE = 1 << 17
 _LEAST_PLANE = 16
+_MOST_GPU_CHANNELS = 512  # More would not fit in registers.
+_GPU_DTYPES = torch.float32, torch.float16, torch.bfloat16
 
 
 @torch.fx.wrap
@@ -27,14 +31,19 @@ def spatial_softmax(x: torch.Tensor, *, fast: bool = False, log: bool = False, m
 
     Args:
         x: A floating-point tensor of shape (C), (N, C), (C, H, W), (N, C, H, W) or (N, C, D, H, W).
-        fast: Skip subtracting the maximum, which is safe for values from -60 to 60. Where the sums overflow or vanish,
-            the work is done again with the maximum. It has no effect with `log`.
+        fast: Skip subtracting the maximum where that saves time, which is safe for values from -60 to 60. Where the
+            sums overflow or vanish, the work is done again with the maximum. It has no effect with `log`.
         log: Return the log-softmax.
         mode: "channel" normalises over C; "instance" over everything but N.
 
     Example:
         probabilities = tr.spatial_softmax(torch.randn(8, 21, 64, 64))
     """
+    return _checked_softmax(x, fast, log, mode, False)
+
+
+@torch.fx.wrap
+def _checked_softmax(x: torch.Tensor, fast: bool, log: bool, mode: Mode, triton: bool) -> torch.Tensor:
     _check_mode(mode)
     if not isinstance(x, torch.Tensor) or not x.is_floating_point():
         given = f"a tensor of {x.dtype}" if isinstance(x, torch.Tensor) else f"a {type(x).__name__}"
@@ -45,7 +54,7 @@ def spatial_softmax(x: torch.Tensor, *, fast: bool = False, log: bool = False, m
             f"spatial_softmax got a tensor of shape {tuple(x.shape)}. "
             "Reshape it to (C), (N, C), (C, H, W), (N, C, H, W) or (N, C, D, H, W)."
         )
-    return softmax_along(x, dim, log, fast, mode == "instance")
+    return softmax_along(x, dim, log, fast, mode == "instance", triton)
 
 
 class SpatialSoftmax(nn.Module):
@@ -54,6 +63,8 @@ class SpatialSoftmax(nn.Module):
     Example:
         model = nn.Sequential(nn.Conv2d(3, 21, 1), tr.SpatialSoftmax(log=True))
     """
+
+    _uses_triton = False  # Only `tune` sets it, having checked the results and the speed on the user's GPU.
 
     def __init__(self, fast: bool = False, *, log: bool = False, mode: Mode = "channel") -> None:
         super().__init__()
@@ -68,50 +79,74 @@ class SpatialSoftmax(nn.Module):
         self.mode = mode
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return spatial_softmax(x, fast=self.fast, log=self.log, mode=self.mode)
+        return _checked_softmax(x, self.fast, self.log, self.mode, self._uses_triton)
 
     def extra_repr(self) -> str:
         return f"fast={self.fast}, log={self.log}, mode={self.mode!r}"
 
 
-def softmax_along(x: torch.Tensor, dim: int, log: bool, fast: bool = False, onwards: bool = False) -> torch.Tensor:
+class _Axes(NamedTuple):
+    dim: int
+    onwards: bool
+    channels_last: bool
+
+
+class _Call(NamedTuple):
+    kernels: ModuleType
+    axes: _Axes
+    channels: int
+    stride: int
+    log: bool
+    fast: bool
+
+
+def softmax_along(
+    x: torch.Tensor, dim: int, log: bool, fast: bool = False, onwards: bool = False, triton: bool = False
+) -> torch.Tensor:
     """Softmax along `dim`, which is not negative, or with `onwards` along it and all later dimensions together."""
     channels_last = False
     if not x.is_contiguous():
         channels_last = 0 < x.stride(dim) < x.stride(-1) or x.movedim(dim, -1).is_contiguous()
         x = _with_layout(x, dim, channels_last)
-    axes = dim, onwards, channels_last
-    if not torch.compiler.is_compiling() and _kernels_can_read(x) and x.numel() >= _LEAST_SIZE:
+    axes = _Axes(dim, onwards, channels_last)
+    may_use_kernels = (triton or x.is_cpu) and not torch.compiler.is_compiling() and _kernels_can_read(x)
+    if may_use_kernels and x.numel() >= _LEAST_SIZE:
         shape = x.shape
         channels = math.prod(shape[dim:]) if onwards else shape[dim]
         stride = 1 if onwards or channels_last else math.prod(shape[dim + 1 :])
-        if stride == 1 or stride >= _LEAST_PLANE:
-            if not (x.requires_grad and torch.is_grad_enabled()):
-                return load_kernels().forward(x, channels, stride, log, fast)
-            return _KernelSoftmax.apply(x, (axes, channels, stride, log, fast))
+        if kernels := _kernels_for(x, channels, stride):
+            if x.requires_grad and torch.is_grad_enabled():
+                return _KernelSoftmax.apply(x, _Call(kernels, axes, channels, stride, log, fast))
+            return kernels.forward(x, channels, stride, log, fast)
     return _apply_in_memory_order(torch.log_softmax if log else torch.softmax, [x], *axes)
+
+
+def _kernels_for(x: torch.Tensor, channels: int, stride: int) -> ModuleType | None:
+    if x.is_cpu:
+        return cpu_kernels() if stride == 1 or stride >= _LEAST_PLANE else None
+    return gpu_kernels() if stride >= _LEAST_PLANE and channels <= _MOST_GPU_CHANNELS else None
 
 
 class _KernelSoftmax(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, call: tuple[Any, ...]) -> Any:
-        y = load_kernels().forward(x, *call[1:])
+    def forward(ctx: Any, x: torch.Tensor, call: _Call) -> Any:
+        y = call.kernels.forward(x, call.channels, call.stride, call.log, call.fast)
         ctx.save_for_backward(y)
-        ctx.call = call, y.stride()
+        ctx.call, ctx.strides, ctx.dtype = call, y.stride(), x.dtype
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        (y,) = ctx.saved_tensors
-        (axes, channels, stride, log, _), strides = ctx.call
+        (y,), call = ctx.saved_tensors, ctx.call
         if (
             _kernels_can_read(grad)
             and not torch.is_grad_enabled()  # or this gradient will be differentiated in its turn
             and _is_plain(y)  # a saved-tensor hook may have replaced it
-            and y.stride() == strides
+            and y.stride() == ctx.strides
         ):
-            return load_kernels().backward(y, grad, channels, stride, log), None
-        return _apply_in_memory_order(partial(private.softmax_backward, log=log), [grad, y], *axes, y.dtype), None
+            return call.kernels.backward(y, grad, call.channels, call.stride, call.log, ctx.dtype), None
+        function = partial(private.softmax_backward, log=call.log)
+        return _apply_in_memory_order(function, [grad, y], *call.axes, y.dtype), None
 
 
 def _apply_in_memory_order(
@@ -143,12 +178,16 @@ def _with_layout(x: torch.Tensor, dim: int, channels_last: bool) -> torch.Tensor
 
 
 def _kernels_can_read(x: torch.Tensor) -> bool:
-    """Whether `x` is plain float32 memory and nothing is recording operations, which would not see the kernels."""
+    """Whether `x` is plain memory, and nothing is recording operations, which would not see the kernels."""
     return _is_plain(x) and not private.has_dispatch_mode() and not private.is_transforming()
 
 
 def _is_plain(x: torch.Tensor) -> bool:
-    return x.dtype is torch.float32 and type(x) in (torch.Tensor, nn.Parameter) and private.has_only_cpu_keys(x)
+    if type(x) not in (torch.Tensor, nn.Parameter):
+        return False
+    if x.is_cuda:
+        return x.dtype in _GPU_DTYPES and not private.is_vmapped(x) and is_dense(x)
+    return x.dtype is torch.float32 and private.has_only_cpu_keys(x)
 
 
 def _check_mode(mode: str) -> None:

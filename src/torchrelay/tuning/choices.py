@@ -1,6 +1,7 @@
 """The back-end choices. Each can be switched on and off any number of times."""
 
 import collections
+import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -24,7 +25,7 @@ class Choice(Protocol):
     def switch(self, on: bool) -> None: ...
 
 
-def find_choices(module: nn.Module, exclude: Callable[[nn.Module], bool] | None) -> list[Choice]:
+def find_choices(module: nn.Module, exclude: Callable[[nn.Module], bool] | None, on_gpu: bool) -> list[Choice]:
     """The choices that would change something in `module`, in the order in which to try them."""
     excluded = {
         inner for layer in module.modules() if exclude is not None and exclude(layer) for inner in layer.modules()
@@ -33,13 +34,17 @@ def find_choices(module: nn.Module, exclude: Callable[[nn.Module], bool] | None)
     choices: list[Choice] = []
     if weights := list(_convolution_weights(module, layers, excluded)):
         choices.append(ChannelsLast(weights))
-    if stock := [layer for layer in layers if layer is not module and _is_stock_softmax(layer)]:
-        choices.append(OurSoftmax(module, stock))
+    stock = [layer for layer in layers if layer is not module and _is_stock_softmax(layer)]
+    triton = on_gpu and importlib.util.find_spec("triton") is not None
+    ours = [layer for layer in layers if triton and isinstance(layer, SpatialSoftmax) and not layer._uses_triton]
+    if stock or ours:
+        choices.append(OurSoftmax(module, stock, ours, triton))
     cudnn = torch.backends.cudnn
     # Autotuning may choose another algorithm in each run, so it is not for those who have asked for repeatable results.
     repeatable = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    on_gpu = any(p.is_cuda for layer in layers if isinstance(layer, private.Convolution) for p in layer.parameters())
-    if on_gpu and cudnn.enabled and not cudnn.benchmark and not repeatable:
+    convolutions = [layer for layer in layers if isinstance(layer, private.Convolution)]
+    uses_cudnn = cudnn.enabled and any(p.is_cuda for layer in convolutions for p in layer.parameters())
+    if uses_cudnn and not cudnn.benchmark and not repeatable:
         choices.append(CudnnAutotuning())
     return choices
 
@@ -62,11 +67,14 @@ class ChannelsLast:
 
 
 class OurSoftmax:
+    """Replaces the `stock` layers. With `triton`, their replacements and the `present` ones run our GPU kernel."""
+
     name = "torchrelay's softmax"
 
-    def __init__(self, module: nn.Module, stock: list[nn.Module]) -> None:
+    def __init__(self, module: nn.Module, stock: list[nn.Module], present: list[SpatialSoftmax], triton: bool) -> None:
         ours = {layer: _SoftmaxAlong(getattr(layer, "dim", -3), isinstance(layer, nn.LogSoftmax)) for layer in stock}
-        self._places = [
+        self._with_triton = [*ours.values(), *present] if triton else []
+        self._places: list[tuple[nn.Module, str, nn.Module, nn.Module]] = [
             (parent, name, child, ours[child])
             for parent in module.modules()
             for name, child in private.child_table(parent).items()  # named_children() skips a layer's second place
@@ -74,6 +82,8 @@ class OurSoftmax:
         ]
 
     def switch(self, on: bool) -> None:
+        for layer in self._with_triton:
+            layer._uses_triton = on
         for parent, name, stock, ours in self._places:
             old, new = (stock, ours) if on else (ours, stock)
             if private.child_table(parent).get(name) is old:
@@ -115,19 +125,19 @@ class _SoftmaxAlong(SpatialSoftmax):
         self.dim = dim
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return _stock_softmax(input, self.dim, self.log)
+        return _stock_softmax(input, self.dim, self.log, self._uses_triton)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, log={self.log}"
 
 
 @torch.fx.wrap
-def _stock_softmax(x: torch.Tensor, dim: int | None, log: bool) -> torch.Tensor:
+def _stock_softmax(x: torch.Tensor, dim: int | None, log: bool, triton: bool = False) -> torch.Tensor:
     if dim is None:
         dim = 0 if x.dim() in (0, 1, 3) else 1
     if x.is_nested or not -x.dim() <= dim < x.dim():
         return x.log_softmax(dim) if log else x.softmax(dim)
-    return softmax_along(x, dim % x.dim(), log)
+    return softmax_along(x, dim % x.dim(), log, triton=triton)
 
 
 def _is_stock_softmax(layer: nn.Module) -> bool:

@@ -20,7 +20,7 @@ class Runner:
         self._module = module
         self._inputs = inputs
         tensors = [*module.parameters(), *module.buffers(), *tensors_in(inputs)]
-        self._on_gpu = any(tensor.is_cuda for tensor in tensors)
+        self.on_gpu = any(tensor.is_cuda for tensor in tensors)
         self._accelerators = {tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")}
         self._threads: dict[bool, ThreadPoolExecutor] = {}
 
@@ -73,7 +73,7 @@ class Runner:
             torch.accelerator.synchronize(device)
 
     def _run(self, task: Callable[[], T]) -> T:
-        if not self._on_gpu:
+        if not self.on_gpu:
             return task()
         # Each thread remembers the first cuDNN algorithm that it chose for a shape, autotuned or not. So each setting
         # is measured on a thread of its own, backward pass included, and the caller's threads are left to choose anew.

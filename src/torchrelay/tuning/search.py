@@ -51,15 +51,12 @@ def tune(module: nn.Module, *example_inputs: Any, exclude: Callable[[nn.Module],
         print(report)
     """
     _check_arguments(module, exclude)
-    choices = find_choices(module, exclude)
+    runner = Runner(module, example_inputs)
+    choices = find_choices(module, exclude, runner.on_gpu)
     timed = "forward and backward" if module.training else "forward"
     if not choices:
         return TuneReport([], [], timed)
-    with (
-        torch.inference_mode(False),
-        gradients_set_aside(list(module.parameters())),
-        closing(Runner(module, example_inputs)) as runner,
-    ):
+    with torch.inference_mode(False), gradients_set_aside(list(module.parameters())), closing(runner):
         snapshot = ModuleSnapshot(module)
         try:
             search = _Search(module, runner, Reference(module, runner, snapshot))

@@ -34,6 +34,16 @@ def compiled(kernel: Kernel) -> Any:
     return _compiled[kernel]
 
 
+def check_compiler() -> None:
+    """Raise whatever keeps numba from compiling here."""
+    compiled(_no_work)
+
+
+@vector.inlined
+def _no_work(work: Work) -> None:
+    pass
+
+
 def _take_shares(address: int) -> None:
     job = simd.integers_at(address)
     share_size, positions, scratch_size = job[1], job[2], job[3]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchrelay import _os
-from torchrelay.softmax.kernels import long_rows, narrow, planes, rows, threads
+from torchrelay.softmax.kernels import long_rows, planes, rows, short_rows, threads
 from torchrelay.softmax.kernels.compiler import compiled
 from torchrelay.softmax.kernels.simd import LANES
 
@@ -35,8 +35,13 @@ def forward(x: torch.Tensor, channels: int, stride: int, log: bool, fast: bool) 
     return _launch(x, None, channels, stride, log, fast and not log)
 
 
-def backward(y: torch.Tensor, grad: torch.Tensor, channels: int, stride: int, log: bool) -> torch.Tensor:
-    """The gradient of the input, from `forward`'s result and its gradient, which may have any strides."""
+def backward(
+    y: torch.Tensor, grad: torch.Tensor, channels: int, stride: int, log: bool, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """The gradient of the input, from `forward`'s result and its gradient, which may have any strides.
+
+    The input's `dtype` is always float32 here.
+    """
     if grad.stride() != y.stride():
         grad = _empty_like(y).copy_(grad)
     return _launch(y, grad, channels, stride, log, False)
@@ -73,16 +78,15 @@ def _scratch(size: int) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _plan(size: int, channels: int, stride: int, is_backward: bool, thread_count: int) -> _Plan:
-    if channels in narrow.WIDTHS:
-        kernel = narrow.kernel(channels, stride == 1, is_backward)
-        tile, scratch_size, alignment = 0, 0, LANES
-    elif stride > 1 and is_backward:
-        # A tile must stay in the second-level cache from one pass to the next, yet short runs of memory are slow.
-        kernel, tile = planes.backward, min(1024, max(256, _round_up(16384 // channels, LANES)))
-        scratch_size, alignment = tile, LANES
+    if stride > 1 and is_backward:
+        few = channels <= planes.MOST_CHANNELS_IN_ONE_PASS
+        kernel = planes.backward_in_one_pass if few else planes.backward_in_tiles
+        tile, scratch_size, alignment = 4096, 4096, LANES
     elif stride > 1:
-        kernel, tile = planes.forward, min(512, _round_up(32768 // channels + 1, LANES))
-        scratch_size, alignment = planes.scratch_size(channels, tile), LANES
+        kernel, tile, scratch_size, alignment = planes.forward, 0, channels * LANES, LANES
+    elif 1 < channels <= short_rows.MOST_CHANNELS:
+        kernel = short_rows.kernel(1 << (channels - 1).bit_length(), is_backward)
+        tile, scratch_size, alignment = 0, short_rows.SCRATCH_SIZE, 1
     elif channels >= long_rows.LEAST_CHANNELS:
         kernel = long_rows.backward if is_backward else long_rows.forward
         tile, scratch_size, alignment = 0, 0, 1

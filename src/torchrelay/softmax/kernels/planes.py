@@ -4,104 +4,93 @@ import math
 
 from torchrelay.softmax.kernels import simd, vector
 from torchrelay.softmax.kernels.simd import LANES, load, offset, prefetch, store
-from torchrelay.softmax.kernels.vector import Pointer, Work, inlined, locate, read, write
+from torchrelay.softmax.kernels.vector import Pointer, Vector, Work, inlined, locate, read, write
 
+MOST_CHANNELS_IN_ONE_PASS = 8
 
-def scratch_size(channels: int, tile: int) -> int:
-    """The floats that one thread needs for a forward pass: a tile's peaks, sums and values."""
-    return (channels + 2) * tile
+_FETCH_AHEAD = 3 * LANES
+_PLANES_AT_A_TIME = 3
 
 
 @inlined
 def forward(work: Work) -> None:
     position = work.start
     while position < work.stop:
-        at, count = locate(work, position, work.tile)
-        _forward_tile(work, offset(work.source, at), offset(work.out, at), count)
+        at, count = locate(work, position, work.stop)
+        for i in range(0, count, LANES):
+            _forward_vector(work, offset(work.source, at + i), offset(work.out, at + i), count - i)
         position += count
 
 
 @inlined
-def backward(work: Work) -> None:
-    position = work.start
+def backward_in_one_pass(work: Work) -> None:
+    """For so few planes that the cache keeps a vector of each, wherever they lie."""
+    position, end = work.start, work.channels * work.stride
+    while position < work.stop:
+        at, count = locate(work, position, work.stop)
+        y, grad, out = offset(work.source, at), offset(work.grad, at), offset(work.out, at)
+        for i in range(0, count, LANES):
+            total = simd.splat(0.0)
+            for plane in range(0, end, work.stride):
+                total = total + _summand(work, y, grad, plane + i, plane + count)
+            for plane in range(0, end, work.stride):
+                prefetch(y, plane + i + _FETCH_AHEAD)
+                prefetch(grad, plane + i + _FETCH_AHEAD)
+                prefetch(out, plane + i + _FETCH_AHEAD)
+                _write_gradient(work, y, grad, out, plane + i, plane + count, total)
+        position += count
+
+
+@inlined
+def backward_in_tiles(work: Work) -> None:
+    """Only the memory counts here, and the CPU's own prefetcher does best, on long runs of a few planes at a time."""
+    position, stride, sums = work.start, work.stride, work.scratch
+    end, group = work.channels * stride, _PLANES_AT_A_TIME * stride
     while position < work.stop:
         at, count = locate(work, position, work.tile)
-        _backward_tile(work, offset(work.source, at), offset(work.grad, at), offset(work.out, at), count)
+        y, grad, out = offset(work.source, at), offset(work.grad, at), offset(work.out, at)
+        for first in range(0, end, group):
+            for i in range(0, count, LANES):
+                total = load(sums, i) if first else simd.splat(0.0)
+                for plane in range(first, min(end, first + group), stride):
+                    total = total + _summand(work, y, grad, plane + i, plane + count)
+                store(sums, i, total)
+        # Backwards, because the last planes are the likeliest to be still in the cache.
+        for plane in range(end - stride, -1, -stride):
+            for i in range(0, count, LANES):
+                _write_gradient(work, y, grad, out, plane + i, plane + count, load(sums, i))
         position += count
 
 
 @inlined
-def _forward_tile(work: Work, x: Pointer, out: Pointer, count: int) -> None:
+def _forward_vector(work: Work, x: Pointer, out: Pointer, count: int) -> None:
     # Planes tend to lie a power of two apart, where they evict each other from the cache. So each is read just once,
-    # and the passes work on a compact copy.
-    peaks, sums, values = work.scratch, offset(work.scratch, work.tile), offset(work.scratch, 2 * work.tile)
-    stride = work.stride
-    if work.fast:
-        _fill(sums, count, 0.0)
-        for channel in range(work.channels):
-            plane, kept = offset(x, channel * stride), offset(values, channel * work.tile)
-            for i in range(0, count, LANES):
-                prefetch(plane, count + i)
-                prefetch(out, channel * stride + i)
-                exponential = vector.unshifted_exp(read(plane, i, count))
-                store(kept, i, exponential)
-                store(sums, i, load(sums, i) + exponential)
-    if not (work.fast and vector.sums_are_safe(sums, count)):
-        _fill(peaks, count, -math.inf)
-        _fill(sums, count, 0.0)
-        for channel in range(work.channels):
-            plane, kept = offset(x, channel * stride), offset(values, channel * work.tile)
-            for i in range(0, count, LANES):
-                value = read(plane, i, count)
-                store(kept, i, value)
-                store(peaks, i, simd.maximum(load(peaks, i), value))
-        for channel in range(work.channels):
-            kept = offset(values, channel * work.tile)
-            for i in range(0, count, LANES):
-                # This pass only computes, so it is the time to fetch the next tile and this one's output.
-                prefetch(x, channel * stride + count + i)
-                prefetch(out, channel * stride + i)
-                shifted = load(kept, i) - load(peaks, i)
-                exponential = vector.exp(shifted)
-                store(kept, i, shifted if work.log else exponential)
-                store(sums, i, load(sums, i) + exponential)
-    vector.to_normalizers(sums, count, work.log)
+    # and the passes work on a compact copy. The maximum comes with that copy, so `fast` is ignored.
+    kept, stride = work.scratch, work.stride
+    peak, total = simd.splat(-math.inf), simd.splat(0.0)
     for channel in range(work.channels):
-        plane, kept = offset(out, channel * stride), offset(values, channel * work.tile)
-        for i in range(0, count, LANES):
-            value, normalizer = load(kept, i), load(sums, i)
-            write(plane, i, count, value - normalizer if work.log else value * normalizer)
+        value = read(offset(x, channel * stride), 0, count)
+        store(kept, channel * LANES, value)
+        peak = simd.maximum(peak, value)
+    for channel in range(work.channels):
+        # This pass only computes, so it is the time to fetch what comes next.
+        prefetch(x, channel * stride + _FETCH_AHEAD)
+        prefetch(out, channel * stride + _FETCH_AHEAD - LANES)
+        shifted = load(kept, channel * LANES) - peak
+        exponential = vector.exp(shifted)
+        store(kept, channel * LANES, shifted if work.log else exponential)
+        total = total + exponential
+    normalizer = vector.log(total) if work.log else 1.0 / total
+    for channel in range(work.channels):
+        value = load(kept, channel * LANES)
+        write(offset(out, channel * stride), 0, count, value - normalizer if work.log else value * normalizer)
 
 
 @inlined
-def _backward_tile(work: Work, y: Pointer, grad: Pointer, out: Pointer, count: int) -> None:
-    # With exponentials to compute, the second pass has time to fetch the next tile. Without them only the memory
-    # counts, and what is fetched so early is evicted before its use, so each pass looks just one plane ahead.
-    sums = work.scratch
-    _fill(sums, count, 0.0)
-    for at in range(0, work.channels * work.stride, work.stride):
-        for i in range(0, count, LANES):
-            term = read(grad, at + i, at + count)
-            if work.log:
-                prefetch(out, at + i)
-            else:
-                prefetch(y, at + work.stride + i)
-                prefetch(grad, at + work.stride + i)
-                term = term * read(y, at + i, at + count)
-            store(sums, i, load(sums, i) + term)
-    # Backwards, because the last planes are the likeliest to be still in the cache.
-    for at in range((work.channels - 1) * work.stride, -1, -work.stride):
-        for i in range(0, count, LANES):
-            if work.log:
-                prefetch(y, at + count + i)
-                prefetch(grad, at + count + i)
-            else:
-                prefetch(out, at - work.stride + i)
-            y_part, grad_part = read(y, at + i, at + count), read(grad, at + i, at + count)
-            write(out, at + i, at + count, vector.input_gradient(y_part, grad_part, load(sums, i), work.log))
+def _summand(work: Work, y: Pointer, grad: Pointer, at: int, end: int) -> Vector:
+    return read(grad, at, end) if work.log else read(grad, at, end) * read(y, at, end)
 
 
 @inlined
-def _fill(pointer: Pointer, count: int, value: float) -> None:
-    for i in range(0, count, LANES):
-        store(pointer, i, value)
+def _write_gradient(work: Work, y: Pointer, grad: Pointer, out: Pointer, at: int, end: int, total: Vector) -> None:
+    write(out, at, end, vector.input_gradient(read(y, at, end), read(grad, at, end), total, work.log))

@@ -7,7 +7,7 @@ would lose NaN and the infinities, is needed. Wherever a function takes a vector
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -81,8 +81,9 @@ def _address(builder: Any, pointer: Any, index: Any, vector_type: Any = _FLOATS)
     return builder.bitcast(builder.gep(pointer, [index]), vector_type.as_pointer())
 
 
-def _first_lanes(builder: Any, count: Any) -> Any:
-    return builder.icmp_signed("<", _INTEGERS(list(range(LANES))), _broadcast(builder, builder.trunc(count, _INT32)))
+def _first_lanes(builder: Any, count: Any, width: int = LANES) -> Any:
+    places = _INTEGERS([lane % width for lane in range(LANES)])
+    return builder.icmp_signed("<", places, _broadcast(builder, builder.trunc(count, _INT32)))
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:
@@ -206,28 +207,67 @@ def prefetch(builder: Any, pointer: Any, index: Any) -> None:
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_every_level, as_data)
 
 
-def transposer(rows: int, columns: int) -> Any:
-    """A function that transposes a matrix of this size in place."""
+class PackedRows(NamedTuple):
+    """Instructions for a vector that holds several rows, each in as many lanes."""
 
-    @_instruction(types.void, _pointer)
-    def transpose(builder: Any, pointer: Any) -> None:
-        address = builder.bitcast(pointer, ir.VectorType(ir.FloatType(), rows * columns).as_pointer())
-        order = [row * columns + column for column in range(columns) for row in range(rows)]
-        builder.store(_shuffle(builder, builder.load(address, align=4), order), address, align=4)
+    load: Any  # (pointer, index, row length)
+    store: Any  # (pointer, index, row length, value)
+    masked: Any  # (value, row length, fill): `fill` in the lanes beyond each row's length
+    maximum: Any  # (value): each row's, in all its lanes
+    store_sums: Any  # (pointer, index, value): one float for each row
+    load_per_row: Any  # (pointer, index): one float for each row, in all its lanes
 
-    return transpose
 
+def packed_rows(width: int) -> PackedRows:
+    count, lanes = LANES // width, range(LANES)
+    row_type, sums_type = ir.VectorType(ir.FloatType(), width), ir.VectorType(ir.FloatType(), count)
 
-def stack_allocator(size: int) -> Any:
-    """A function that returns room for `size` floats in its caller's frame, which LLVM may then keep in registers."""
+    def addresses(builder: Any, pointer: Any, index: Any, length: Any) -> list[Any]:
+        starts = (builder.add(index, builder.mul(length, length.type(row))) for row in range(count))
+        return [_address(builder, pointer, start, row_type) for start in starts]
 
-    @_instruction(_pointer)
-    def allocate(builder: Any) -> Any:
-        return builder.bitcast(
-            cgutils.alloca_once(builder, ir.ArrayType(ir.FloatType(), size)), _FLOATS.element.as_pointer()
-        )
+    def butterfly(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        for bit in reversed(range(width.bit_length() - 1)):
+            value = combine(value, _shuffle(builder, value, [lane ^ 1 << bit for lane in lanes]))
+        return value
 
-    return allocate
+    @_instruction(_vector, _pointer, _integer, _integer)
+    def load_rows(builder: Any, pointer: Any, index: Any, length: Any) -> Any:
+        if width == 2:  # Such rows have no padding.
+            return builder.load(_address(builder, pointer, index), align=4)
+        parts = [builder.load(address, align=4) for address in addresses(builder, pointer, index, length)]
+        while len(parts) > 1:
+            both = ir.VectorType(_INT32, 2 * parts[0].type.count)(list(range(2 * parts[0].type.count)))
+            parts = [builder.shuffle_vector(a, b, both) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
+
+    @_instruction(types.void, _pointer, _integer, _integer, _vector)
+    def store_rows(builder: Any, pointer: Any, index: Any, length: Any, value: Any) -> None:
+        if width == 2:
+            builder.store(value, _address(builder, pointer, index), align=4)
+            return
+        for row, address in enumerate(addresses(builder, pointer, index, length)):
+            builder.store(_shuffle(builder, value, range(row * width, (row + 1) * width)), address, align=4)
+
+    @_instruction(_vector, _vector, _integer, _vector)
+    def masked(builder: Any, value: Any, length: Any, fill: Any) -> Any:
+        return builder.select(_first_lanes(builder, length, width), value, fill)
+
+    @_instruction(_vector, _vector)
+    def row_maximum(builder: Any, value: Any) -> Any:
+        return butterfly(builder, value, lambda a, b: _larger(builder, a, b))
+
+    @_instruction(types.void, _pointer, _integer, _vector)
+    def store_sums(builder: Any, pointer: Any, index: Any, value: Any) -> None:
+        sums = _shuffle(builder, butterfly(builder, value, builder.fadd), lanes[::width])
+        builder.store(sums, _address(builder, pointer, index, sums_type), align=4)
+
+    @_instruction(_vector, _pointer, _integer)
+    def load_per_row(builder: Any, pointer: Any, index: Any) -> Any:
+        values = builder.load(_address(builder, pointer, index, sums_type), align=4)
+        return _shuffle(builder, values, [lane // width for lane in lanes])
+
+    return PackedRows(load_rows, store_rows, masked, row_maximum, store_sums, load_per_row)
 
 
 @_instruction(_pointer, _integer)
