@@ -10,6 +10,7 @@ checkpoint is a third weights and two thirds optimizer state. Memory is the proc
 Every row has several rounds.
 """
 
+import compileall
 import contextlib
 import functools
 import os
@@ -23,6 +24,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.numpy import save_file
 
+import torchrelay
 from benchmarks.harness import Row, in_turn, run_python
 
 GB = 10**9
@@ -265,5 +267,6 @@ def layouts(size=6 * GB // 10):
 
 
 def rows():
+    compileall.compile_dir(Path(torchrelay.__file__).parent, quiet=1)  # as installing does, and did for the peers
     for group in (headline, average, merge, layouts):
         yield from group()

@@ -20,6 +20,7 @@ CAUSES = {
 
 
 @pytest.mark.parametrize("path", corpus_files("checkpoints*/*/case.json"))
+@pytest.mark.slow
 def test_case(path, tmp_path):
     case = json.loads(path.read_text())
     source, output, arguments = path.parent / case["path"], tmp_path / "out.safetensors", case.get("args") or []

@@ -82,18 +82,21 @@ def tiny_buffers(monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, LEGACY], ids=["zip", "legacy"])
+@pytest.mark.slow
 @given(tree=trees, protocol=st.integers(2, 5))
 def test_random_trees(tmp_path, tree, protocol, options):
     with open_source(saved(tree, tmp_path / "tree.pt", pickle_protocol=protocol, **options)) as contents:
         assert_read_as(contents.tree, tree)
 
 
+@pytest.mark.slow
 @given(tensors=st.lists(views(), min_size=5, max_size=5))
 def test_random_views_in_small_pieces(tmp_path, tiny_buffers, tensors):
     with open_source(saved(tensors, tmp_path / "views.pt")) as contents:
         assert_read_as(contents.tree, tensors)
 
 
+@pytest.mark.slow
 def test_large_views(tmp_path):
     base = torch.randn(3600, 3000)
     state = {"t.weight": base.T, "column.weight": base[:, 7], "blocks.weight": base.view(72, 50, 3000).permute(2, 0, 1)}

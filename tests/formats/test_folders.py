@@ -27,6 +27,7 @@ def distributed(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("mesh", "form"), [*itertools.product(MESHES, ["ranks", "dcp"]), ("strided_3x2", "ranks")])
+@pytest.mark.slow
 def test_meshes(distributed, mesh, form, monkeypatch):
     monkeypatch.setattr(tensor, "_BLOCK_BYTES", 64)
     monkeypatch.setattr(storage, "_KEPT_OPEN", 2)
@@ -34,17 +35,20 @@ def test_meshes(distributed, mesh, form, monkeypatch):
     assert tr.inspect(distributed / mesh / form, check=True).ok
 
 
+@pytest.mark.slow
 def test_facts_survive_joining(distributed):
     assert tr.inspect(distributed / "grid_3x2" / "ranks").tied == [["a.weight", "tied.weight"]]
     assert tr.inspect(distributed / "rows_3" / "ranks" / "model_rank_0.pt").parts[0].size == 8 * 6 * 4
     assert tr.inspect(distributed / "grid_3x2" / "dcp" / ".metadata").scalars["app.epoch"] == 4
 
 
+@pytest.mark.slow
 def test_sharded_tensors(distributed):
     expected = load_file(distributed / "whole.safetensors")["a.weight"]
     assert_same(released(distributed / "sharded_tensor" / "ranks"), {"a.weight": expected})
 
 
+@pytest.mark.slow
 def test_shares_that_cannot_be_joined(distributed):
     assert_refused(distributed / "partial_2" / "ranks", "Partial placement")
     assert_refused(distributed / "rows_3" / "ranks" / "model_rank_0.pt", "one rank's share.*Name the folder")
@@ -62,12 +66,14 @@ def test_shares_that_cannot_be_joined(distributed):
         ("rows_3/dcp", ".metadata", "hidden file .metadata is missing"),
     ],
 )
+@pytest.mark.slow
 def test_missing_rank(distributed, tmp_path, folder, absent, cause):
     copy = shutil.copytree(distributed / folder, tmp_path / "copy")
     (copy / absent).unlink()
     assert_refused(copy, cause)
 
 
+@pytest.mark.slow
 def test_damaged_distributed_checkpoint(distributed, tmp_path):
     copy = shutil.copytree(distributed / "rows_3" / "dcp", tmp_path / "copy")
     shard, row = copy / "__1_0.distcp", load_file(distributed / "whole.safetensors")["a.weight"][8].numpy().tobytes()
@@ -207,6 +213,7 @@ def test_accelerate_folder_with_two_models(tmp_path):
     assert_same(released(folder, select="model_1"), network(1).state_dict())
 
 
+@pytest.mark.slow
 def test_trainer_folder_with_a_distributed_checkpoint(distributed, tmp_path):
     for name in ("pytorch_model_fsdp_0", "optimizer_0"):
         shutil.copytree(distributed / "rows_3" / "dcp", tmp_path / "run" / "checkpoint-9" / name)
@@ -234,6 +241,7 @@ def test_checkpoints_folder_gives_its_newest_good_file(tmp_path):
     assert list(tr.inspect(tmp_path / "run", check=True).check.damaged) == ["model.0.weight"]
 
 
+@pytest.mark.slow
 def test_other_entries_load_as_they_were_saved_or_not_at_all(distributed):
     assert tr.load(distributed / "sharded_tensor" / "ranks")["rates"] == [0.1, [0.2]]
     with pytest.raises(tr.TorchrelayError, match="does not keep the keys and lists"):
@@ -264,6 +272,7 @@ def test_a_distributed_checkpoint_of_safetensors(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["hugging_face", "no_collectives"])
+@pytest.mark.slow
 def test_distributed_checkpoints_with_no_common_index(distributed, tmp_path, form):
     copy = shutil.copytree(distributed / "grid_3x2" / form, tmp_path / "copy")
     assert_same(released(copy), load_file(distributed / "whole.safetensors"))

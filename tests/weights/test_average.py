@@ -128,6 +128,7 @@ def test_torch7_files_give_a_torch7_file(tmp_path):
 
 
 @needs_corpus
+@pytest.mark.slow
 def test_opennmt_checkpoints(tmp_path):
     source = CORPUS / "torch7" / "opennmt" / "checkpoint.t7"
     weights, checkpoint = with_aliases(tr.release(source, tmp_path / "a.safetensors").output), torch7.load(source)
@@ -140,6 +141,15 @@ def test_opennmt_checkpoints(tmp_path):
     torch.testing.assert_close(
         with_aliases(tr.release(output, tmp_path / "b.safetensors").output), {n: 2 * t for n, t in weights.items()}
     )
+
+
+def test_a_torch7_release_accounts_for_every_tensor(tmp_path):
+    fields = {"weight": np.full((3, 4), 1e300), "gradWeight": np.ones((3, 4)), "bias": np.ones(3)}
+    layers = [torch7.Object("nn.Linear", fields), torch7.Object("my.Scale", {"scale": np.ones(2)})]
+    torch7.save(tmp_path / "m.t7", torch7.Object("nn.Sequential", {"modules": layers}))
+    report = tr.release(tmp_path / "m.t7", tmp_path / "m.safetensors")
+    assert report.dropped["(gradients and scratch)"] == 96 and "12 numbers became infinite" in str(report)
+    assert "1.scale" in {*report.dropped, *load_file(report.output)}
 
 
 def _float_storages(root):

@@ -210,6 +210,7 @@ def test_a_pickled_model_does_not_lose_its_quantised_layers(tmp_path, layer):
 
 
 @pytest.mark.parametrize("wrap", [torch.fx.symbolic_trace, lambda module: torch.compile(module, backend="eager")])
+@pytest.mark.slow
 def test_pickled_models_that_are_traced_or_compiled(tmp_path, wrap):
     model = network()
     assert_same(released(saved(wrap(model), tmp_path / "m.pt")), model.state_dict())

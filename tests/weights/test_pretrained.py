@@ -71,8 +71,18 @@ def test_names_fit_the_config_or_are_refused(tmp_path, base, kind):
 
 
 @slow
+@pytest.mark.parametrize("kind", ["BertModel", "BertForMaskedLM", "LlamaForCausalLM", "GPT2LMHeadModel"])
+def test_a_prefix_is_found_with_a_config_alone(tmp_path, kind):
+    (model := transformer(kind, tie_word_embeddings=True)).save_pretrained(base := tmp_path / "base")
+    state = load_file((base / "model.safetensors").rename(tmp_path / "m.safetensors"))
+    assert_loads_as(tr.release(tmp_path / "m.safetensors", config_from=base).output, model)
+    with pytest.raises(tr.MismatchError, match=r"strip_prefix='model\.'"):
+        tr.release(saved({f"model.{n}": t for n, t in state.items()}, tmp_path / "last.pt"), config_from=base)
+
+
+@slow
 def test_other_misfits(tmp_path):
-    (model := transformer("LlamaForCausalLM")).save_pretrained(base := tmp_path / "base")
+    transformer("LlamaForCausalLM").save_pretrained(base := tmp_path / "base")
     assert "lacks 1 tensor" in str(tr.release(base, exclude="lm_head.*"))
     for state, cause in (
         (network().state_dict(), "No name fits"),
@@ -80,9 +90,6 @@ def test_other_misfits(tmp_path):
     ):
         with pytest.raises(tr.MismatchError, match=cause):
             tr.release(saved(state, tmp_path / "m.pt"), config_from=base)
-    (base / "model.safetensors").unlink()
-    with pytest.raises(tr.MismatchError, match=r"strip_prefix='model\.'"):
-        tr.release(saved({f"model.{n}": t for n, t in model.state_dict().items()}, tmp_path / "m.pt"), config_from=base)
 
 
 @slow

@@ -199,6 +199,7 @@ tr.release(*sys.argv[1:], force=True)
 
 
 @pytest.mark.parametrize("output", ["out.safetensors", "out"])
+@pytest.mark.slow
 def test_kill_leaves_the_old_output_and_no_lasting_litter(source, tmp_path, output):
     target = tr.release(source, tmp_path / output, dtype="float16").output
     before = snapshot(tmp_path)
@@ -214,6 +215,7 @@ def test_kill_leaves_the_old_output_and_no_lasting_litter(source, tmp_path, outp
     assert sorted(path.name for path in tmp_path.iterdir()) == ["last.pt", output]
 
 
+@pytest.mark.slow
 def test_full_disk_while_writing(tmp_path):
     source = saved({"a.weight": torch.ones(500_000)}, tmp_path / "m.pt")
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))"
@@ -227,6 +229,7 @@ def test_full_disk_while_writing(tmp_path):
         assert list(tmp_path.iterdir()) == [source]
 
 
+@pytest.mark.slow
 def test_from_pretrained_gives_the_same_logits(tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel
 

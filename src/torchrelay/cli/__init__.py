@@ -1,7 +1,9 @@
 """The `torchrelay` command: one module a subcommand, which parses and prints, and decides nothing."""
 
+import gc
 import importlib
 import io
+import os
 import sys
 import warnings
 from typing import Any
@@ -18,6 +20,13 @@ _COMMANDS = ["release", "average", "inspect", "diff", "convert", "release_model"
 
 class _Commands(click.Group):
     """Imports a subcommand only when it is needed, and turns our errors into one line and an exit status."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The entry point, where the process is our own."""
+        # A merge multiplies small blocks in two threads, and OpenBLAS's threads would only spin beside them.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        gc.set_threshold(100_000)  # a checkpoint's description is millions of objects, and none of them is garbage
+        return super().__call__(*args, **kwargs)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return _COMMANDS

@@ -11,7 +11,7 @@ from torchrelay.formats.core.tensor import LazyTensor, Shape
 from torchrelay.weights.edits.adapter import Adapter
 from torchrelay.weights.edits.cast import refuse_quantised
 from torchrelay.weights.edits.computed import Computed, Values, in_step
-from torchrelay.weights.select.weights import Weights, tied_names
+from torchrelay.weights.select.weights import Weights
 
 INPUT_EMBEDDING = re.compile(
     r"(.*\.)?(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|shared|embeddings?)\.weight"
@@ -43,10 +43,10 @@ def merge(weights: Weights, adapter: Adapter, base: Weights) -> Weights:
         notes.append(f"The adapter trained {listed(tie)} apart, so they are no longer tied.")
     for name, tensor in base.tensors.items():
         if tensors[name].shape != tensor.shape and INPUT_EMBEDDING.fullmatch(name):
-            changes["vocab_size"] = tensors[name].shape[0]
-            notes.append(
-                f"The adapter has a vocabulary of {changes['vocab_size']:,}, and the base of {tensor.shape[0]:,}."
-            )
+            changes["vocab_size"] = size = tensors[name].shape[0]
+            notes.append(f"The adapter has a vocabulary of {size:,}, and the base of {tensor.shape[0]:,}.")
+    if changes and isinstance(text := base.config.get("text_config"), dict):  # a multimodal model's language model
+        changes["text_config"] = text | changes
     if added := [name for name in tensors if name not in base.tensors and name not in tie]:
         notes.append(
             f"The adapter adds {listed(added, 5)}. Load the result with the class and labels that it was trained as."
@@ -76,7 +76,7 @@ def _naming(adapter: Adapter, base: Weights) -> Callable[[str], str]:
 
 def _with_replaced(adapter: Adapter, base: Weights, in_base: Callable[[str], str]) -> dict[str, LazyTensor]:
     """The base as training saw it. A trained bias or a resized embedding is changed in place, under all its names."""
-    ties = {name: names for names in tied_names(base.tensors) for name in names}
+    ties = {name: names for names in base.ties for name in names}
     replaced = {in_base(name): tensor for name, tensor in adapter.replaced.items() if name not in adapter.copied}
     tensors = base.tensors | {
         alias: _like_base(alias, t, base) for name, t in replaced.items() for alias in ties.get(name, ())

@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import PurePath
 
 from torchrelay._advice import option
 from torchrelay._errors import FormatError, TorchrelayError, UsageError
@@ -101,9 +103,11 @@ def _as_json(contents: Contents, key: str) -> str:
             node = node.item()
         if isinstance(node, str | int | float | None):
             return node
+        if isinstance(node, PurePath) or (isinstance(node, Inert) and node.class_name.startswith("pathlib.")):
+            return str(PurePath(*map(key_text, node.args)) if isinstance(node, Inert) else node)
         if isinstance(node, set | frozenset):
             return sorted((plain(each, depth + 1) for each in node), key=repr)
-        if isinstance(node, list | tuple):
+        if isinstance(node, list | tuple | deque):
             return [plain(each, depth + 1) for each in node]
         if isinstance(node, Inert) and node.class_name == "collections.Counter" and node.args:
             return plain(node.args[0], depth + 1)

@@ -18,8 +18,9 @@ from torchrelay.weights.edits.metadata import for_loaders
 from torchrelay.weights.options import Options
 from torchrelay.weights.output.target import Target
 from torchrelay.weights.progress import Advance, progress_bar
-from torchrelay.weights.select.weights import Weights, tied_names
+from torchrelay.weights.select.weights import Weights
 
+Ties = list[list[str]]
 _THREADED_BYTES = 1 << 18  # with smaller tensors, on average, threads lose more to the GIL than they gain
 
 
@@ -75,7 +76,7 @@ class Shard:
 
 
 def write_safetensors(weights: Weights, target: Target, options: Options) -> Written:
-    aliases = {} if options.untie else aliases_of(weights.tensors, weights.metadata)
+    aliases = {} if options.untie else aliases_of(weights.ties, weights.metadata)
     shard = Shard({name: t for name, t in weights.tensors.items() if name not in aliases}, weights.metadata | aliases)
     with (
         progress_bar("Releasing", sum(t.nbytes for t in shard.tensors.values()), wanted=options.progress) as advance,
@@ -83,13 +84,13 @@ def write_safetensors(weights: Weights, target: Target, options: Options) -> Wri
     ):
         shard.write(out, advance)
         weights.check_unchanged()
-    return Written(shard.layout.size, list(shard.tensors.values()), stored_once(weights.tensors, aliases, advice=True))
+    return Written(shard.layout.size, list(shard.tensors.values()), ties_note(weights.ties, aliases, advice=True))
 
 
 def write_pt(weights: Weights, target: Target, options: Options) -> Written:
     from torchrelay.formats.pytorch import writer
 
-    aliases = {} if options.untie else {alias: names[0] for names in tied_names(weights.tensors) for alias in names[1:]}
+    aliases = {} if options.untie else {alias: names[0] for names in weights.ties for alias in names[1:]}
     stored = {name: tensor for name, tensor in weights.tensors.items() if name not in aliases}
     names = {name: aliases.get(name, name) for name in weights.tensors}
     total = sum(tensor.nbytes for tensor in stored.values())
@@ -100,25 +101,20 @@ def write_pt(weights: Weights, target: Target, options: Options) -> Written:
         writer.write(out, stored, names, metadata=weights.metadata, versions=weights.layer_versions(), advance=advance)
         weights.check_unchanged()
         size = out.tell()
-    notes = stored_once(weights.tensors, aliases, advice=False)
+    notes = ties_note(weights.ties, aliases, advice=False)
     if needed := for_loaders(weights.metadata):
         notes.append(f"A loader needs the metadata {listed(needed, 3)}, and looks for it only in a .safetensors file.")
     return Written(size, list(stored.values()), notes)
 
 
-def aliases_of(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> dict[str, str]:
+def aliases_of(ties: Ties, metadata: Mapping[str, str]) -> dict[str, str]:
     """For each name that safetensors metadata can record as tied, the name to store."""
-    pairs = ((alias, names[0]) for names in tied_names(tensors) for alias in names[1:])
-    return {
-        alias: kept
-        for alias, kept in pairs
-        if alias not in metadata and safetensors.is_alias(alias, kept, {kept: None})
-    }
+    pairs = ((alias, names[0]) for names in ties for alias in names[1:] if alias not in metadata)
+    return {alias: kept for alias, kept in pairs if safetensors.is_alias(alias, kept, {kept: None})}
 
 
-def stored_once(tensors: Mapping[str, LazyTensor], aliases: Mapping[str, str], *, advice: bool) -> list[str]:
-    """The note on what became of the ties."""
-    count = sum(len(names) - 1 for names in tied_names(tensors))
+def ties_note(ties: Ties, aliases: Mapping[str, str], *, advice: bool) -> list[str]:
+    count = sum(len(names) - 1 for names in ties)
     if len(aliases) < count:
         return [f"Tied tensors are stored under each of their names{f', except {listed(aliases)}' if aliases else ''}."]
     how = f" Load with safetensors.torch.load_model, or pass {option('untie', True)} to store every name."

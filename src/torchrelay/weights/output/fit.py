@@ -16,19 +16,32 @@ from torchrelay.formats.folders.components import has_weights
 from torchrelay.formats.source import open_source
 from torchrelay.weights.edits.adapter import LORA_NAME
 
+_PEFT_ROOT = "base_model.model."
 _PEFT_WRAPPER = re.compile(r"\.(base_layer|modules_to_save|original_module)\.|^base_model\.model\.")
 _HEAD = re.compile(r"(^|\.)(lm_head|classifier|score|cls|qa_outputs)\.")
 _MOST = 0.8  # transformers renames whole towers of a multimodal model as it loads, and those are smaller shares
 _TRIED = 8
+_ATTRIBUTES = ("model.", "net.", "network.", "module.", "student.")  # under which training code holds a model
 
 
-def check_adapter(tensors: Mapping[str, LazyTensor]) -> None:
+def check_adapter(tensors: Mapping[str, LazyTensor], config: Mapping[str, Any]) -> None:
     """PEFT puts the adapter's name into each key as it loads, so a key that has one already matches nothing."""
+    if config.get("peft_type") == "LORA" and not any(map(LORA_NAME.fullmatch, tensors)):
+        raise MismatchError("The config is a LoRA adapter's, but the weights hold no LoRA. Use their model's config.")
     if named := [name for name in tensors if (found := LORA_NAME.fullmatch(name)) and found["adapter"]]:
         raise MismatchError(
             f"{quoted(named[0])} is from a whole PEFT model, and PEFT would not find it in an adapter's folder. Fold "
             f"the LoRA weights into their base with {option('merge_into')}, or use PEFT's save_pretrained."
         )
+    if prefix := next((name.partition(_PEFT_ROOT)[0] for name in tensors if f".{_PEFT_ROOT}" in name), ""):
+        raise _prefixed(prefix, "PEFT")
+
+
+def _prefixed(prefix: str, reader: str) -> MismatchError:
+    return MismatchError(
+        f"The names start with {quoted(prefix)}, which {reader} does not expect, so from_pretrained would fill the "
+        f"model at random. Pass {option('strip_prefix', prefix)}."
+    )
 
 
 def check_model(
@@ -43,15 +56,12 @@ def check_model(
             f"The names hold PEFT's LoRA wrappers, as in {quoted(wrapped[0])}, so from_pretrained would not find the "
             f"weights under the config in {folder}. Fold the adapter in with {option('merge_into', str(folder))}."
         )
-    prefix = _extra_prefix(tensors, saved)
+    prefix = _extra_prefix(tensors, saved) if saved else _evident_prefix(tensors, config)
     if prefix and not _is_base_prefix(prefix, tensors, config):
         outer, _, inner = prefix[:-1].rpartition(".")
         if outer and _is_base_prefix(f"{inner}.", [name.removeprefix(f"{outer}.") for name in tensors], config):
             prefix = f"{outer}."
-        raise MismatchError(
-            f"The names start with {quoted(prefix)}, which the model in {folder} does not expect, so from_pretrained "
-            f"would fill it at random. Pass {option('strip_prefix', prefix)}."
-        )
+        raise _prefixed(prefix, f"the model in {folder}")
     if saved and not _tails(tensors) & _tails(saved):
         raise MismatchError(
             f"No name fits the model in {folder}: it has {listed(saved, 2)}, and the weights have "
@@ -84,11 +94,8 @@ def _saved_shapes(folder: Path) -> dict[str, Shape]:
 
 
 def _extra_prefix(names: Collection[str], saved: Collection[str]) -> str:
-    """What must come off the names for them to be the saved ones. With none saved, what stands before a head."""
-    body = [name for name in saved if not _HEAD.search(name)]
-    if not body:
-        prefix = next((name[: found.end(1)] for name in names if (found := _HEAD.search(name))), "")
-        return prefix if sum(name.startswith(prefix) for name in names) >= _MOST * len(names) else ""
+    """What must come off the names for them to be the saved ones."""
+    body = [name for name in saved if not _HEAD.search(name)] or list(saved)
 
     def coverage(prefix: str) -> float:
         return sum(_counterpart(name, prefix, names) is not None for name in body) / len(body)
@@ -99,6 +106,19 @@ def _extra_prefix(names: Collection[str], saved: Collection[str]) -> str:
     return next((prefix for prefix in ["", *prefixes[:_TRIED]] if coverage(prefix) >= _MOST), "")
 
 
+def _evident_prefix(names: Collection[str], config: Mapping[str, Any]) -> str:
+    """With no saved names to go by: a first segment that all names share, and that cannot be the model's own."""
+    first, *_ = firsts = {f"{name.partition('.')[0]}." for name in names}
+    if len(firsts) > 1 or not config.keys() & {"model_type", "_diffusers_version"}:
+        return ""
+    rest = [name.removeprefix(first) for name in names]
+    is_wrapped = any(
+        _HEAD.match(name) or _could_be_base_prefix(f"{name.partition('.')[0]}.", names, config) for name in rest
+    )
+    is_foreign = first in _ATTRIBUTES and not _could_be_base_prefix(first, names, config)
+    return first if is_wrapped or is_foreign or "_diffusers_version" in config else ""
+
+
 def _counterpart(saved: str, prefix: str, names: Collection[str]) -> str | None:
     """from_pretrained adds the base model's prefix to weights that were saved without a head."""
     return next((name for name in (prefix + saved, prefix + saved.partition(".")[2], saved) if name in names), None)
@@ -107,12 +127,20 @@ def _counterpart(saved: str, prefix: str, names: Collection[str]) -> str | None:
 def _is_base_prefix(prefix: str, names: Collection[str], config: Mapping[str, Any]) -> bool:
     """Whether a config of a bare model, such as BertModel, has come with weights that add a head to it."""
     is_bare = not re.search("For[A-Z]|Head", str(config.get("architectures")))
-    if not is_bare or all(name.startswith(prefix) for name in names):
-        return False
+    has_head = not all(name.startswith(prefix) for name in names)
+    return is_bare and has_head and _could_be_base_prefix(prefix, names, config)
+
+
+def _could_be_base_prefix(prefix: str, names: Collection[str], config: Mapping[str, Any]) -> bool:
     # The families of BERT and GPT-2 have prefixes of their own. Nearly all later ones use "model".
     is_early = any(name.endswith(("embeddings.word_embeddings.weight", "wte.weight")) for name in names)
     family = str(config.get("model_type")).replace("-", "_")
-    return prefix[:-1] in family or prefix == "transformer." or (prefix == "model." and not is_early)
+    return (
+        f"_{family}.".endswith(f"_{prefix}")
+        or family.startswith(f"{prefix[:-1]}_v")
+        or prefix == "transformer."
+        or (prefix == "model." and not is_early)
+    )
 
 
 def _tails(names: Collection[str]) -> set[tuple[str, ...]]:

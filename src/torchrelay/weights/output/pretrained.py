@@ -25,10 +25,10 @@ from torchrelay.weights.edits.lora import INPUT_EMBEDDING, OUTPUT_HEAD
 from torchrelay.weights.edits.metadata import for_loaders
 from torchrelay.weights.options import Options
 from torchrelay.weights.output import fit
-from torchrelay.weights.output.files import Shard, Written, aliases_of, stored_once
+from torchrelay.weights.output.files import Shard, Written, aliases_of, ties_note
 from torchrelay.weights.output.target import Target
 from torchrelay.weights.progress import progress_bar
-from torchrelay.weights.select.weights import Weights
+from torchrelay.weights.select.weights import Weights, tied_names
 
 
 @dataclass
@@ -87,10 +87,11 @@ def write_folder(weights: Weights, target: Target, options: Options) -> Written:
 def _plan(weights: Weights, target: Target, options: Options) -> _Plan:
     """Each component with weights of its own takes the tensors whose names start with its folder's."""
     root = target.config_folder
-    parts = [part for part in component_folders(root) if part != root] if root else []
+    if root is None:
+        return _model(weights.tensors, None, {}, weights.metadata, {}, options)
+    parts = [part for part in component_folders(root) if part != root]
     plan, rest = _Plan(), dict(weights.tensors)
     for part in reversed(parts):  # an inner folder is listed after the one that holds it
-        assert root is not None
         prefix, folder = prefix_of(part, root), f"{part.relative_to(root).as_posix()}/"
         own = {name[len(prefix) + 1 :]: rest.pop(name) for name in list(rest) if name.startswith(f"{prefix}.")}
         if has_weights(part) and not own:
@@ -102,18 +103,16 @@ def _plan(weights: Weights, target: Target, options: Options) -> _Plan:
         source = weights.sources[-1].components.get(prefix)
         metadata = weights.metadata | for_loaders(source.metadata if source else {})
         plan.include(folder, _model(own, part, copies, metadata, {}, options) if own else _Plan(copies=copies))
-    copies = companions.companions(root) if root else {}
-    if rest and "model_index.json" in copies and not has_weights(root or Path()):
+    copies = companions.companions(root)
+    if rest and "model_index.json" in copies and not has_weights(root):
         raise MismatchError(
             f"{quoted(next(iter(rest)))} belongs to none of the components of {root}. Rename or exclude it."
         )
     if target.tokenizer_folder:  # training may have added tokens, or changed the chat template
         theirs = companions.companions(target.tokenizer_folder)
         copies |= {name: path for name, path in theirs.items() if name not in companions.CONFIGS}
-    plan.include(
-        "",
-        _model(rest, root, copies, weights.metadata, weights.config_changes, options) if rest else _Plan(copies=copies),
-    )
+    changes = weights.config_changes
+    plan.include("", _model(rest, root, copies, weights.metadata, changes, options) if rest else _Plan(copies=copies))
     return plan
 
 
@@ -132,26 +131,28 @@ def _model(
         plan.texts[CONFIG] = _json(config)
     stem = "diffusion_pytorch_model" if "_diffusers_version" in config else "model"
     if ADAPTER_CONFIG in copies and (not saved or any(map(LORA_NAME.fullmatch, tensors))):
-        fit.check_adapter(tensors)
+        fit.check_adapter(tensors, companions.read_config(folder, ADAPTER_CONFIG))
         stem = "adapter_model"
     elif folder and saved:
         plan.notes += fit.check_model(tensors, folder, config, resized=options.merge_into is not None)
         if ADAPTER_CONFIG in copies:  # from_pretrained loads that adapter on top
             copies |= {path.name: path for path in sorted(folder.glob("adapter_model.*"))}
 
-    aliases = {} if options.untie else aliases_of(tensors, metadata)
+    ties = tied_names(tensors)
+    aliases = {} if options.untie else aliases_of(ties, metadata)
     if folder:
         # from_pretrained ignores the ties in a file. It restores the head if the config says so, and nothing else.
         restored = config.get("tie_word_embeddings") is True and INPUT_EMBEDDING.fullmatch(aliases.get(OUTPUT_HEAD, ""))
         aliases = {OUTPUT_HEAD: aliases[OUTPUT_HEAD]} if restored else {}
-    plan.notes += stored_once(tensors, aliases, advice=not folder)
+    plan.notes += ties_note(ties, aliases, advice=not folder)
     # PEFT, and the small modules of sentence-transformers, read one file only.
-    reads_shards = stem != "adapter_model" and not (
-        folder and (folder.parent / "modules.json").exists() and "model_type" not in config
+    is_module = (
+        folder
+        and "model_type" not in config
+        and any((f / "modules.json").exists() for f in (folder, *folder.parents[:2]))
     )
-    groups = _groups(
-        {n: t for n, t in tensors.items() if n not in aliases}, options.max_shard_size if reads_shards else None
-    )
+    limit = None if is_module or stem == "adapter_model" else options.max_shard_size
+    groups = _groups({name: tensor for name, tensor in tensors.items() if name not in aliases}, limit)
     for number, group in enumerate(groups, 1):
         name = f"{stem}-{number:05d}-of-{len(groups):05d}.safetensors" if groups[1:] else f"{stem}.safetensors"
         plan.shards[name] = Shard(

@@ -18,6 +18,7 @@ from torchrelay.formats.core.tree import (
     key_text,
     named_leaves,
 )
+from torchrelay.weights.select.readiness import unknown_tensors
 from torchrelay.weights.select.weights import Weights
 
 
@@ -111,4 +112,8 @@ def left_out(contents: Contents, weights: Weights) -> dict[str, int]:
                 pending.append((path, child))
             elif getattr(child, "identity", None) not in kept:
                 sizes[path] = sizes.get(path, 0) + ledger.measure(path, child).size
+    if contents.is_torch7:
+        sizes |= {name: ledger.measure(name, tensor).size for name, tensor in unknown_tensors(weights).items()}
+        if rest := sum(ledger.measure(name, leaf).size for name, leaf in named_leaves([("", contents.tree)])):
+            sizes["(gradients and scratch)"] = rest
     return sizes

@@ -10,7 +10,7 @@ from torchrelay._text import counted, listed, printable, shortened, size_text
 from torchrelay.weights.edits.computed import Computed
 from torchrelay.weights.networks import lua_nn
 from torchrelay.weights.output.files import Written
-from torchrelay.weights.select.weights import TOP_LEVEL, Weights, tied_names
+from torchrelay.weights.select.weights import TOP_LEVEL, Weights
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,7 @@ def report_of(weights: Weights, written: Written, output: Path) -> ReleaseReport
             if not _is_copied(source.path / name, written.copied)
         }
     computed = [tensor for tensor in written.tensors if isinstance(tensor, Computed)]
+    repeated = {name for names in weights.ties for name in names[1:]}
     notes = list(weights.notes)
     if collapsed := [tensor.name for tensor in computed if tensor.collapsed]:
         notes.append(
@@ -104,11 +105,11 @@ def report_of(weights: Weights, written: Written, output: Path) -> ReleaseReport
         source_size=sum(source.size for source in sources),
         output_size=written.size,
         tensors=len(weights.tensors),
-        elements=sum({tensor.identity: tensor.numel for tensor in weights.tensors.values()}.values()),
+        elements=sum(tensor.numel for name, tensor in weights.tensors.items() if name not in repeated),
         dtypes=dict(Counter(tensor.dtype.name for tensor in written.tensors)),
         select=weights.key or TOP_LEVEL,
         renamed={old: new for new, old in weights.stored_names.items() if old != new},
-        tied=tied_names(weights.tensors),
+        tied=weights.ties,
         dropped=dict(sorted(dropped.items(), key=lambda entry: -entry[1])),
         notes=list(dict.fromkeys([*notes, *written.notes])),
         sources=[source.path for source in sources],

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torchrelay._advice import option
 from torchrelay._errors import TorchrelayError
 from torchrelay._text import listed
+from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.core.tree import Inert, Skipped, children, descendants, is_container
 from torchrelay.weights.networks import lua_nn
 from torchrelay.weights.select.candidates import is_module, is_optimizer
@@ -33,10 +34,11 @@ def settle_averages(weights: Weights, *, selected: bool) -> Weights:
     return replace(weights, notes=notes)
 
 
-def _unknown_layers(weights: Weights) -> dict[str, int]:
+def unknown_tensors(weights: Weights) -> dict[str, LazyTensor]:
+    """Of the chosen part of a Torch7 network, the tensors that are neither its weights nor known to be scratch."""
     source, under = weights.sources[0], weights.key and f"{weights.key}."
     found = lua_nn().left_out(source) if source.is_torch7 else {}
-    return {name: tensor.nbytes for name, tensor in found.items() if name.startswith(under)}
+    return {name: tensor for name, tensor in found.items() if name.startswith(under)}
 
 
 def check_ready(weights: Weights) -> Weights:
@@ -62,9 +64,9 @@ def check_ready(weights: Weights) -> Weights:
             f"A module of class {listed(opaque, 3)} pickles part of itself in a form of its own, and any tensors in "
             "that part are left out. Load it with its own code, and save its state_dict."
         )
-    if unknown := _unknown_layers(weights):
+    if unknown := unknown_tensors(weights):
         notes.append(f"These tensors of unknown layers are left out, and may be weights: {listed(unknown)}.")
-    return replace(weights, dropped=weights.dropped | unknown, notes=[*weights.notes, *notes])
+    return replace(weights, notes=[*weights.notes, *notes])
 
 
 def _self_pickling(root: Inert | None) -> Iterator[Inert]:

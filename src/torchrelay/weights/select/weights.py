@@ -34,6 +34,10 @@ class Weights:
         """The source's config.json, if it has one. It is read only by the steps that depend on it."""
         return read_config(config_folder(self.sources[-1].path))
 
+    @functools.cached_property
+    def ties(self) -> list[list[str]]:
+        return tied_names(self.tensors)
+
     def check_unchanged(self) -> None:
         for source in self.sources:
             source.check_unchanged()
