@@ -2,8 +2,8 @@
 
 The peer is `torch.distributed.checkpoint` with `get_state_dict` and `set_state_dict`. It syncs its files too, and
 verifies no checksum. A time lasts until both ranks have returned. Loads read files that are in the page cache, into an
-optimizer that has not stepped yet. Memory is rank 0's: its own shards, which are the limit, plus the most that it held
-beside them during the call.
+optimizer that has not stepped yet, whose state the peer must first make by a dummy step.
+Memory is rank 0's: its own shards, which are the limit, plus the most that it held beside them during the call.
 """
 
 import dataclasses

@@ -58,6 +58,11 @@ def main():
     background.wait()
     seen["background"] = os.listdir("shared/background")
 
+    # Only rank 0 has the moving average, whose loading code it runs on its own.
+    average = torch.nn.utils.spectral_norm(torch.nn.Linear(2, 2))
+    tr.Checkpoints("shared/average").save(1, average=average)
+    seen["returned"] = list(tr.Checkpoints("shared/average").resume(**({} if RANK else {"average": average})))
+
     local, weight = tr.Checkpoints("local"), torch.zeros(1)
     local.save(1, weight=torch.ones(1))
     seen["unseen"] = error_of(lambda: local.resume(weight=weight))

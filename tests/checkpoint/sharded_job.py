@@ -210,7 +210,7 @@ def a_mismatch_on_one_rank_changes_none():
     tr.save(ROOT / "good", model=fsdp(Language()), count=torch.zeros(2))
     model = fsdp(Language(seed=1))
     before = whole([model])
-    with pytest.raises(tr.MismatchError, match=r"'count' \(\[2\] in the file"):
+    with pytest.raises(tr.MismatchError, match=r"(?s)^Rank 1 could not load.*'count' \(\[2\] in the file"):
         tr.load(ROOT / "good", model=model, count=torch.zeros(2 + RANK))
     assert_same(whole([model]), before)
     with pytest.raises(tr.MismatchError, match="differ in the sharded tensors"):

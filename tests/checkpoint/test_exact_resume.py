@@ -479,10 +479,13 @@ def test_a_learning_rate_at_odds_with_its_schedule_is_named(path):
         tr.load(path, **scheduled(total=20))
     tr.load(path, model=targets["model"], optimizer=targets["optimizer"])  # The script may load the rest itself.
     tr.load(path, scheduler=targets["scheduler"])
+    run = tr.Checkpoints(path.parent)
+    run.save(5, **saved)
     del saved["scheduler"], targets["scheduler"]
     tr.save(path, **saved)
-    with warns("no scheduler was saved"):
-        tr.load(path, **targets)
+    for call in lambda: tr.load(path, **targets), lambda: run.resume(**targets):
+        with warns("its scheduler is not loaded"):
+            call()
 
 
 def test_a_rate_that_the_saved_run_had_set_by_hand_is_kept(path):

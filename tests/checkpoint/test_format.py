@@ -153,3 +153,15 @@ def test_release_and_inspect_take_the_folder_without_torch(tmp_path):
     safetensors.torch.load_model(released, output)
     assert_same(states(released), states(model))
     assert not any(key.startswith("torchrelay.checkpoint") for key in metadata(output))
+
+
+def test_block_checksums_follow_the_specification(path):
+    values = torch.rand(200_000)
+    tr.save(path, values=values, small=values[:10])
+    tensors = json.loads(metadata(path)["torchrelay.checkpoint.manifest"])["tensors"]
+    data, size = values.numpy().tobytes(), tensors["values"]["block_bytes"]
+    blocks = [xxhash.xxh3_64_hexdigest(data[start : start + size]) for start in range(0, len(data), size)]
+    assert len(blocks) > 1
+    assert tensors["values"]["block_checksums"] == "".join(blocks)
+    assert tensors["values"]["checksum"] == xxhash.xxh3_64_hexdigest(data)
+    assert "block_bytes" not in tensors["small"]

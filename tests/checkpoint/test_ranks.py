@@ -38,7 +38,8 @@ def check(folder, resumed):
     assert tr.load(folder / "best") == {"alone": True}
     assert second["refused"].startswith("Rank 0 could not save")
     assert first["unseen"].startswith("Rank 1 could not resume")
-    assert second["weight"] == 0
+    assert (first["returned"], second["returned"]) == (["step"], ["average", "step"])
+    assert first["weight"] == second["weight"] == 0
 
 
 @pytest.mark.slow

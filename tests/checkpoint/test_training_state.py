@@ -1,6 +1,7 @@
 """Optimizers, schedulers, scalers, loaders and generators: a resumed run equals one that never stopped."""
 
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch.optim import lr_scheduler, swa_utils
 
 import torchrelay as tr
 from tests.checkpoint.helpers import Net, assert_same, states, train, trained
+from torchrelay.formats.core.collector import collector_paused
 
 OPTIMIZERS = {
     "sgd": lambda parameters: optim.SGD(parameters, lr=0.1, momentum=0.9),
@@ -274,3 +276,12 @@ def test_saving_changes_nothing(path):
     before = facts(), states(model, optimizer)
     tr.save(path, model=model, optimizer=optimizer)
     assert_same((facts(), states(model, optimizer)), before)
+
+
+def test_a_load_keeps_no_old_state_alive(path):
+    model, optimizer = trained()
+    tr.save(path, model=model, optimizer=optimizer)
+    old = weakref.ref(optimizer.state[model.head.weight]["step"])
+    with collector_paused():
+        tr.load(path, model=model, optimizer=optimizer)
+        assert old() is None

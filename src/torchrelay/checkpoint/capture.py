@@ -50,7 +50,6 @@ class Snapshot:
     `details` adds to what is recorded beside an item's state.
     """
 
-    @collector_paused()
     def __init__(self, items: Mapping[str, Any], details: Mapping[str, Mapping[str, Any]]) -> None:
         for name in RESERVED:
             if name in items:
@@ -61,11 +60,12 @@ class Snapshot:
         # Generators go last, because a data loader may draw from them to give its own state.
         for name in sorted(items, key=lambda name: isinstance(items[name], RandomState)):
             item = _describe(name, items[name], names)
-            self.items[name] = {
-                "kind": item.kind,
-                "state": encoder.encode(item.state, (name,)),
-                "details": encoder.encode({**item.details, **details.get(name, {})}, (name, "details")),
-            }
+            with collector_paused():  # but not around a state_dict, which may fork a loader's workers
+                self.items[name] = {
+                    "kind": item.kind,
+                    "state": encoder.encode(item.state, (name,)),
+                    "details": encoder.encode({**item.details, **details.get(name, {})}, (name, "details")),
+                }
         self.tensors = encoder.tensors
 
     @property

@@ -145,6 +145,7 @@ def _restore(
     continues = resuming or any(map(optimizer.takes_steps, targets.values()))
     plan = Plan(contents, call, strict=strict, resuming=resuming, continues=continues, has_ddp=has_ddp)
     with contextlib.ExitStack() as stack:
+        stack.callback(plan.discard)
         source = Source(contents, stack)
         # Our own files have the names that the user gave, so among several targets an unknown name is a mistake.
         guess = not resuming and len(targets if source.is_ours else modules) == 1
@@ -181,7 +182,8 @@ def _plan_others(plan: Plan, source: Source, targets: Mapping[str, Any]) -> None
             plan.fill(name, saved.state, target)
         elif optimizer.takes_steps(target):
             orders |= optimizer_target.plan_load(plan, name, target, saved, names)
-            if id(target) in orders and not (has_scheduler or source.has_scheduler()):
+            # After `load`, a script may restore its scheduler by a second call, or from the returned dict.
+            if id(target) in orders and not has_scheduler and (plan.resuming or not source.has_scheduler()):
                 scheduler.check_unscheduled(plan, name, target, saved)
         elif isinstance(target, LRScheduler):
             scheduled = getattr(target, "optimizer", None)

@@ -197,6 +197,8 @@ class Checkpoints:
         """
         check_targets(targets)
         self.wait()
+        if self._listener:
+            self._listener.keep_listening()
         call = ranks.resuming(self._given)
         with call.together():
             found = call.all_gather(steps(self._folder) if call.rank == 0 else None)[0]

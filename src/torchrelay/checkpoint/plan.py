@@ -104,6 +104,11 @@ class Plan:
             for finish in self.finishes:
                 finish()
 
+    def discard(self) -> None:
+        """The steps refer back to the plan, a cycle that would keep their backups in memory until it was collected."""
+        for steps in self.trials, self.changes, self.checks, self.finishes:
+            steps.clear()
+
     def _apply(self, changes: list[Change], undo: contextlib.ExitStack) -> None:
         for change in changes:
             undo.push(change.undo_after)

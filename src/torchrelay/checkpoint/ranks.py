@@ -81,7 +81,8 @@ class Call:
                 # It takes the place of this rank's next message, whichever one the others are waiting for.
                 self._known_to_all = error
                 messages = self._exchange(_failure(error), waits=isinstance(error, Exception))
-                self._raise_first(messages[: self.rank])
+                # Only an error that is not ours keeps its own class, on the rank where it arose.
+                self._raise_first(messages if isinstance(error, TorchrelayError) else messages[: self.rank])
             raise
         self.all_gather()
 
@@ -107,7 +108,7 @@ class Call:
         for rank, message in enumerate(messages):
             if "error" in message:
                 self._known_to_all = self._error(rank, message)
-                raise self._known_to_all
+                raise self._known_to_all from None
 
     def _error(self, rank: int, message: dict[str, Any]) -> TorchrelayError:
         kind = getattr(_errors, message["class"], TorchrelayError)

@@ -14,6 +14,7 @@ from torchrelay._torch import private
 from torchrelay._torch.tensors import digests
 from torchrelay.checkpoint import casts, dtensor
 from torchrelay.checkpoint.plan import Change, Plan, misfit
+from torchrelay.checkpoint.ranks import Call
 from torchrelay.checkpoint.transfer import Transfer
 
 FIRST_VERSION = {"version": 1}
@@ -61,7 +62,7 @@ class CustomPart:
         self._uses_override = not name
 
     def plan(self, plan: Plan, saved: SavedModule) -> None:
-        transfer = Transfer(plan.contents, plan.call)
+        transfer = Transfer(plan.contents, Call(alone=True))  # Other ranks need not have this target.
         # Shards must arrive as shards. Anything else waits on the CPU, as it would after torch.load.
         sharded = {name: live for name, live in self.state.items() if dtensor.is_dtensor(live)}
         values = {n: transfer.value(value, (self._item, n), sharded.get(n)) for n, value in saved.state.items()}
@@ -72,7 +73,6 @@ class CustomPart:
 
         def apply() -> None:
             transfer.read()
-            plan.call.all_gather()
             outcome = self._load_what_fits(saved, values, undo)
             unrestored = self._unrestored(saved, values, outcome)
             is_pair = _overrides(self._module, "state_dict") and _overrides(self._module, "load_state_dict")

@@ -37,7 +37,10 @@ def describe(item: str, module: nn.Module) -> Item:
     bare = bare_module_names(module, state)
     recorded = (private.layer_versions(state) or {}).items()
     details = {"metadata": {bare_prefix(module, name): entry for name, entry in recorded if entry != FIRST_VERSION}}
-    optional: dict[str, Any] = {"buffers": buffers.fingerprints(module), "micro_batch_sizes": _micro_batch_sizes(module)}
+    optional: dict[str, Any] = {
+        "buffers": buffers.fingerprints(module),
+        "micro_batch_sizes": _micro_batch_sizes(module),
+    }
     details |= {key: value for key, value in optional.items() if value}
     return Item("module", {bare[name]: value for name, value in state.items()}, details)
 

@@ -39,12 +39,12 @@ def plan_load(plan: Plan, item: str, target: LRScheduler, saved: Item, sources: 
 
 
 def check_unscheduled(plan: Plan, item: str, optimizer: Any, saved: Item) -> None:
-    """For an optimizer of whose scheduler the file has nothing. A scheduler leaves `initial_lr` in each group."""
+    """For an optimizer that is loaded without its scheduler. A scheduler leaves `initial_lr` in each group."""
     if any("initial_lr" in group for group in optimizer.param_groups):
         rates = [(group.get("lr"), group.get("initial_lr")) for group in saved.state["param_groups"]]
         if moved := [now for now, first in rates if isinstance(now, float) and first is not None and now != first]:
             plan.warnings.append(
-                f"{item} has a learning rate of {moved[0]:.4g} from a schedule, but no scheduler was saved with it, so "
+                f"{item} has a learning rate of {moved[0]:.4g} from a schedule, but its scheduler is not loaded, so "
                 "the schedule starts again. Save and load the scheduler as an item too."
             )
 
