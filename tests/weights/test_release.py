@@ -80,7 +80,8 @@ def test_cast_rounds_as_torch_does(tmp_path, target):
     state = {f"{dtype}.w": values.to(dtype) for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)}
     state |= {"f8.w": torch.randn(9, 4).to(torch.float8_e4m3fn).T, "empty.w": torch.ones(0), "one.w": torch.tensor(0.1)}
     others = {"count": torch.tensor(2**40 + 1), "mask": torch.ones(2, dtype=torch.bool), "z": torch.tensor([1e9j])}
-    found = released(saved({**state, **others, "nan": torch.tensor([torch.nan])}, tmp_path / "m.pt"), dtype=target)
+    nans = torch.tensor([0x7FC00000, 0x7F800001, 0x7FFFFFFF, -1], dtype=torch.int32).view(torch.float32)
+    found = released(saved({**state, **others, "nan": nans}, tmp_path / "m.pt"), dtype=target)
     assert found.pop("nan").isnan().all()
     assert_same(found, {**{name: value.to(target) for name, value in state.items()}, **others})
 
@@ -277,3 +278,14 @@ def test_a_replaced_folder_names_the_companions_that_it_keeps(tmp_path):
 def test_metadata_is_not_dropped_in_silence(tmp_path):
     save_file(network().state_dict(), tmp_path / "m.safetensors", {"format": "pt", "lora_alpha": "8"})
     assert tr.release(tmp_path / "m.safetensors").notes == ["The source's metadata is left out: 'lora_alpha'."]
+
+
+@pytest.mark.slow
+def test_bfloat16_needs_no_slow_import(source, tmp_path):
+    code = """if True:
+        import sys, torchrelay as tr
+        sys.modules["ml_dtypes"] = None
+        narrow = tr.release(sys.argv[1], dtype="bfloat16").output
+        assert tr.inspect(narrow, check=True).ok and tr.diff(tr.average([narrow, narrow]).output, narrow).ok
+    """
+    assert subprocess.run([sys.executable, "-c", code, source]).returncode == 0

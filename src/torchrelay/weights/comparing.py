@@ -179,7 +179,7 @@ def _compare(name: str, a: LazyTensor, b: LazyTensor, rtol: float, atol: float, 
         return Difference(name, repr(a), repr(b), a.numel, a.numel, math.inf, math.inf)
     differing, absolute, relative = 0, 0.0, 0.0
     for _, (x, y) in in_step([a, b], (a.numel,)):
-        advance(x.nbytes)
+        advance(x.size * a.dtype.size)
         if a.dtype is b.dtype and x.tobytes() == y.tobytes():
             continue
         with np.errstate(all="ignore"):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import numpy as np
+    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,34 @@ class DType:
         import numpy as np
 
         return np.dtype(f"u{self.size}" if self.size <= 8 else f"V{self.size}")
+
+    # A bfloat16 is the upper half of a float32. Shifting is faster than ml_dtypes' casts, and spares its import, which
+    # takes longer than casting a gigabyte.
+
+    def decode(self, bits: "NDArray[Any]") -> "NDArray[Any]":
+        """The values of elements, in a type that NumPy computes with."""
+        if self.name != "bfloat16":
+            return bits.view(self.numpy)
+        wide = bits.astype("u4")
+        wide <<= 16
+        return wide.view("f4")
+
+    def encode(self, values: "NDArray[Any]") -> "NDArray[Any]":
+        """The bits of a flat run of values, rounded as PyTorch rounds: to even, and by way of float32."""
+        import numpy as np
+
+        with np.errstate(all="ignore"):
+            values = values.astype("f4", copy=False) if self.size < 4 else values
+            if self.name != "bfloat16":
+                return values.astype(self.numpy, copy=False).view(self.bits)
+            wide = values.view("u4") >> 16
+            wide &= 1  # a tie goes up only if that makes the result even
+            wide += values.view("u4")
+            wide += 0x7FFF
+            wide >>= 16
+            if np.isnan(values.max(initial=0)):  # the carry could turn a NaN into infinity or zero
+                wide[np.isnan(values)] = 0x7FC0
+        return wide.astype("u2")
 
 
 DTYPES = {

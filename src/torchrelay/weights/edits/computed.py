@@ -19,6 +19,7 @@ Function = Callable[[Shape, Sequence[Values]], Values]  # from a box's corner, a
 
 _STEP = 1 << 17  # elements at a time, so that the temporaries stay in the processor's cache
 _SAMPLES = 4096  # of a tensor, to judge what rounding costs
+_INFINITY = {"float32": 0x7F800000, "float16": 0x7C00, "bfloat16": 0x7F80}
 _COLLAPSE = 0.25  # a rounding error of this share of the values' spread; weights in bfloat16 have about 0.002
 
 
@@ -66,8 +67,8 @@ class Computed(LazyTensor):
         return False not in [tensor.verify() for tensor in self.inputs]
 
     def fill(self, corner: Shape, out: Values) -> None:
-        values = self.function(corner, [tensor.region(corner, out.shape) for tensor in self.inputs])
-        out[...] = self._rounded(values.reshape(-1)).view(self.dtype.bits).reshape(out.shape)
+        values = self.function(corner, [values_in(tensor, corner, out.shape) for tensor in self.inputs])
+        out[...] = self._rounded(values.reshape(-1)).reshape(out.shape)
 
     def chunks(self) -> Iterator[memoryview]:
         import numpy as np
@@ -81,20 +82,21 @@ class Computed(LazyTensor):
                 exact.append(values[::stride].copy())
                 rounded.append(result[::stride].copy())
             yield result.view(np.uint8).data
-        self.collapsed = bool(exact) and _has_collapsed(np.concatenate(exact), np.concatenate(rounded))
+        self.collapsed = bool(exact) and _has_collapsed(
+            np.concatenate(exact), self.dtype.decode(np.concatenate(rounded))
+        )
 
     def _rounded(self, values: Values) -> Values:
         import numpy as np
 
-        dtype = self.dtype.numpy
-        with np.errstate(all="ignore"):
-            # PyTorch narrows by way of float32, so a float64 is rounded twice.
-            result = (values.astype(np.float32, copy=False) if self.dtype.size < 4 else values).astype(
-                dtype, copy=False
-            )
-            if result is not values and self.dtype.kind == "float" and _may_hold_infinity(result):
-                self._note_overflows(values[np.isinf(result) & np.isfinite(values)])
-        return result
+        bits = self.dtype.encode(values)
+        if (
+            self.dtype.kind == "float"
+            and 1 < self.dtype.size < values.itemsize
+            and _may_hold_infinity(bits, self.dtype)
+        ):
+            self._note_overflows(values[np.isinf(self.dtype.decode(bits)) & np.isfinite(values)])
+        return bits
 
     def _note_overflows(self, values: Values) -> None:
         self.overflows += len(values)
@@ -107,24 +109,38 @@ class Computed(LazyTensor):
             )
 
 
+def values_in(tensor: LazyTensor, corner: Shape, shape: Shape) -> Values:
+    """Like `region`, but in a type that NumPy computes with."""
+    import numpy as np
+
+    bits = np.empty(shape, tensor.dtype.bits)
+    tensor.fill(corner, bits)
+    return tensor.dtype.decode(bits)
+
+
+def all_values(tensor: LazyTensor) -> Values:
+    tensor.verify()
+    return values_in(tensor, (0,) * len(tensor.shape), tensor.shape)
+
+
 def in_step(tensors: Sequence[LazyTensor], shape: Shape) -> Iterator[tuple[Shape, list[Values]]]:
     """Successive boxes of `shape`: the corner, and each tensor's values there. Each is read once, and verified."""
     readers = [_Reader(tensor, len(tensors)) for tensor in tensors]
     for corner, box in blocks(shape, _STEP) if 0 not in shape else ():
-        yield corner, [reader.take(math.prod(box)).reshape(box) for reader in readers]
+        yield corner, [reader.dtype.decode(reader.take(math.prod(box))).reshape(box) for reader in readers]
     for reader in readers:
         next(reader.chunks, None)  # a checksum is judged after the last chunk
 
 
 class _Reader:
-    """Hands out a tensor's elements in runs of any length, however it cuts its chunks."""
+    """Hands out a tensor's bits in runs of any length, however it cuts its chunks."""
 
     def __init__(self, tensor: LazyTensor, sharing: int) -> None:
         import numpy as np
 
         streams = sharing == 1 or tensor.is_plain or isinstance(tensor, Computed)
         self.chunks = tensor.chunks() if streams else tensor.gathered(sharing)
-        self._rest = np.empty(0, tensor.dtype.numpy)
+        self.dtype, self._rest = tensor.dtype, np.empty(0, tensor.dtype.bits)
 
     def take(self, count: int) -> Values:
         import numpy as np
@@ -143,13 +159,10 @@ def _first(_: Shape, inputs: Sequence[Values]) -> Values:
     return inputs[0]
 
 
-def _may_hold_infinity(values: Values) -> bool:
+def _may_hold_infinity(bits: Values, dtype: DType) -> bool:
     """By the bits, since NumPy compares 16-bit floats slowly: infinity lies above every finite value of its sign."""
-    import numpy as np
-
-    signed, unsigned = f"i{values.itemsize}", f"u{values.itemsize}"
-    ends = np.array([np.inf, -np.inf], values.dtype)
-    return values.view(signed).max() >= ends.view(signed)[0] or values.view(unsigned).max() >= ends.view(unsigned)[1]
+    infinity, sign = _INFINITY[dtype.name], 1 << 8 * dtype.size - 1
+    return bits.view(f"i{dtype.size}").max() >= infinity or bits.max() >= sign | infinity
 
 
 def _has_collapsed(exact: Values, rounded: Values) -> bool:

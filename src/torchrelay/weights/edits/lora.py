@@ -10,7 +10,7 @@ from torchrelay._text import counted, listed, quoted
 from torchrelay.formats.core.tensor import LazyTensor, Shape
 from torchrelay.weights.edits.adapter import Adapter
 from torchrelay.weights.edits.cast import refuse_quantised
-from torchrelay.weights.edits.computed import Computed, Values, in_step
+from torchrelay.weights.edits.computed import Computed, Values, all_values, in_step
 from torchrelay.weights.select.weights import Weights
 
 INPUT_EMBEDDING = re.compile(
@@ -214,7 +214,7 @@ class _Update:
         import numpy as np
 
         dtype = np.float64 if self.weight.dtype.size == 8 else np.float32
-        down, up = self.down.numpy().astype(dtype), self.up.numpy().astype(dtype).reshape(self.up.shape[0], -1)
+        down, up = all_values(self.down).astype(dtype), all_values(self.up).astype(dtype).reshape(self.up.shape[0], -1)
         left, right = (down.T, up.T) if self.transposed else (up, down)
         if self.magnitude is None:
             return left, right, None
@@ -225,7 +225,7 @@ class _Update:
             part = np.square(self._sum(left, right, corner, values), dtype=np.float64).sum(others)
             squares.reshape(-1)[corner[axis] : corner[axis] + len(part)] += part
         # A padding row of zeros stays zeros.
-        lengths = self.magnitude.numpy().astype(np.float64).reshape(squares.shape) / np.sqrt(
+        lengths = all_values(self.magnitude).astype(np.float64).reshape(squares.shape) / np.sqrt(
             np.where(squares, squares, 1)
         )
         return left, right, lengths.astype(dtype)

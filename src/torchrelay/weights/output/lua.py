@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 from torchrelay._advice import option
 from torchrelay._atomic import atomic_file
@@ -59,8 +58,11 @@ def write_t7(sources: Sequence[Contents], output: Path, options: Options) -> tup
         else:
             means = mean([choose_weights(source) for source in sources])
             with atomic_file(output, force=options.force) as out, tempfile.TemporaryDirectory() as folder:
-                released, notes = release(Path(folder, "last.t7"), advance), means.notes
-                _write_with(means, Path(folder, "last.t7"), out, advance)
+                draft = Path(folder, "mean.t7")
+                released, notes = release(draft, advance), means.notes
+                _overwrite_weights(draft, means, advance)
+                with open(draft, "rb") as file:
+                    shutil.copyfileobj(file, out)
     tensors = {
         name: Computed.cast(name, t, dtype) if t.dtype.kind == "float" else t for name, t in released.weights.items()
     }
@@ -70,14 +72,11 @@ def write_t7(sources: Sequence[Contents], output: Path, options: Options) -> tup
     return weights, Written(output.stat().st_size, list(tensors.values()), [])
 
 
-def _write_with(means: Weights, template: Path, out: BinaryIO, advance: Advance) -> None:
-    """Copy a released file, and overwrite each weight where it lies. Flat storages and sharing stay as they are."""
+def _overwrite_weights(path: Path, means: Weights, advance: Advance) -> None:
+    """Put each mean where a released file has its weight, so that flat storages and sharing stay as they are."""
     import numpy as np
 
-    with open(template, "rb") as file:
-        shutil.copyfileobj(file, out)
-    out.flush()
-    with open_source(template) as contents:
+    with open_source(path) as contents:
         places = choose_weights(contents).tensors
         if places.keys() != means.tensors.keys():
             raise _cannot_place(min(places.keys() ^ means.tensors.keys()))
@@ -94,7 +93,7 @@ def _write_with(means: Weights, template: Path, out: BinaryIO, advance: Advance)
             for corner, [block] in in_step([Computed.cast(name, values, place.dtype)], place.shape):
                 offset = start + sum(index * stride for index, stride in zip(corner, strides, strict=True))
                 # Mapped anew for each block, because mapped pages count as resident memory.
-                np.ndarray(block.shape, block.dtype, np.memmap(out.name, mode="r+"), offset, strides)[...] = block
+                np.ndarray(block.shape, block.dtype, np.memmap(path, mode="r+"), offset, strides)[...] = block
                 advance(block.nbytes)
     means.check_unchanged()
 

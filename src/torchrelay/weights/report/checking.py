@@ -54,7 +54,7 @@ def _count(tensor: LazyTensor, advance: Advance) -> tuple[int, int]:
     for chunk in tensor.chunks():
         advance(len(chunk))
         if tensor.dtype.kind in ("float", "complex"):
-            values = np.frombuffer(chunk, tensor.dtype.numpy)
+            values = tensor.dtype.decode(np.frombuffer(chunk, tensor.dtype.bits))
             with np.errstate(invalid="ignore"):
                 if not np.isfinite(values).all():
                     nans += int(np.count_nonzero(np.isnan(values)))
