@@ -61,7 +61,7 @@ class SpatialSoftmax(nn.Module):
     """`spatial_softmax` as a layer, with the same options. It has no parameters and keeps no state.
 
     Example:
-        model = nn.Sequential(nn.Conv2d(3, 21, 1), tr.SpatialSoftmax(log=True))
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, 21, 1), tr.SpatialSoftmax(log=True))
     """
 
     _uses_triton = False  # Only `tune` sets it, having checked the results and the speed on the user's GPU.

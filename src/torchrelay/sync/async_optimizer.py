@@ -34,16 +34,27 @@ from torchrelay.sync.wrapper import Wrapper
 class AsyncOptimizer(Wrapper):
     """Applies this worker's gradients to the master copy, and leaves the result in `model`.
 
-    All of `optimizer`'s state is shared with the other workers; its settings, such as the learning rate, are not.
-    With `locked`, steps take turns, and each changes the weights and the state as one push. Without it, they run at
-    once in shared memory (Hogwild). A gradient computed more than `max_staleness` versions ago is not applied, and is
-    counted in `dropped`. The constructor initializes an empty store, and brings `model` up to date from any other.
+    The optimizer's state is shared with the other workers; its settings, such as the learning rate, are not. The
+    constructor initializes an empty store, and brings `model` up to date from any other.
+
+    Args:
+        optimizer: Any torch optimizer over parameters of `model`.
+        model: This worker's own model.
+        store: This worker's handle.
+        locked: Whether steps take turns, each changing the weights and the state as one push. Otherwise they run at
+            once in shared memory (Hogwild).
+        max_staleness: A gradient that is more versions old than this is dropped.
+
+    Attributes:
+        staleness: By how many versions the last step's gradient was behind the master copy. `None` before any step.
+        dropped: How many gradients were too stale, or from before the store was loaded, and so were not applied.
 
     Example:
-        optimizer = tr.AsyncOptimizer(torch.optim.Adam(model.parameters()), model, store, max_staleness=8)
-        optimizer.zero_grad()
-        criterion(model(x), y).backward()
-        optimizer.step()
+        model = torch.nn.Linear(4, 2)
+        with tr.ModelSync("my-run") as store:
+            optimizer = tr.AsyncOptimizer(torch.optim.Adam(model.parameters()), model, store, max_staleness=8)
+            model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
     """
 
     def __init__(
@@ -72,12 +83,7 @@ class AsyncOptimizer(Wrapper):
         master.binding(model).baselines.add(self._baseline)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step on the master copy. When `locked`, a closure runs under the lock, on the newest weights.
-
-        Example:
-            loss.backward()
-            optimizer.step()
-        """
+        """Take one step on the master copy. When `locked`, a closure runs under the lock, on the newest weights."""
         master = self._store._attach()
         master.binding(self._model).baselines.add(self._baseline)  # a forked child has a new binding
         if self._locked:
@@ -94,12 +100,7 @@ class AsyncOptimizer(Wrapper):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """The shared state and this worker's settings, in the wrapped optimizer's own form.
-
-        Example:
-            with store.lock():  # so that both are of one version
-                tr.save("checkpoint", model=store, optimizer=optimizer)
-        """
+        """The shared state and this worker's settings, in the wrapped optimizer's own form."""
         master = self._store._attach()
         with master.lock():
             self._fetch_state(master, self._parameters(self._named(master)))
@@ -107,12 +108,7 @@ class AsyncOptimizer(Wrapper):
             return self._optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Replace the shared state, and this worker's settings.
-
-        Example:
-            tr.load("checkpoint", model=store, optimizer=optimizer)
-            store.pull(model)
-        """
+        """Replace the shared state, and this worker's settings."""
         master = self._store._attach()
         parameters = self._parameters(self._named(master))
         with master.lock():

@@ -27,16 +27,25 @@ class LocalSGD(Wrapper):
     """Steps on this worker's own weights, and after `every` steps averages them with the other workers'.
 
     The average becomes the master copy and every worker's model. It waits for each live worker that has a LocalSGD on
-    the store and is not at its barrier, and raises a TimeoutError after `timeout` seconds. `block_momentum` adds that
-    share of the master copy's last change to the parameters. `optimizer`'s state stays with its worker. The
-    constructor initializes an empty store, and brings `model` up to date from any other.
+    the store and is not at its barrier. The constructor initializes an empty store, and brings `model` up to date from
+    any other.
+
+    Args:
+        optimizer: Any torch optimizer over parameters of `model`. Its state stays with this worker.
+        model: This worker's own model.
+        store: This worker's handle.
+        every: The steps in a block.
+        block_momentum: The share of the master copy's last change that is added to the averaged parameters.
+        timeout: The seconds after which a wait for the others raises a `TimeoutError`.
 
     Example:
-        optimizer = tr.LocalSGD(torch.optim.SGD(model.parameters(), lr=0.1), model, store, every=8)
-        store.barrier(workers=4)  # so that all four are in the first average
-        optimizer.zero_grad()
-        criterion(model(x), y).backward()
-        optimizer.step()
+        model = torch.nn.Linear(4, 2)
+        with tr.ModelSync("my-run") as store:
+            optimizer = tr.LocalSGD(torch.optim.SGD(model.parameters(), lr=0.1), model, store, every=8)
+            store.barrier(workers=1)  # the number of workers, so that all are in the first average
+            model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+            optimizer.average()
     """
 
     def __init__(
@@ -62,12 +71,7 @@ class LocalSGD(Wrapper):
         self._pull_if_behind()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one local step, and average if it ends a block of `every`.
-
-        Example:
-            loss.backward()
-            optimizer.step()
-        """
+        """Take one local step, and average if it ends a block of `every`."""
         if not self._steps:
             self._join(self._store._attach())
             self._pull_if_behind()
@@ -80,11 +84,7 @@ class LocalSGD(Wrapper):
         return loss
 
     def average(self) -> None:
-        """End this worker's block now, as after the last batch. If it has taken no step, it only receives the result.
-
-        Example:
-            optimizer.average()
-        """
+        """End this worker's block now, as after the last batch. If it has taken no step, it only receives the result."""
         master = self._store._attach()
         if held_by_this_thread(master.folder.locks, Region.WRITE):
             raise UsageError("LocalSGD cannot average while this thread has the store's lock. Step outside it.")
@@ -105,34 +105,20 @@ class LocalSGD(Wrapper):
             )
 
     def close(self) -> None:
-        """Stop taking part, so that the others no longer wait for this worker. Closing the store does so too.
-
-        Example:
-            optimizer.average()
-            optimizer.close()
-        """
+        """Stop taking part, so that the others no longer wait for this worker. Closing the store does so too."""
         if self._member is not None:
             self._member[1]()
             self._member = None
 
     def state_dict(self) -> dict[str, Any]:
-        """The wrapped optimizer's state, with the place in the block and the shared momentum under "block".
-
-        Example:
-            tr.save("checkpoint", model=store, optimizer=optimizer)
-        """
+        """The wrapped optimizer's state, with the place in the block and the shared momentum under "block"."""
         master = self._store._attach()
         with master.lock():
             momentum = private_copy(master.tree(master.slot, _MOMENTUM), torch.device("cpu"))
         return {**self._optimizer.state_dict(), "block": {"steps": self._steps, "momentum": momentum}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restore what `state_dict` returned, or the state of a plain optimizer.
-
-        Example:
-            tr.load("checkpoint", model=store, optimizer=optimizer)
-            store.pull(model)
-        """
+        """Restore what `state_dict` returned, or the state of a plain optimizer."""
         master = self._store._attach()
         block = state_dict.get("block", {"steps": 0, "momentum": {}})
         for name, tensor in block["momentum"].items():

@@ -26,16 +26,21 @@ _handles: "weakref.WeakSet[ModelSync]" = weakref.WeakSet()
 class ModelSync:
     """A master copy of a model's weights, shared by any threads and processes of one user on one machine.
 
-    Every handle with the same `name` attaches to the same store, as one more worker. The store lives in `folder` until
-    its last handle is gone. An `observer`, such as a live evaluator, is not counted among the workers and is not
-    waited for. A handle that reaches another process, by fork or by pickle, is a new worker there.
+    Every handle with the same name attaches to the same store, as one more worker. The store lives until its last
+    handle is gone. A handle that reaches another process, by fork or by pickle, is a new worker there.
+
+    Args:
+        name: Up to 200 ASCII letters, digits, "_", "." and "-".
+        folder: Where the store's memory lies. It must be on a local file system.
+        observer: Whether this handle, as of a live evaluator, is left out of `workers` and never waited for.
 
     Example:
+        model = torch.nn.Linear(4, 2)
         with tr.ModelSync("my-run") as store:
             store.initialize(model)
             with store.lock():
                 store.pull(model)
-                optimizer.step()
+                torch.nn.init.zeros_(model.bias)
                 store.push(model)
     """
 
@@ -63,11 +68,7 @@ class ModelSync:
         return self._attach().folder.worker_id
 
     def initialize(self, model: nn.Module) -> int:
-        """Fill an empty store from `model`, or `model` from a store that has weights. Returns the version.
-
-        Example:
-            store.initialize(model)  # in every worker: all now have the first one's weights
-        """
+        """Fill an empty store from `model`, or `model` from a store that has weights. Returns the version."""
         master = self._attach()
         if not master.version:
             with master.lock():
@@ -77,11 +78,7 @@ class ModelSync:
         return self.pull(model)
 
     def push(self, model: nn.Module) -> int:
-        """Make `model`'s parameters and buffers the master copy, and return the new version.
-
-        Example:
-            version = store.push(model)
-        """
+        """Make `model`'s parameters and buffers the master copy, and return the new version."""
         master = self._attach()
         binding = master.binding(model)
         tensors = binding.tensors(model)
@@ -92,10 +89,6 @@ class ModelSync:
         """Copy the last complete version into `model`, and return that version.
 
         With `newer_than`, `model` is left as it is unless the store has a later version than that.
-
-        Example:
-            version = store.pull(model)
-            version = store.pull(model, newer_than=version)  # no copy if nobody has pushed
         """
         master = self._attach()
         if newer_than is not None and (version := master.version) <= whole("newer_than", newer_than, least=-1):
@@ -108,12 +101,7 @@ class ModelSync:
         return binding.synced(model, version)
 
     def wait(self, version: int, *, timeout: float | None = None) -> int:
-        """Wait for a later version than `version`, and return it. Raises a TimeoutError after `timeout` seconds.
-
-        Example:
-            store.wait(version, timeout=60)
-            version = store.pull(model)
-        """
+        """Wait for a later version than `version`, and return it. Raises a TimeoutError after `timeout` seconds."""
         whole("version", version, least=-1)
         check_timeout(timeout)
         for _ in attempts(timeout):
@@ -131,12 +119,6 @@ class ModelSync:
         """Keep other threads and processes from pushing during a `with` block. They can still pull.
 
         Blocks may nest. Raises a TimeoutError if the lock is not free within `timeout` seconds.
-
-        Example:
-            with store.lock(timeout=10):
-                store.pull(model)
-                optimizer.step()
-                store.push(model)
         """
         check_timeout(timeout)
         return self._attach().lock(timeout)
@@ -145,10 +127,6 @@ class ModelSync:
         """A small shared dict of JSON values, under a lock of its own for the length of a `with` block.
 
         The changes are kept, all together, if the block ends without an exception.
-
-        Example:
-            with store.state() as state:
-                state["step"] = state.get("step", 0) + 1
         """
         check_timeout(timeout)
         return State(self._attach().folder, timeout)
@@ -157,9 +135,6 @@ class ModelSync:
         """Wait until every live worker is here. Raises a TimeoutError after `timeout` seconds.
 
         `workers` also waits for those yet to start, until that many have attached in the life of the store.
-
-        Example:
-            store.barrier(workers=4, timeout=60)
         """
         check_timeout(timeout)
         if self._observer:
@@ -167,11 +142,7 @@ class ModelSync:
         Barrier(self._attach().folder, whole("workers", workers)).wait(timeout)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A copy of the last complete version, by bare name, which a plain model can load. Empty at version 0.
-
-        Example:
-            tr.save("checkpoint", model=store)
-        """
+        """A copy of the last complete version, by bare name, which a plain model can load. Empty at version 0."""
         master = self._attach()
         if not master.version:
             return {}
@@ -181,12 +152,7 @@ class ModelSync:
         return {name: copies[master.layout.owners[name]] for name in master.layout.specs}
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
-        """Push the tensors of `state_dict`, which have bare names. An empty store is initialized with them.
-
-        Example:
-            tr.load("checkpoint", model=store)
-            store.pull(model)
-        """
+        """Push the tensors of `state_dict`, which have bare names. An empty store is initialized with them."""
         if not state_dict:
             raise UsageError(f"The state_dict for the store {self._name!r} has no tensors. Give a model's weights.")
         master = self._attach()
@@ -207,11 +173,7 @@ class ModelSync:
             master.publish(layout.select(state_dict))
 
     def close(self) -> None:
-        """Leave the store. The last handle to leave frees its memory.
-
-        Example:
-            store.close()
-        """
+        """Leave the store. The last handle to leave frees its memory."""
         with self._attaching:
             master, self._master, self._closed = self._master, None, True
         if master is not None:

@@ -41,19 +41,11 @@ class Wrapper(Optimizer):
         return self._store, self._model
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear the gradients, as the wrapped optimizer does.
-
-        Example:
-            optimizer.zero_grad()
-        """
+        """Clear the gradients, as the wrapped optimizer does."""
         self._optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Train more of the model's parameters.
-
-        Example:
-            optimizer.add_param_group({"params": model.head.parameters(), "lr": 0.1})
-        """
+        """Train more of the model's parameters."""
         self._optimizer.add_param_group(param_group)
 
     def _pull_if_behind(self) -> None:

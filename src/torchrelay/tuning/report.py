@@ -23,7 +23,7 @@ class TuneReport:
         speedup: The product of the kept choices' gains, or 1.
 
     Example:
-        report = tr.tune(nn.Conv2d(3, 8, 3), torch.randn(2, 3, 16, 16))
+        report = tr.tune(torch.nn.Conv2d(3, 8, 3), torch.randn(2, 3, 16, 16))
         print(report, report.speedup)
         report.undo()
     """

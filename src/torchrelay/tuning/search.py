@@ -46,7 +46,7 @@ def tune(module: nn.Module, *example_inputs: Any, exclude: Callable[[nn.Module],
         A report that prints as a table of what was tried. Its `undo()` switches the kept choices off again.
 
     Example:
-        model = nn.Sequential(nn.Conv2d(3, 21, 3), nn.Softmax(dim=1))
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, 21, 3), torch.nn.Softmax(dim=1))
         report = tr.tune(model, torch.randn(2, 3, 16, 16))
         print(report)
     """
