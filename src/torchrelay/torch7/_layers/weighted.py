@@ -49,7 +49,8 @@ class LookupTableMaskZero(LookupTable):
 
 def add_batch(norm: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
     """A hook for batch norm, to which one sample in eval mode is a batch of one. As in Torch7, so is the result."""
-    if not torch.jit.is_scripting():  # TorchScript cannot compile the test of the class
+    # TorchScript cannot compile the test of the class.
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
         rank = 5 if isinstance(norm, nn.BatchNorm3d) else 4 if isinstance(norm, nn.BatchNorm2d) else 2
         if inputs[0].dim() == rank - 1 and not norm.training:
             return (inputs[0][None],)

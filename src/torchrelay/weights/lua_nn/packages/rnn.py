@@ -32,7 +32,7 @@ _ROUTING = frozenset(
 
 def _forget(layer: Object) -> None:
     """Back to the first step, with no clones. nn.Recurrent has another network for that step."""
-    if step := layer.fields.get("recurrentModule"):
+    if isinstance(step := layer.fields.get("recurrentModule"), Object):
         layer.fields.update(step=1, sharedClones={2: step} if "initialModule" in layer.fields else [step])
 
 
