@@ -10,7 +10,7 @@ import pytest
 import torchrelay as tr
 from torchrelay.cli import main
 from torchrelay.cli.release_model import _OPTIONS as LUA_OPTIONS
-from torchrelay.parallel.verification import VerifyReport
+from torchrelay.parallel.verify import VerifyReport
 from torchrelay.torch7._export import ConvertReport
 from torchrelay.tuning.report import TuneReport
 from torchrelay.weights.comparing import DiffReport

@@ -15,6 +15,8 @@ MOVED = {
     "torchrelay.formats.torch7.values": "torchrelay.formats.t7.values",
     "torchrelay.ops": "torchrelay.softmax",
     "torchrelay.ops.softmax": "torchrelay.softmax.spatial",
+    "torchrelay.ops.tuning": "torchrelay.tuning",
+    "torchrelay.ops.tuning.choices": "torchrelay.tuning.choices",
     "torchrelay.parallel.combine": "torchrelay.parallel",
     "torchrelay.parallel.verification": "torchrelay.parallel",
 }

@@ -4,8 +4,12 @@ import ctypes
 import functools
 import mmap
 import os
+import signal
 import sys
-from collections.abc import Callable, Iterator
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -40,6 +44,24 @@ def reserve_blocks(descriptor: int, size: int) -> bool:
 def exchange_paths(first: Path, second: Path) -> bool:
     """Swap two files or folders in one step."""
     return _succeeds("renameat2", _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE)
+
+
+def anonymous_file() -> int:
+    """A file in memory with no name, so that nothing outlives its processes and a small /dev/shm does not limit it."""
+    if hasattr(os, "memfd_create"):
+        return above_stdio(os.memfd_create("torchrelay"))
+    with tempfile.TemporaryFile() as file:
+        return above_stdio(os.dup(file.fileno()))
+
+
+def above_stdio(descriptor: int) -> int:
+    """Move a descriptor that has taken the number of a closed standard stream."""
+    if descriptor > 2:
+        return descriptor
+    try:
+        return above_stdio(os.dup(descriptor))
+    finally:
+        os.close(descriptor)
 
 
 def open_descriptors() -> Iterator[tuple[int, str]]:
@@ -122,6 +144,20 @@ def openmp_parallel() -> Callable[[int, Any, int, int], None] | None:
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     parallel.restype = None
     return parallel
+
+
+def live_and_die_with(parent: int, ignored: Iterable[int]) -> None:
+    """In a child that was started with the `ignored` signals blocked: leave those to `parent`, and end with it."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    for number in ignored:
+        signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, this does not pass on to other programs.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def fail_at_exit() -> None:

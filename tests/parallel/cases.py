@@ -38,13 +38,20 @@ def case(function=None, *, tolerance=1e-10, **variants):
     return function
 
 
-def check(name, devices):
+# Programs that differentiate a gradient, which recomputation cannot.
+NEED_A_GRAPH = ("third_derivative", "functional_call")
+
+
+def check(name, devices, **common):
     program, tolerance = CASES[name]
     results = []
-    for wrap in (lambda module, **options: module, partial(tr.parallelize, devices=devices)):
+    for wrap in (lambda module, **options: module, partial(tr.parallelize, devices=devices, **common)):
         torch.manual_seed(0)
         with warnings.catch_warnings():
-            warnings.filterwarnings("error", "The replicas wrote")
+            warnings.simplefilter("error", tr.TorchrelayWarning)  # A program that is right stays quiet.
+            warnings.filterwarnings("ignore", "micro_batch_size saves no memory|torch.utils.checkpoint around")
+            if common:
+                warnings.filterwarnings("ignore", ".*does all its work on one")
             results.append(program(wrap))
     expected, found = results
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, check_stride=False)
@@ -208,6 +215,61 @@ def functional_batch_norm(wrap, norm):
         return normal + per_sample.view_as(x)
 
     return step(wrap(Lambda(forward, net=nn.Conv1d(2, 2, 1))), torch.randn(7, 2, 4))
+
+
+class BatchInstanceNorm(nn.BatchNorm2d):
+    def forward(self, x):
+        per_sample = F.batch_norm(x.reshape(1, -1, *x.shape[2:]), None, None, self.weight.repeat(len(x)), None, True)
+        return super().forward(x) + per_sample.view_as(x)
+
+
+@case(
+    norm={
+        "batch_instance": lambda: BatchInstanceNorm(2),
+        "instance_with_statistics": lambda: nn.InstanceNorm2d(2, affine=True, track_running_stats=True),
+        "aten": lambda: Lambda(lambda self, x: torch.ops.aten.batch_norm(x, *[None] * 4, True, 0.1, 1e-5, False)),
+        "aten_overload": lambda: Lambda(
+            lambda self, x: torch.ops.aten.batch_norm.default(x, *[None] * 4, True, 0.1, 1e-5, False)
+        ),
+    }
+)
+def other_norms(wrap, norm):
+    model = wrap(nn.Sequential(nn.Conv2d(2, 2, 1), norm()))
+    return [step(model.train(training), torch.randn(7, 2, 3, 3)) for training in (True, True, False)]
+
+
+@case
+def statistics_refreshed_after_averaging(wrap):
+    model = wrap(normed())
+    torch.optim.swa_utils.update_bn([torch.randn(rows, 4) for rows in (7, 5)], model)
+    return state(model)
+
+
+@case
+def normaliser_and_balancing_loss_by_all_sum(wrap):
+    def forward(self, x, positive):
+        p = self.net(x).softmax(1)
+        rows = tr.all_sum(len(x))
+        balance = (tr.all_sum(F.one_hot(p.argmax(1), 3).sum(0)) * tr.all_sum(p.sum(0))).sum() / rows**2
+        return (p[:, 0] * positive).sum() / tr.all_sum(positive.sum()), balance
+
+    model = wrap(Lambda(forward, net=mlp()), combine=("sum", "mean"))
+    losses = model(torch.randn(7, 4), torch.tensor([1, 0, 0, 0, 1, 1, 1]))
+    (losses[0] + 2 * losses[1]).backward()
+    return losses, state(model)
+
+
+@case
+def layers_dropped_by_a_generator_that_the_module_holds(wrap):
+    def forward(self, x):
+        for block in self.blocks:
+            if torch.rand((), generator=self.generator, device="cpu") > 0.4:
+                x = x + block(x)
+        return x + self.blocks[0][0].bias[0]
+
+    blocks = nn.ModuleList(normed(4, 4) for _ in range(3))
+    model = wrap(Lambda(forward, blocks=blocks, generator=torch.Generator().manual_seed(1)))
+    return [step(model, torch.randn(6, 4)) for _ in range(3)]
 
 
 @case
@@ -452,10 +514,10 @@ def sparse_embedding(wrap):
     return model[0].weight.grad.to_dense(), state(model[1])
 
 
-@case
-def embedding_with_max_norm(wrap):
-    model = wrap(nn.Embedding(10, 4, max_norm=1.0))
-    return [step(model, torch.tensor(rows)) for rows in ([1, 1, 7, 3, 1], [2, 9, 4], [5])]
+@case(kind={"single": nn.Embedding, "bag": nn.EmbeddingBag})
+def embedding_with_max_norm(wrap, kind):
+    model = wrap(kind(10, 4, max_norm=1.0))
+    return [step(model, torch.tensor(rows)[:, None]) for rows in ([1, 1, 7, 3, 1], [2, 9, 4], [5])]
 
 
 @case
@@ -466,6 +528,26 @@ def hooks_on_parameters_see_the_whole_gradient_once(wrap):
         parameter.register_hook(lambda gradient: gradient.clamp(-0.5, 0.5))
         parameter.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.abs().sum().item()))
     return [step(model, torch.randn(5, 4)) for _ in range(2)], sorted(seen)
+
+
+@case
+def optimizer_that_steps_in_backward(wrap):
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    model = wrap(mlp())
+    _apply_optimizer_in_backward(torch.optim.Adam, model.parameters(), {"lr": 0.1})
+    for _ in range(3):
+        model(torch.randn(5, 4)).square().sum().backward()
+    return state(model)
+
+
+@case(tolerance=1e-6)
+def saved_tensors_hooks_that_change_the_gradient(wrap):
+    model = wrap(mlp())
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor / 2):
+        output = model(torch.randn(5, 4))
+    output.sum().backward()
+    return state(model)
 
 
 @case(mode={"no_grad": torch.no_grad, "inference_mode": torch.inference_mode})

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torchrelay.parallel import rendezvous
+from torchrelay.parallel.workers import rendezvous
 
 
 @pytest.fixture(autouse=True)
@@ -12,7 +12,7 @@ def float64():
     torch.set_default_dtype(torch.float32)
 
 
-@pytest.fixture(params=["shared-memory", "gloo"])
+@pytest.fixture(params=["shared-memory", pytest.param("gloo", marks=pytest.mark.slow)])
 def transport(request, monkeypatch):
     """gloo runs the code that carries tensors between GPUs."""
     if request.param == "gloo":

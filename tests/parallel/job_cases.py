@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import re
 import sys
 import traceback
 from pathlib import Path
@@ -16,9 +15,9 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchrelay as tr
-from tests.parallel import cases
-from tests.parallel.models import Lambda, mlp, normed, state, step
-from torchrelay.parallel.collective import Collective
+from tests.parallel import cases, same_bits
+from tests.parallel.models import Lambda, mlp, normed, observer, quiet, refused, state, step
+from torchrelay.parallel.comm.distributed import Distributed
 
 RANK = int(os.environ.get("RANK", "0"))
 CHECKS = {}
@@ -26,10 +25,6 @@ CHECKS = {}
 
 def check(function):
     CHECKS[function.__name__] = function
-
-
-def refused(text):
-    return pytest.raises(tr.TorchrelayError, match=re.escape(text))
 
 
 class Logged(TensorDataset):
@@ -131,12 +126,12 @@ def a_module_that_will_not_pickle():
 
 @check
 def buffers_follow_rank_0():
-    model = tr.parallelize(nn.InstanceNorm1d(2, track_running_stats=True))
+    model = tr.parallelize(observer())
     with pytest.warns(UserWarning, match="wrote different values"):
         for _ in range(3):
             model(torch.randn(6, 2, 3))
     everyones = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, model.running_mean.tolist())
+    dist.all_gather_object(everyones, model.peak.tolist())
     assert everyones == everyones[:1] * len(everyones)
 
 
@@ -219,14 +214,83 @@ def misuse_of_shard():
 def only_gradients_and_scalars_cross_with_the_loss_inside():
     model = Lambda(lambda self, x: {"logits": (y := self.net(x)), "loss": y.square().mean()}, net=mlp(4, 500))
     tr.parallelize(model, sharded=True, combine={"loss": "mean", "logits": None})
-    sizes, pack = [], Collective.pack
+    sizes, pack = [], Distributed.pack
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            Collective, "pack", lambda self, ts: sizes.extend(t.numel() for t in ts if t is not None) or pack(self, ts)
+            Distributed, "pack", lambda self, ts: sizes.extend(t.numel() for t in ts if t is not None) or pack(self, ts)
         )
         for (x,) in tr.shard(DataLoader(TensorDataset(torch.randn(24, 4)), batch_size=12)):
             model(x)["loss"].backward()
     assert sizes == [1, 1]
+
+
+@check
+def the_same_bits_as_one_process():
+    torch.set_default_dtype(torch.float32)
+    try:
+        for name in same_bits.RUNS:
+            expected = torch.load(Path(sys.argv[1], f"{name}.pt"))
+            same_bits.assert_same_bits(same_bits.train(name, "auto"), expected)
+            same_bits.assert_same_bits(same_bits.train(name, "auto", sharded=True), expected)
+    finally:
+        torch.set_default_dtype(torch.float64)
+
+
+@check
+def micro_batches_dealt_for_another_size():
+    model = tr.parallelize(mlp(), sharded=True, micro_batch_size=2)
+    x, _, _ = next(iter(tr.shard(DataLoader(Logged(12), batch_size=12))))
+    with refused("shard(loader, model)"):
+        model(x)
+
+
+@check
+def the_check_and_verify_on_sharded_rows():
+    for size in (None, 2):
+        right = tr.parallelize(normed(), sharded=True, micro_batch_size=size, recompute=False if size else None)
+        wrong = nn.Sequential(mlp(), Lambda(lambda self, x: x - x.mean(0)))
+        tr.parallelize(wrong, sharded=True, micro_batch_size=size)
+        x, _, _ = next(iter(tr.shard(DataLoader(Logged(13), batch_size=13), right)))
+        with pytest.warns(tr.TorchrelayWarning, match="first in layer '1'"):
+            wrong(x)
+        with quiet():
+            right(x)
+        assert tr.verify(right, x).ok and tr.verify(wrong, x).layer == "1"
+
+
+@check
+def the_users_own_all_reduce():
+    def forward(self, x):
+        dist.all_reduce(total := x.sum(0))
+        return x + total
+
+    model, x = tr.parallelize(Lambda(forward)), torch.randn(6, 4)
+    with quiet():
+        torch.testing.assert_close(model(x), x + x.sum(0))
+    with refused("Use torchrelay.all_sum"):
+        model(x[:1])
+
+
+@check
+def different_scales_for_a_loss_that_ran_backward_at_once():
+    model = Lambda(lambda self, x: self.net(x).sum(), net=mlp())
+    tr.parallelize(model, combine="sum", micro_batch_size=2)
+    with refused("computed a different loss"):
+        (model(torch.randn(8, 4)) * (1 + RANK)).backward()
+
+
+@check
+def meetings_of_a_step():
+    """One message for each pass, and one for each batch norm each way, which on the CPU carries its statistics."""
+    model, x = tr.parallelize(nn.Sequential(normed(4, 4), normed()), check=False), torch.randn(6, 4)
+    step(model, x)
+    calls = []
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("alltoall_base", "allreduce", "_allgather_base", "broadcast"):
+            stock = getattr(dist.ProcessGroup, name)
+            patch.setattr(dist.ProcessGroup, name, lambda *a, name=name, f=stock: calls.append(name) or f(*a))
+        step(model, x)
+    assert sorted(calls) == ["allreduce", *["alltoall_base"] * (2 + 2 * 2)]
 
 
 def main(folder, device="cpu"):

@@ -1,7 +1,13 @@
 """Small models for the parallel tests. Workers import this file, so it imports little."""
 
+import re
+import warnings
+from contextlib import contextmanager
+
 import torch
 from torch import nn
+
+import torchrelay as tr
 
 
 class Lambda(nn.Module):
@@ -17,12 +23,32 @@ class Lambda(nn.Module):
         return self.function(self, *args, **kwargs)
 
 
+def refused(text):
+    import pytest
+
+    return pytest.raises(tr.TorchrelayError, match=re.escape(text))
+
+
+@contextmanager
+def quiet():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", tr.TorchrelayWarning)
+        yield
+
+
 def mlp(inputs=4, outputs=3):
     return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
 
 
 def normed(inputs=4, outputs=3, **options):
     return nn.Sequential(nn.Linear(inputs, 8), nn.BatchNorm1d(8, **options), nn.Tanh(), nn.Linear(8, outputs))
+
+
+def observer():
+    """Writes a buffer from the rows that it sees."""
+    module = Lambda(lambda self, x: (self.peak.copy_(x.detach().max()), x)[1])
+    module.register_buffer("peak", torch.zeros(()))
+    return module
 
 
 def convnet():

@@ -11,7 +11,7 @@ import torchrelay as tr
 from tests.parallel import cases
 from tests.parallel.models import Lambda, convnet, normed, step
 from tests.support.jobs import agent, finish
-from torchrelay.parallel import pool, rendezvous
+from torchrelay.parallel.workers import pool, rendezvous
 
 pytestmark = pytest.mark.cuda
 

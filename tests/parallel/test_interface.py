@@ -18,15 +18,12 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import torchrelay as tr
-from tests.parallel.models import Lambda, mlp, normed, step
-from torchrelay.parallel import memory
-from torchrelay.parallel.pool import pool
+from tests.parallel.models import Lambda, mlp, normed, refused, step
+from torchrelay._torch import private
+from torchrelay.parallel.workers import arena
+from torchrelay.parallel.workers.pool import pool
 
-needs_sharing = pytest.mark.skipif(not memory.CAN_MOVE, reason="this torch cannot move a storage")
-
-
-def refused(text):
-    return pytest.raises(tr.TorchrelayError, match=re.escape(text))
+needs_sharing = pytest.mark.skipif(not private.CAN_SWAP_MEMORY, reason="this torch cannot move a storage")
 
 
 def shard_sizes():
@@ -69,8 +66,8 @@ def test_parameters_move_to_shared_memory_and_buffers_do_not():
     model = tr.parallelize(normed(), 2)
     for _ in range(2):
         step(model, torch.randn(5, 4))
-    assert all(memory.locate(parameter.untyped_storage()) for parameter in model.parameters())
-    assert not any(memory.locate(buffer.untyped_storage()) for buffer in model.buffers())
+    assert all(arena.locate(parameter.untyped_storage()) for parameter in model.parameters())
+    assert not any(arena.locate(buffer.untyped_storage()) for buffer in model.buffers())
     assert all(parameter.untyped_storage().nbytes() == parameter.nbytes for parameter in model.parameters())
 
 
@@ -103,7 +100,7 @@ def test_weights_mapped_from_a_file_are_shared_too(tmp_path):
     tr.parallelize(model, 2)
     for _ in range(2):
         torch.testing.assert_close(step(model, x), expected)
-    assert all(memory.locate(parameter.untyped_storage()) for parameter in model.parameters())
+    assert all(arena.locate(parameter.untyped_storage()) for parameter in model.parameters())
 
 
 def test_weights_that_numpy_owns_stay_its():

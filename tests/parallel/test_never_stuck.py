@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchrelay as tr
 from tests.parallel.models import Lambda, mlp, normed, step
-from torchrelay.parallel.pool import pool
+from torchrelay.parallel.workers.pool import pool
 
 
 class Refusal(Exception):
@@ -238,7 +238,7 @@ def test_in_a_jupyter_kernel(tmp_path, monkeypatch):
 
 
 def test_gloo_listens_on_loopback_only(monkeypatch):
-    monkeypatch.setattr("torchrelay.parallel.rendezvous.choose_backend", lambda devices: "gloo")
+    monkeypatch.setattr("torchrelay.parallel.workers.rendezvous.choose_backend", lambda devices: "gloo")
     step(tr.parallelize(mlp(), 2), torch.randn(4, 4))
     processes = [psutil.Process(), psutil.Process(pool.team((torch.device("cpu"),) * 2).workers[0].process.pid)]
     listeners = [c.laddr.ip for process in processes for c in process.net_connections() if c.status == "LISTEN"]

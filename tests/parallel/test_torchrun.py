@@ -6,15 +6,20 @@ import pytest
 import torch
 
 import torchrelay as tr
-from tests.parallel import cases, job_cases, restartable
+from tests.parallel import cases, job_cases, restartable, same_bits
 from tests.parallel.models import normed
 from tests.support.jobs import agent, finish, free_port
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
     """One job of two nodes, with two ranks and one, runs everything."""
     folder, port = tmp_path_factory.mktemp("job"), free_port()
+    torch.set_default_dtype(torch.float32)
+    for name in same_bits.RUNS:
+        torch.save(same_bits.train(name, 1), folder / f"{name}.pt")
     script = ("-m", "tests.parallel.job_cases", folder)
     with agent(2, *script, port=port, nodes=2) as first, agent(1, *script, port=port, nodes=2) as second:
         finish(first), finish(second)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import torchrelay as tr
-from tests.parallel.models import Lambda, mlp, normed, state, step
+from tests.parallel.models import Lambda, mlp, normed, observer, state, step
 
 
 def centre():
@@ -48,7 +48,7 @@ def test_a_difference_in_the_gradients_alone():
 
 
 def test_a_difference_in_the_buffers_alone():
-    model = tr.parallelize(nn.Sequential(nn.InstanceNorm1d(3, track_running_stats=True)), 2)
+    model = tr.parallelize(nn.Sequential(observer()), 2)
     with pytest.warns(UserWarning, match="wrote different values"):
         report = tr.verify(model, torch.randn(6, 3, 4))
     assert (report.ok, report.layer) == (False, "0")

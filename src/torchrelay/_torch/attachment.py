@@ -2,7 +2,9 @@
 
 import copy
 import functools
-from collections.abc import Iterator
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,20 +18,58 @@ _KEY = "_torchrelay"
 _COPY_METHODS = ("__getstate__", "__reduce_ex__", "__deepcopy__", private.REPLICATE_METHOD)
 
 
+class ModuleRef:
+    """Refers to a module from inside its own attributes, without the cycle that would keep it alive after `del`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._class, self._attributes = type(module), vars(module)
+        self._own_forward = self._attributes.get("forward")
+        self._ref = weakref.ref(module, self._on_death)
+        self._heir: nn.Module | None = None
+
+    def __call__(self) -> nn.Module:
+        module = self._ref()
+        if module is None:  # Somebody has kept only its `forward`.
+            if self._heir is None:
+                self._heir = object.__new__(self._class)
+                object.__setattr__(self._heir, "__dict__", self._attributes)
+            return self._heir
+        return module
+
+    def plain_forward(self) -> Callable[..., Any]:
+        """Looked up anew at each call, as the workers do."""
+        if self._own_forward is not None:
+            return self._own_forward
+        module = self()
+        return type(module).forward.__get__(module)
+
+    def _on_death(self, _: object) -> None:
+        if (attachment := self._attributes.get(_KEY)) is not None:
+            _detach(self._attributes)
+            attachment.engine.release()
+
+
 class _Attachment:
-    def __init__(self, module: nn.Module, engine: Any) -> None:
-        @functools.wraps(module.forward)
+    def __init__(self, module: ModuleRef, engine: Any) -> None:
         def forward(*args: Any, **kwargs: Any) -> Any:
+            if engine.is_bypassed():
+                return engine.run_plain(args, kwargs)  # `torch.compile` follows this.
             return (torch.compiler.disable(engine) if torch.compiler.is_compiling() else engine)(*args, **kwargs)
 
+        original = module().forward
+        for name in functools.WRAPPER_ASSIGNMENTS:  # Not `wraps`, whose `__wrapped__` would refer to the module.
+            if hasattr(original, name):
+                setattr(forward, name, getattr(original, name))
+        forward.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
         self.engine = engine
-        self.ours = {name: functools.partial(_call_plain, module, name) for name in _COPY_METHODS}
-        self.ours |= {"forward": forward, _KEY: self}  # type: ignore[dict-item]
-        self.theirs = {name: vars(module)[name] for name in self.ours if name in vars(module)}
+        self.ours: dict[str, Any] = {name: functools.partial(_call_plain, module, name) for name in _COPY_METHODS}
+        self.ours["forward"] = forward
+        self.theirs = {name: vars(module())[name] for name in self.ours if name in vars(module())}
 
 
-def attach(module: nn.Module, engine: Any) -> None:
-    vars(module).update(_Attachment(module, engine).ours)
+def attach(module: ModuleRef, engine: Any) -> None:
+    attachment = _Attachment(module, engine)
+    vars(module()).update(attachment.ours | {_KEY: attachment})
 
 
 def engine_of(module: nn.Module) -> Any:
@@ -40,36 +80,36 @@ def engine_of(module: nn.Module) -> Any:
 def micro_batch_sizes(module: nn.Module) -> dict[str, int]:
     """Of the parallelized modules in `module` that have one, by name."""
     engines = {name: engine for name, layer in module.named_modules() if (engine := engine_of(layer))}
-    return {name: size for name, engine in engines.items() if (size := getattr(engine, "micro_batch_size", None))}
+    return {name: size for name, engine in engines.items() if (size := engine.options.micro_batch_size)}
 
 
 def retire(module: nn.Module) -> None:
     """Make `module` plain for good. A wrapper that has been put around our `forward` stays, and passes through it."""
     if (attachment := vars(module).get(_KEY)) is not None:
-        attachment.engine.pauses += 1
-        if (forward := _detach(module).get("forward")) not in (None, attachment.ours["forward"]):
+        attachment.engine.pause()
+        attachment.engine.release()
+        if (forward := _detach(vars(module)).get("forward")) not in (None, attachment.ours["forward"]):
             vars(module)["forward"] = forward
 
 
-def _detach(module: nn.Module) -> dict[str, Any]:
-    """Make `module` plain, if it is not. Returns the attributes that were taken off."""
-    attributes = vars(module)
+def _detach(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Make a module plain, if it is not. Returns the attributes that were taken off."""
     if (attachment := attributes.get(_KEY)) is None:
         return {}
-    removed = {name: attributes.pop(name) for name in attachment.ours if name in attributes}
+    removed = {name: attributes.pop(name) for name in (*attachment.ours, _KEY) if name in attributes}
     attributes.update(attachment.theirs)
     return removed
 
 
 @contextmanager
 def plain(module: nn.Module) -> Iterator[None]:
-    removed = _detach(module)
+    removed = _detach(vars(module))
     try:
         yield
     finally:
         vars(module).update(removed)
 
 
-def _call_plain(module: nn.Module, name: str, *args: Any) -> Any:
-    with plain(module):
+def _call_plain(reference: ModuleRef, name: str, *args: Any) -> Any:
+    with plain(module := reference()):
         return copy.deepcopy(module, *args) if name == "__deepcopy__" else getattr(module, name)(*args)

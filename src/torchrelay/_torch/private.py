@@ -5,7 +5,8 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from datetime import timedelta
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -23,6 +24,7 @@ SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 # Modules
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+InstanceNorm = nn.modules.instancenorm._InstanceNorm
 Convolution = nn.modules.conv._ConvNd
 CALL_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 REPLICATE_METHOD = "_replicate_for_data_parallel"
@@ -209,15 +211,28 @@ class DispatchMode(TorchDispatchMode):
         return False  # Skipping it means importing it, which takes seconds.
 
 
+@functools.cache
 def argument_names(operator: Any) -> list[str]:
     """Of the operator that a dispatch mode is given."""
     return [argument.name for argument in operator._schema.arguments]
+
+
+@functools.cache
+def written_arguments(operator: Any) -> list[str]:
+    """The names of the arguments that the operator changes in place."""
+    arguments = operator._schema.arguments
+    return [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
 
 
 def active_modes() -> list[Any]:
     """The torch function and dispatch modes in force, other than a default device's."""
     modes = *torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
     return [mode for mode in modes if not isinstance(mode, DeviceContext)]
+
+
+def subclasses_ignored() -> AbstractContextManager[Any]:
+    """Within the block, a tensor's `__torch_function__` is not called."""
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def has_dispatch_mode() -> bool:
@@ -234,7 +249,7 @@ def is_transforming() -> bool:
 
 
 def enclosing_compiler() -> Callable[[Any], Any] | None:
-    """The innermost `torch.compile` that this call runs under, as a picklable decorator with the same options."""
+    """The innermost `torch.compile` that this call runs under, as a decorator with the same options."""
     if (eval_frame := sys.modules.get("torch._dynamo.eval_frame")) is None:
         return None
     frame: Any = sys._getframe()
@@ -247,15 +262,50 @@ def enclosing_compiler() -> Callable[[Any], Any] | None:
     return None
 
 
+def compiler_recipe(compiler: Any) -> Callable[[], Callable[[Any], Any]]:
+    """Makes the like of an `enclosing_compiler` in another process. Pickled as it is, it would lose its options."""
+    kind, arguments, options = compiler.__reduce__()
+    return functools.partial(kind, *arguments, **options)
+
+
 def compiler_paused() -> AbstractContextManager[Any]:
     """Run compiled code eagerly, without importing the compiler if nobody has."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
+CustomOp: TypeAlias = torch.library.CustomOpDef
+_CUSTOM_OP_FUNCTIONS = ("_init_fn", "_abstract_fn", "_setup_context_fn", "_backward_fn", "_vmap_fn")
+
+
+def custom_ops() -> dict[CustomOp, str]:
+    """The operators that `torch.library.custom_op` has defined, each with the name of its function's module."""
+    return {op: op._init_fn.__module__ for op in list(torch._library.custom_ops.OPDEFS.values())}
+
+
+def reduce_custom_op(op: CustomOp) -> tuple[Any, ...]:
+    """What pickle needs to define the operator in a process that cannot import it."""
+    functions = {name: getattr(op, name) for name in _CUSTOM_OP_FUNCTIONS}
+    return _declare_op, (op._namespace, op._name, op._schema), (functions, op._backend_fns), None, None, _implement_op
+
+
+def _declare_op(namespace: str, name: str, schema: str) -> CustomOp:
+    known = torch._library.custom_ops.OPDEFS.get(f"{namespace}::{name}")
+    return known if known and known._schema == schema else CustomOp(namespace, name, schema, print)
+
+
+def _implement_op(op: CustomOp, state: tuple[dict[str, Any], dict[Any, Any]]) -> None:
+    vars(op).update(state[0])
+    for device_type, kernel in state[1].items():
+        op.register_kernel(device_type, kernel)
+
+
 # Where torch looks up functions that we stand in for, as an owner and an attribute's name.
 EMBEDDING_RENORM = nn.functional, "_no_grad_embedding_renorm_"
-PAD_PACKED_SEQUENCE = torch._VF, "_pad_packed_sequence"
-ATEN_BATCH_NORM = (torch.ops.aten.batch_norm, "_op"), (torch.ops.aten.batch_norm.default, "_op")
+PAD_PACKED_SEQUENCE: tuple[Any, str] = torch._VF, "_pad_packed_sequence"
+ATEN_BATCH_NORM: Sequence[tuple[Any, str]] = (
+    (torch.ops.aten.batch_norm, "_op"),
+    (torch.ops.aten.batch_norm.default, "_op"),
+)
 NATIVE_LIBRARY = torch._C.__file__
 
 
@@ -270,6 +320,31 @@ def build_pytree_node(kind: type, context: Any, children: list[Any]) -> Any:
 
 
 # torch.distributed
+
+
+def all_gather_into(group: Any, stack: Tensor, own: Tensor) -> None:
+    """Unlike the form that takes a list, this needs no second buffer."""
+    group._allgather_base(stack, own).wait()
+
+
+def collective_methods() -> list[str]:
+    """The methods of `ProcessGroup` through which the functions of `torch.distributed` communicate."""
+    stems = ("all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter", "barrier")
+    return [name for name in vars(torch.distributed.ProcessGroup) if name.startswith(stems)]
+
+
+def group_timeout(group: Any) -> timedelta:
+    return group._get_backend(group._device_types[0]).options._timeout
+
+
+def connect_backend(name: str, store: Any, rank: int, size: int, host: str, timeout: timedelta) -> Any:
+    """A gloo or NCCL back end that `torch.distributed` does not know of. gloo listens on `host` alone."""
+    dist: Any = torch.distributed
+    options = dist.ProcessGroupGloo._Options() if name == "gloo" else dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    if name == "gloo":
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
+    return (dist.ProcessGroupGloo if name == "gloo" else dist.ProcessGroupNCCL)(store, rank, size, options)
 
 
 def default_store() -> Any:

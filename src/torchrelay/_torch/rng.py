@@ -101,16 +101,22 @@ def seed_streams(seeds: Seeds, key: Hashable, device: torch.device) -> None:
         torch.cuda.default_generators[device.index].manual_seed(derive(seeds.torch, "3"))
 
 
+@contextmanager
+def own_streams(seeds: Seeds, key: Hashable, device: torch.device) -> Iterator[set[str]]:
+    """Run a block after `seed_streams`. Afterwards the set names the generators that it drew from."""
+    seed_streams(seeds, key, device)
+    before = positions(device)
+    drawn: set[str] = set()
+    yield drawn
+    drawn.update(name for name, old, new in zip(Seeds._fields, before, positions(device), strict=True) if old != new)
+
+
 def positions(device: torch.device) -> Seeds:
     """Numbers that change when a generator is drawn from. `device`'s counts as torch's."""
     seeds = current_seeds()
     if device.type == "cuda":
         return seeds._replace(torch=seeds.torch + torch.cuda.default_generators[device.index].get_offset())
     return seeds
-
-
-def moved(before: Seeds, after: Seeds) -> frozenset[str]:
-    return frozenset(name for name, old, new in zip(Seeds._fields, before, after, strict=True) if old != new)
 
 
 def advance(names: Iterable[str]) -> None:

@@ -1,5 +1,6 @@
 """What kind of tensor this is, which others it is tied to, and a digest of its values."""
 
+import functools
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
@@ -10,8 +11,7 @@ from torch import Tensor
 from torchrelay import _os
 
 ALIGNMENT = 64  # bytes, as torch's allocator has it
-_DIGEST_BLOCK = 1 << 22  # words mixed at a time on a device
-_GOLDEN, _MULTIPLIER = -0x61C8864680B583EB, -0x40A7B892E31B1A47  # SplitMix64's, as signed numbers
+_DIGEST_COLUMNS, _DIGEST_ROWS = 1024, 4096  # of words that a device multiplies at a time
 
 
 class Opaque(NamedTuple):
@@ -119,15 +119,24 @@ def _digest(tensor: Tensor) -> int | Tensor:
 
 
 def device_digest(flat: Tensor) -> Tensor:
-    """A sum of 64-bit words, each mixed with its position first. Unmixed, an even count of sign flips would cancel."""
-    data = flat.view(torch.uint8)
-    if len(data) % 8 or data.storage_offset() % 8:
-        data = torch.nn.functional.pad(data, (0, 8 - len(data) % 8))[: -(-len(data) // 8) * 8]
-    total = torch.zeros((), dtype=torch.int64, device=flat.device)
-    for block, words in enumerate(data.view(torch.int64).split(_DIGEST_BLOCK)):
-        start = block * _DIGEST_BLOCK + 1
-        mixed = torch.arange(start, start + len(words), device=flat.device).mul_(_GOLDEN).add_(words)
-        for _ in range(2):
-            mixed.bitwise_xor_(mixed >> 31 & 0x1FFFFFFFF).mul_(_MULTIPLIER)
-        total += mixed.bitwise_xor_(mixed >> 31 & 0x1FFFFFFFF).sum()
+    """A multilinear hash: the sum of 32-bit words, each times a random 64-bit weight for its column and its row.
+
+    The words are narrower than the sum, so that changes to their sign bits cannot cancel.
+    """
+    words = flat.view({1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32))
+    if words.nbytes % 4 == 0 and words.storage_offset() * words.itemsize % 4 == 0:
+        words = words.view(torch.int32)
+    weights = _digest_weights(flat.device)
+    whole = len(words) // _DIGEST_COLUMNS * _DIGEST_COLUMNS
+    total = (words[whole:] * weights[: len(words) - whole]).sum()
+    for block in words[:whole].view(-1, _DIGEST_COLUMNS).split(_DIGEST_ROWS):
+        rows = (block * weights[:_DIGEST_COLUMNS]).sum(1)
+        total = total * weights[-1] + (rows * weights[_DIGEST_COLUMNS:][: len(rows)]).sum()
     return total
+
+
+@functools.cache
+def _digest_weights(device: torch.device) -> Tensor:
+    count = _DIGEST_COLUMNS + _DIGEST_ROWS + 1
+    odd = [(xxhash.xxh3_64_intdigest(b"", index) | 1) - 2**63 for index in range(count)]
+    return torch.tensor(odd, dtype=torch.int64, device=device)

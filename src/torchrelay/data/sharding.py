@@ -1,24 +1,23 @@
 """Under `torchrun`, loads only this rank's rows of each batch, and fetches the other ranks' rows on request."""
 
 import pickle
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchrelay._errors import TorchrelayError
-from torchrelay._torch import trees
-from torchrelay.parallel import combine as combining
-from torchrelay.parallel import randomness, split
-from torchrelay.parallel.agreement import fingerprint
-from torchrelay.parallel.digests import digests
-from torchrelay.parallel.job import Job, current_job
-from torchrelay.parallel.link import Link
+from torchrelay._torch import attachment, rng, trees
+from torchrelay.parallel.batch import combine as combining
+from torchrelay.parallel.batch import split
+from torchrelay.parallel.batch.plan import ShardPlan
+from torchrelay.parallel.torchrun.agreement import fingerprint
+from torchrelay.parallel.torchrun.feed import feed
+from torchrelay.parallel.torchrun.group import Job, current_job
 
 _Batch = TypeVar("_Batch")
 _LOADER_SETTINGS = (
@@ -33,49 +32,7 @@ _LOADER_SETTINGS = (
 )
 
 
-@dataclass
-class _Feed:
-    """The batch that `shard` gave this rank last."""
-
-    batch: Any = None
-    rows: int = 0
-    order: int | None = None  # identifies the whole batch; None until there has been one
-    generators: Any = None  # how they stood when the batch was given, until a sharded module has taken it
-
-    def warn_of_shared_noise(self) -> None:
-        if self.generators not in (None, _generator_marks()):
-            warnings.warn(
-                "Random numbers were drawn between shard(loader) and the module. Every rank has the same generators, "
-                "so noise drawn there for its rows repeats on the other ranks. Draw it in forward or in the dataset.",
-                stacklevel=1,
-            )
-        self.generators = None
-
-    def is_empty(self, tensors: Sequence[Tensor]) -> bool:
-        return self.order is not None and self.rows == 0 and any(tensor.numel() == 0 for tensor in tensors)
-
-    def check(self, link: Link, orders: list[int | None], arguments: list[Tensor], *, all_same: bool) -> None:
-        """Make sure that the ranks' `arguments` are the parts of one batch."""
-        if len(set(orders)) > 1:
-            raise TorchrelayError(
-                "The ranks' loaders gave different batches to shard, so samples would be repeated or dropped. Give "
-                "every rank the same dataset and sampler (no DistributedSampler), and take the same batches from it."
-            )
-        if all_same:  # Either a whole batch was passed on every rank, or the shards happen to be alike.
-            ours = set(digests(tensor.cpu() for tensor in trees.extract(self.batch)[1]))
-            from_shard = not ours.isdisjoint(digests(tensor.cpu() for tensor in arguments))
-            if not all(link.share("a check of the shards", from_shard)):
-                raise TorchrelayError(
-                    "Every rank passed the same rows to a module with sharded=True, so each would count once for every "
-                    "rank. Take the batch from torchrelay.shard(loader), or make this call inside "
-                    "`with torchrelay.local(module):`."
-                )
-
-
-feed = _Feed()
-
-
-def shard(loader: Iterable[_Batch]) -> Iterable[_Batch]:
+def shard(loader: Iterable[_Batch], model: nn.Module | None = None) -> Iterable[_Batch]:
     """Under `torchrun`, this rank's rows of each of `loader`'s batches, for a module with `sharded=True`.
 
     The whole batches are those that one process would get. A plain `DataLoader` loads only this rank's rows; any other
@@ -87,7 +44,8 @@ def shard(loader: Iterable[_Batch]) -> Iterable[_Batch]:
             criterion(model(x), tr.gather(y)).backward()
     """
     job = current_job()
-    return loader if job is None else _Shards(loader, job)
+    sizes = attachment.micro_batch_sizes(model).values() if model is not None else ()
+    return loader if job is None else _Shards(loader, job, next(iter(sizes), None))
 
 
 def gather(value: _Batch, *, combine: Any = 0) -> _Batch:
@@ -107,7 +65,7 @@ def gather(value: _Batch, *, combine: Any = 0) -> _Batch:
     with job.linked(torch.device("cpu")) as link:
 
         def describe() -> Any:
-            if feed.order is None:
+            if feed.plan is None:
                 raise TorchrelayError(
                     "gather joins the rows that torchrelay.shard(loader) gave each rank: use that first."
                 )
@@ -130,18 +88,25 @@ def gather(value: _Batch, *, combine: Any = 0) -> _Batch:
         (*pickle.loads(data), parts) for data, parts in zip(descriptions, everyones, strict=True) if data
     ]
     values = [template.fill([part.to(device) for part in parts]) for _, _, template, parts in found]
-    return combining.put_together(found[0][0], [pieces for _, pieces, _, _ in found], values)
+    whole = combining.put_together(found[0][0], [pieces for _, pieces, _, _ in found], values)
+    assert feed.plan is not None
+    if feed.plan.rounds == 1:
+        return whole
+    dealt = [row for rank in range(job.size) for rows in feed.plan.rows_of(rank) for row in rows]
+    batch = split.collated(whole)
+    return batch.joined([batch], sorted(range(len(dealt)), key=dealt.__getitem__))
 
 
 class _Shards(Generic[_Batch]):
     """Stands in for the loader: its length and its attributes are the loader's."""
 
-    def __init__(self, loader: Any, job: Job) -> None:
+    def __init__(self, loader: Any, job: Job, micro_batch_size: int | None) -> None:
+        self._micro_batch_size = micro_batch_size
         self._loader = loader
         self._job = job
         self._rows: DataLoader[Any] | None = None
         if type(loader) is DataLoader and loader.batch_sampler and not isinstance(loader.dataset, IterableDataset):
-            rows = _Rows(loader.dataset, loader.collate_fn, job.rank, job.size)
+            rows = _Rows(loader.dataset, loader.collate_fn, job.rank, job.size, micro_batch_size)
             settings = {name: getattr(loader, name) for name in _LOADER_SETTINGS}
             self._rows = DataLoader(rows, batch_size=None, sampler=loader.batch_sampler, collate_fn=_same, **settings)
 
@@ -155,15 +120,16 @@ class _Shards(Generic[_Batch]):
 
     def __iter__(self) -> Iterator[_Batch]:
         self._job.adopt_generators(getattr(self._loader, "generator", None))
-        for batch, rows, order in map(self._cut, self._loader) if self._rows is None else self._rows:
-            feed.batch, feed.rows, feed.order, feed.generators = batch, rows, order, _generator_marks()
+        for batch, plan, batch_hash in map(self._cut, self._loader) if self._rows is None else self._rows:
+            feed.give(batch, plan, self._job.rank, batch_hash)
             yield batch
 
-    def _cut(self, whole: Any) -> tuple[Any, int, int]:
+    def _cut(self, whole: Any) -> tuple[Any, ShardPlan, int]:
         batch = split.collated(whole)
-        start, stop = split.row_range(batch.rows, self._job.rank, self._job.size)
+        plan = ShardPlan(batch.rows, self._job.size, self._micro_batch_size)
+        own = [row for rows in plan.rows_of(self._job.rank) for row in rows]
         template, tensors = trees.extract(whole)
-        return batch.cut(start, stop), stop - start, hash(fingerprint(tensors, template.objects()))
+        return batch.joined([batch], own), plan, hash(fingerprint(tensors, template.objects()))
 
 
 @dataclass
@@ -174,31 +140,25 @@ class _Rows(Dataset[Any]):
     collate: Callable[[list[Any]], Any]
     rank: int
     size: int
+    micro_batch_size: int | None
 
-    def __getitem__(self, indices: Sequence[Any]) -> tuple[Any, int, int]:
+    def __getitem__(self, indices: Sequence[Any]) -> tuple[Any, ShardPlan, int]:
         indices = list(indices)
-        start, stop = split.row_range(len(indices), self.rank, self.size)
-        own = indices[start:stop] or indices[:1]  # A batch of no rows takes its shapes from a real sample.
+        plan = ShardPlan(len(indices), self.size, self.micro_batch_size)
+        own = [indices[row] for rows in plan.rows_of(self.rank) for row in rows]
+        loaded = own or indices[:1]  # A batch of no rows takes its shapes from a real sample.
         # All ranks have the same generators, and must keep them so, yet not augment their samples alike.
-        with randomness.own_streams(randomness.current_seeds(), self.rank, torch.device("cpu")) as drawn:
+        with rng.preserved(), rng.own_streams(rng.current_seeds(), self.rank, torch.device("cpu")) as drawn:
             fetch_many = getattr(self.dataset, "__getitems__", None)
-            batch = self.collate(fetch_many(own) if fetch_many else [self.dataset[index] for index in own])
-        randomness.advance(drawn)
-        order = xxhash.xxh3_64_intdigest(repr(indices).encode())
-        return batch if stop > start else split.emptied(batch), stop - start, order
+            batch = self.collate(fetch_many(loaded) if fetch_many else [self.dataset[index] for index in loaded])
+        rng.advance(drawn)
+        return batch if own else split.emptied(batch), plan, xxhash.xxh3_64_intdigest(repr(indices).encode())
 
     def __getattr__(self, name: str) -> Any:
         """For a `worker_init_fn`, which finds this in place of the dataset."""
         if name == "dataset" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.dataset, name)
-
-
-def _generator_marks() -> list[int]:
-    on_gpu = (
-        [torch.cuda.default_generators[torch.cuda.current_device()].get_offset()] if torch.cuda.is_initialized() else []
-    )
-    return randomness.current_seeds() + on_gpu
 
 
 def _same(value: Any) -> Any:

@@ -1,7 +1,8 @@
 """Data parallelism that gives one device's numbers. docs/architecture.md follows a call through these files."""
 
-from torchrelay.parallel.api import local, parallelize, unparallelize
-from torchrelay.parallel.combine import Join, Mean
-from torchrelay.parallel.verification import VerifyReport, verify
+from torchrelay.parallel.api import local, parallelize, shutdown, unparallelize
+from torchrelay.parallel.batch.combine import Join, Mean
+from torchrelay.parallel.replica.collectives import all_sum
+from torchrelay.parallel.verify import VerifyReport, verify
 
-__all__ = ["Join", "Mean", "VerifyReport", "local", "parallelize", "unparallelize", "verify"]
+__all__ = ["Join", "Mean", "VerifyReport", "all_sum", "local", "parallelize", "shutdown", "unparallelize", "verify"]

@@ -8,36 +8,72 @@ from torch import nn
 
 from torchrelay._errors import UsageError
 from torchrelay._torch import attachment
-from torchrelay.parallel.engine import Devices, Engine
+from torchrelay.parallel.context import pass_lock
+from torchrelay.parallel.engine import Engine
+from torchrelay.parallel.options import CheckPolicy, Devices, Options
+from torchrelay.parallel.workers.pool import pool
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
 def parallelize(
-    module: _Module, devices: Devices = "auto", *, split: Any = 0, combine: Any = 0, sharded: bool = False
+    module: _Module,
+    devices: Devices = "auto",
+    *,
+    split: Any = 0,
+    combine: Any = 0,
+    sharded: bool = False,
+    micro_batch_size: int | None = None,
+    recompute: bool | None = None,
+    sync_batch_norm: bool = True,
+    check: CheckPolicy = "warn",
+    timeout: float | None = None,
 ) -> _Module:
     """Run `module`'s `forward` on several replicas, with one device's outputs, gradients and buffers.
 
     The module is changed in place and returned: its class, attributes and `state_dict` keys stay as they are.
 
     Args:
-        module: Its samples may meet only in batch norm. `verify` checks that.
+        module: Its samples may meet only in batch norm and `all_sum`.
         devices: A list of devices, or a count of the kind that the module is on at each call. "auto" is every visible
-            GPU for a CUDA module, and one replica for a CPU module. Under `torchrun` the ranks are the replicas.
+            GPU for a CUDA module. For a CPU module it is one replica, or with `micro_batch_size` one for each core.
+            Under `torchrun` the ranks are the replicas.
         split: The batch dimension of the arguments, `None` to send one whole, or "items" for a list with one entry a
             sample; or a dict of those by argument name, nested like the arguments.
         combine: Nested like the output: a dimension, `Join`, "items", "sum", "mean", `Mean`, or `None` to leave an
-            output behind. Or a function from one replica's output to such rules.
+            output behind. Or a function from one shard's output to such rules. If it takes more, it also gets the
+            shard's arguments: `combine(output, *args, **kwargs)`.
         sharded: Under `torchrun`, each rank passes only its own rows, which it gets from `shard`.
+        micro_batch_size: Cut each batch into micro-batches of at most this many rows, whatever the devices. Results
+            then have the same bits on any number of devices, dropout included, and memory follows the micro-batch.
+        recompute: With `micro_batch_size`, `True` holds one micro-batch's activations at a time, and `False` keeps them
+            all, which is faster. `None` recomputes unless the micro-batches must meet, as in batch norm.
+        sync_batch_norm: `False` normalises each shard by its own statistics, as DistributedDataParallel does.
+        check: On calls 1, 2, 4, 8 and so on, a few rows are run again to see that the results are one device's. A
+            difference is a warning, or with "error" an error. `False` turns this off.
+        timeout: The seconds to wait for another replica before giving up. By default a worker is waited for without
+            end, and a rank for as long as the process group says.
 
     Example:
-        model = tr.parallelize(Net(), devices=2)
-        criterion(model(x), y).backward()
+        model = tr.parallelize(torch.nn.Linear(8, 2), micro_batch_size=16)
+        model(torch.randn(16, 8)).square().mean().backward()
     """
     if not isinstance(module, nn.Module):
         raise UsageError(f"parallelize takes a torch.nn.Module, not a {type(module).__name__}.")
+    options = Options(
+        devices=devices,
+        split=split,
+        combine=combine,
+        sharded=sharded,
+        micro_batch_size=micro_batch_size,
+        recompute=recompute,
+        sync_batch_norm=sync_batch_norm,
+        check=check,
+        timeout=timeout,
+    )
     attachment.retire(module)
-    attachment.attach(module, Engine(module, devices, split, combine, sharded))
+    reference = attachment.ModuleRef(module)
+    attachment.attach(reference, Engine(reference, options))
     return module
 
 
@@ -45,7 +81,7 @@ def unparallelize(module: _Module) -> _Module:
     """Make `module`, and any parallelized module inside it, plain again. Returns `module`.
 
     Example:
-        model = tr.unparallelize(model)
+        model = tr.unparallelize(tr.parallelize(torch.nn.Linear(8, 2), devices=2))
     """
     for layer in module.modules():
         attachment.retire(layer)
@@ -57,17 +93,28 @@ def local(module: _Module) -> Iterator[_Module]:
     """Within the block, `module` and any parallelized module inside it run as plain modules, on their own device.
 
     Example:
+        model = tr.parallelize(torch.nn.Linear(8, 2), devices=2)
         with tr.local(model):
-            tokens = model.generate(prompt)
+            prediction = model(torch.randn(8))
     """
     engines = engines_in(module)
     for engine in engines:
-        engine.pauses += 1
+        engine.pause()
     try:
         yield module
     finally:
         for engine in engines:
-            engine.pauses -= 1
+            engine.resume()
+
+
+def shutdown() -> None:
+    """End the worker processes, and free what they hold. A later call of a parallelized module starts new ones.
+
+    Example:
+        tr.shutdown()
+    """
+    with pass_lock:
+        pool.close()
 
 
 def engines_in(module: nn.Module) -> list[Engine]:

@@ -1,0 +1,1 @@
+"""How replicas stay in lockstep, and move tensors."""

@@ -1,0 +1,154 @@
+"""The transport for replicas on one machine's CPU: each writes to an outbox, which the others read in place."""
+
+import mmap
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from torchrelay._torch import private
+from torchrelay.parallel.comm import packing
+from torchrelay.parallel.comm.packing import PackedTensors, TensorSpan
+from torchrelay.parallel.comm.sums import GradientSum, Key, LocalSum
+from torchrelay.parallel.comm.transport import SumLayout, Tensors, WorkerTransport
+
+_MOST_CACHED_VIEWS = 4096
+
+_Offer = list[tuple[Key, PackedTensors]]
+
+
+class Outbox:
+    """A growing buffer in a file, which one process writes and others read. It is reused: fresh pages are slow."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._map: mmap.mmap | None = None
+        self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._views: dict[TensorSpan, Tensor] = {}
+
+    def reach(self, size: int) -> None:
+        """Make the first `size` bytes accessible."""
+        if size <= len(self._bytes):
+            return
+        length = os.fstat(self.descriptor).st_size
+        if length < size:  # Only ever true for the writer. Pages that it does not touch cost nothing.
+            length = -(-2 * size // mmap.PAGESIZE) * mmap.PAGESIZE
+            os.ftruncate(self.descriptor, length)
+        self._map = mmap.mmap(self.descriptor, length)
+        self._bytes = torch.frombuffer(self._map, dtype=torch.uint8)
+        self._views.clear()
+
+    def view(self, span: TensorSpan) -> Tensor:
+        if (view := self._views.get(span)) is None:
+            if len(self._views) >= _MOST_CACHED_VIEWS:
+                self._views.clear()
+            view = self._views[span] = packing.view_at(self._bytes, span)
+        return view
+
+    def release_pages(self) -> None:
+        if self._map is not None and hasattr(mmap, "MADV_REMOVE"):
+            with suppress(OSError):  # Some sandboxes lack it, and the pages then merely stay.
+                self._map.madvise(mmap.MADV_REMOVE)
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+
+class SharedMemory(WorkerTransport):
+    shares_memory = True
+
+    def __init__(self, rank: int, size: int, device: torch.device, outboxes: dict[int, Outbox]) -> None:
+        super().__init__(rank, size, device)
+        self._outboxes = outboxes
+        self._used = 0
+
+    def reset(self) -> None:
+        self._used = 0
+
+    def pack(self, tensors: Sequence[Tensor | None]) -> PackedTensors:
+        packed, dense = packing.plan(tensors, self._used)
+        outbox = self._outboxes[self.rank]
+        outbox.reach(packed.stop)
+        for span, tensor in zip(packed.spans, dense, strict=True):
+            outbox.view(span).copy_(tensor)
+        self._used = packed.stop
+        return packed
+
+    def read(self, source: int, packed: PackedTensors, *, copy: bool) -> Tensors:
+        outbox = self._outboxes[source]
+        outbox.reach(packed.stop)
+        return packing.unpack(packed, outbox.view, self.device, copy=copy)
+
+    def announce(self, storages: Sequence[Tensor]) -> PackedTensors | None:
+        return self.pack(storages)
+
+    def copy_from_first(self, storages: Sequence[Tensor], announced: PackedTensors | None) -> None:
+        if self.rank and announced:
+            self._outboxes[0].reach(announced.stop)
+            private.copy_each(storages, [self._outboxes[0].view(span) for span in announced.spans])
+
+    def scatter(self, workers: list[PackedTensors]) -> Tensors:
+        return [] if self.rank == 0 else self.read(0, workers[self.rank - 1], copy=True)
+
+    def gather(self, everyones: list[PackedTensors]) -> list[Tensors]:
+        return [self.read(rank, p, copy=True) if self.rank == 0 and rank else [] for rank, p in enumerate(everyones)]
+
+    def gradient_sum(self, layout: SumLayout) -> GradientSum:
+        return (_CallerSum if self.rank == 0 else _WorkerSum)(self, ordered=layout.ordered)
+
+
+class _WorkerSum(GradientSum):
+    """Copies each gradient out while it is still in the cache, and so frees its memory for the next one."""
+
+    def __init__(self, transport: SharedMemory, *, ordered: bool) -> None:
+        self._transport = transport
+        self._offering = ordered
+        self._pending: _Offer = []
+
+    def add(self, key: Key, gradient: Tensor) -> None:
+        self._pending.append((key, self._transport.pack([gradient])))
+
+    def close(self) -> None:
+        self._offering = True
+
+    def offer(self) -> _Offer:
+        if not self._offering:
+            return []
+        offer, self._pending = self._pending, []
+        return offer
+
+    def totals(self) -> dict[Key, Tensor]:
+        return {}
+
+
+class _CallerSum(LocalSum):
+    """The caller's shard is the first of each round, so it adds its own gradients, and then the workers' by rank."""
+
+    def __init__(self, transport: SharedMemory, *, ordered: bool) -> None:
+        super().__init__(ordered=ordered)
+        self.streaming = ordered
+        self._transport = transport
+        self._closed = False
+        self._offers: list[tuple[int, _Offer]] = []
+
+    def close(self) -> None:
+        self._closed = True
+
+    def exchange(self, offers: list[_Offer]) -> None:
+        self._offers += list(enumerate(offers))[1:]
+        if self.streaming and not self._closed:  # The last ones wait for `totals`, which has all the cores.
+            self._add_offers()
+
+    def totals(self) -> dict[Key, Tensor]:
+        self._add_offers()
+        return super().totals()
+
+    def _add_offers(self) -> None:
+        for rank, offer in self._offers:
+            for key, packed in offer:
+                (gradient,) = self._transport.read(rank, packed, copy=False)
+                assert gradient is not None
+                self.accumulator.add(key, gradient, borrowed=True)
+        self._offers.clear()

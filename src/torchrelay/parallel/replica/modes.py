@@ -1,0 +1,118 @@
+"""The modes and global switches that change what a forward pass computes. They travel with every call."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import backends
+
+from torchrelay._torch import private
+
+_Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+
+def _attribute(owner: Any, name: str) -> _Switch:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+_cuda: Any = backends.cuda
+_cudnn: Any = backends.cudnn
+_mkldnn: Any = backends.mkldnn
+_PRECISIONS = (_cuda.matmul, _cudnn.conv, _cudnn.rnn, _mkldnn.matmul, _mkldnn.conv, _mkldnn.rnn)
+_SWITCHES: list[_Switch] = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_default_device, torch.set_default_device),
+    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    (backends.mha.get_fastpath_enabled, backends.mha.set_fastpath_enabled),
+    *(_attribute(_cudnn, name) for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+    *(_attribute(_mkldnn, name) for name in ("enabled", "deterministic")),
+    *(_attribute(_cuda.matmul, f"allow_{kind}_reduced_precision_reduction") for kind in ("fp16", "bf16")),
+    _attribute(_cuda.matmul, "allow_fp16_accumulation"),
+    (_cuda.fp16_bf16_reduction_math_sdp_allowed, _cuda.allow_fp16_bf16_reduction_math_sdp),
+    *(_attribute(owner, "fp32_precision") for owner in _PRECISIONS),
+    *(
+        (getattr(_cuda, f"{kernel}_sdp_enabled"), getattr(_cuda, f"enable_{kernel}_sdp"))
+        for kernel in ("flash", "mem_efficient", "math", "cudnn")
+    ),
+]
+
+
+class Modes(NamedTuple):
+    """The calling thread's modes."""
+
+    grad: bool
+    inference: bool
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    autocast_cache: bool
+
+    @classmethod
+    def current(cls) -> "Modes":
+        autocast = tuple((d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d))
+        return cls(
+            torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, torch.is_autocast_cache_enabled()
+        )
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.inference:
+                stack.enter_context(torch.inference_mode())
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            for device, dtype in self.autocast:
+                stack.enter_context(torch.autocast(device, dtype, cache_enabled=self.autocast_cache))
+            for device in {"cpu", "cuda"} - dict(self.autocast).keys():
+                if torch.is_autocast_enabled(device):  # A recomputation may run inside a block that forward did not.
+                    stack.enter_context(torch.autocast(device, enabled=False))
+            yield
+
+
+@contextmanager
+def limited_threads(count: int | None) -> Iterator[None]:
+    """Leave the other cores to the other replicas for a pass, and take them back for the optimizer."""
+    before = torch.get_num_threads()
+    if count is None or count == before:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def thread_settings(device: torch.device) -> Callable[[ExitStack], None]:
+    """A function that gives another thread what torch keeps for this one, apart from its `Modes`."""
+    threads, modes, default_device = torch.get_num_threads(), private.active_modes(), torch.get_default_device()
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def adopt(stack: ExitStack) -> None:
+        torch.set_num_threads(threads)
+        if stream is not None:
+            torch.cuda.set_device(device)
+            stack.enter_context(torch.cuda.stream(stream))
+        stack.enter_context(torch.no_grad())
+        for mode in modes if default_device.type == "cpu" else [default_device, *modes]:
+            stack.enter_context(mode)
+
+    return adopt
+
+
+def read_switches() -> list[Any]:
+    return [_read(get) for get, _ in _SWITCHES]
+
+
+def set_switches(values: list[Any]) -> None:
+    for (get, put), value in zip(_SWITCHES, values, strict=True):
+        if value is not None and _read(get) != value:
+            put(value)
+
+
+def _read(get: Callable[[], Any]) -> Any:
+    try:
+        return get()
+    except RuntimeError:  # torch's older TF32 getters refuse to answer once the newer setters have been used.
+        return None

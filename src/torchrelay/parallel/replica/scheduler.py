@@ -1,0 +1,248 @@
+"""Runs one replica's shards in turn, each on its own state of the module.
+
+Shards run one after another on the calling thread. If the first reaches a collective, all of them must get there before
+any goes on. The others then start on threads of their own, and pass a baton, so that only one runs at any time.
+"""
+
+import contextvars
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrelay._job import replica
+from torchrelay._torch import rng
+from torchrelay.parallel.comm.lockstep import Link, mismatch
+from torchrelay.parallel.context import Gathered, RunningShard, current, no_grad_no_inference
+from torchrelay.parallel.replica import layers, modes
+from torchrelay.parallel.state.isolation import Isolation, State
+
+_NOTHING = torch.empty(0, device="cpu")
+
+
+class _Request(NamedTuple):
+    place: str
+    tensor: Tensor | None
+    note: Any
+
+    def describe(self, other: "_Request") -> str:
+        return self.place if self.place != other.place else f"{self.place} with {self.form}"
+
+    @property
+    def form(self) -> Any:
+        return None if self.tensor is None else (tuple(self.tensor.shape), self.tensor.dtype)
+
+
+_END = _Request("the end of its pass", None, None)
+
+
+class _Abandoned(BaseException):
+    """Unwinds a suspended shard, when another has failed."""
+
+
+@dataclass(eq=False)
+class ShardJob:
+    """One shard's work in one pass."""
+
+    index: int
+    rows: int
+    work: Callable[["ShardJob"], None]
+    make_state: Callable[[], State] | None  # None: it runs on the module's real state, and so its writes stay.
+    keeps_state: bool = False  # The work sets this, to have `state` afterwards.
+    state: State | None = None
+    generators: rng.States | None = None  # while it is suspended
+    thread: "_Thread | None" = None
+
+
+class _Thread:
+    """Runs a function between the calls of `resume`, and is suspended otherwise."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._answers: SimpleQueue[Gathered | None] = SimpleQueue()
+        self._requests: SimpleQueue[_Request | BaseException] = SimpleQueue()
+        arguments = self._main, function
+        self._thread = threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True)
+
+    def resume(self, answer: Gathered | None) -> _Request:
+        """Let it run up to its next collective, or its end."""
+        self._thread.start() if answer is None else self._answers.put(answer)
+        if isinstance(request := self._requests.get(), BaseException):
+            raise request
+        return request
+
+    def suspend(self, request: _Request) -> Gathered:
+        self._requests.put(request)
+        if (answer := self._answers.get()) is None:
+            self._answers.put(None)  # in case the user's code catches everything
+            raise _Abandoned
+        return answer
+
+    def abandon(self) -> None:
+        self._answers.put(None)
+        if self._thread.ident is not None:
+            self._thread.join()
+
+    def _main(self, function: Callable[[], None]) -> None:
+        try:
+            function()
+            self._requests.put(_END)
+        except BaseException as error:
+            self._requests.put(error)
+
+
+class Scheduler:
+    """`end_round` is called between the rounds, on every replica alike, even one that has no shard in the last."""
+
+    def __init__(
+        self,
+        link: Link,
+        rounds: int,
+        isolation: Isolation | None,
+        end_round: Callable[[], Any],
+        before_collective: Callable[[RunningShard, str], None] = lambda shard, place: None,
+    ) -> None:
+        self._before_collective = before_collective
+        self._link = link
+        self._rounds = rounds
+        self._isolation = isolation
+        self._end_round = end_round
+        self._jobs: list[ShardJob] = []
+        self._real = self._in_force = ShardJob(-1, 0, print, None)
+        self._answer: Gathered | None = None
+        self._failure: Exception | None = None
+        self._adopt_settings = modes.thread_settings(link.transport.device) if rounds > 1 else None
+
+    def run(self, jobs: list[ShardJob]) -> None:
+        self._jobs = jobs
+        with rng.preserved():
+            try:
+                for round_, job in enumerate([*jobs, None][: self._rounds]):
+                    if round_:
+                        self._end_round()
+                    if job is not None:
+                        self._finish(job)
+            finally:
+                for job in jobs:
+                    if job.thread is not None:
+                        self._put_in_force(job)
+                        job.thread.abandon()
+                self._put_in_force(self._real)
+                self._jobs = []
+
+    @contextmanager
+    def running(
+        self, job: ShardJob, layer_names: dict[int, str], stand_ins: list[layers.StandIn]
+    ) -> Iterator[RunningShard]:
+        """Around the user's code. Autograd stays on this thread, where it would otherwise use one for each GPU."""
+        running = RunningShard(job.index, job.rows, layer_names, partial(self._all_gather, job))
+        try:
+            current.shard, replica.rows = running, job.rows
+            torch.clear_autocast_cache()  # Another shard's cast of a weight would tie the two graphs together.
+            with layers.standing_in(stand_ins), torch.autograd.set_multithreading_enabled(False):
+                yield running
+        finally:
+            current.shard = replica.rows = None
+            torch.clear_autocast_cache()
+
+    def _finish(self, job: ShardJob) -> None:
+        if job.thread is None:
+            self._put_in_force(job)
+            job.work(job)
+        elif (request := self._resume(job)) is not _END:
+            raise mismatch(f"shard {self._jobs[0].index}", _END.place, f"shard {job.index}", request.place)
+        if self._failure is not None:  # The user's code has swallowed it.
+            raise self._failure
+        job.thread = None
+        self._put_in_force(self._real)
+        if not job.keeps_state:
+            job.state = None
+
+    def _all_gather(self, job: ShardJob, place: str, tensor: Tensor | None, note: Any) -> Gathered:
+        request = _Request(place, None if tensor is None else tensor.detach(), note)
+        shard = current.shard
+        assert shard is not None
+        try:
+            self._before_collective(shard, place)
+            current.shard = None
+            with layers.standing_in([]):
+                return self._lead(job, request) if job.thread is None else job.thread.suspend(request)
+        except Exception as error:
+            self._failure = self._failure or error
+            raise
+        finally:
+            current.shard = shard
+            torch.clear_autocast_cache()
+
+    def _lead(self, job: ShardJob, request: _Request) -> Gathered:
+        """On the calling thread: bring the other shards to the same collective, and carry it out."""
+        if self._failure is not None:
+            raise self._failure
+        if job is not self._jobs[0]:
+            raise mismatch(f"shard {self._jobs[0].index}", _END.place, f"shard {job.index}", request.place)
+        if self._rounds == 1:
+            return self._gather([request])
+        requests = [request]
+        with no_grad_no_inference():
+            generators = rng.get_states()
+            try:
+                for other in [*self._jobs, None][1 : self._rounds]:
+                    self._end_round()
+                    if other is not None:
+                        requests.append(theirs := self._resume(other))
+                        if (theirs.place, theirs.form) != (request.place, request.form):
+                            places = request.describe(theirs), theirs.describe(request)
+                            raise mismatch(f"shard {job.index}", places[0], f"shard {other.index}", places[1])
+                self._answer = self._gather(requests)
+            finally:
+                self._put_in_force(job)
+                rng.set_states(generators)
+        return self._answer
+
+    def _gather(self, requests: list[_Request]) -> Gathered:
+        place, tensor, _ = requests[0]
+        own_notes = [request.note for request in requests]
+        if tensor is None:
+            stack, everyones = _NOTHING, self._link.share(place, own_notes)
+        elif self._rounds == 1:
+            stack, everyones = self._link.all_gather(place, tensor, own_notes)
+        else:
+            own = [request.tensor for request in requests] + [tensor] * (self._rounds - len(requests))
+            stack, everyones = self._link.all_gather(place, torch.stack(own), own_notes)  # type: ignore[arg-type]
+            stack = stack.transpose(0, 1).flatten(0, 1)
+        dealt = [notes[r] if r < len(notes or ()) else None for r in range(self._rounds) for notes in everyones]
+        present = [index for index, note in enumerate(dealt) if note is not None]
+        if tensor is not None and len(present) < len(dealt):
+            stack = stack[: len(present)] if present[-1] == len(present) - 1 else stack[present]
+        return Gathered(stack, [dealt[index] for index in present])
+
+    def _resume(self, job: ShardJob) -> _Request:
+        self._put_in_force(job)
+        if job.thread is None:
+            job.thread = _Thread(partial(self._work_on_thread, job))
+            request = job.thread.resume(None)
+        else:
+            assert job.generators is not None
+            rng.set_states(job.generators)
+            request = job.thread.resume(self._answer)
+        job.generators = None if request is _END else rng.get_states()
+        return request
+
+    def _work_on_thread(self, job: ShardJob) -> None:
+        assert self._adopt_settings is not None
+        with ExitStack() as stack:
+            self._adopt_settings(stack)
+            job.work(job)
+
+    def _put_in_force(self, job: ShardJob) -> None:
+        owner = self._real if job.make_state is None else job
+        if owner is not self._in_force:
+            assert self._isolation is not None
+            state = owner.state or (owner.make_state and owner.make_state())
+            assert state is not None
+            self._in_force.state, self._in_force = self._isolation.swap(state), owner

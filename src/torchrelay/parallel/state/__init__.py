@@ -1,0 +1,1 @@
+"""What has changed in a module, and keeping one shard's changes from the next."""

@@ -1,0 +1,209 @@
+"""Notices changes to a module between calls. A replica that missed one would be silently wrong.
+
+It remembers which objects every container in the module holds, and compares them by identity, in a few calls into C.
+"""
+
+import array
+import gc
+import pickle
+import random
+import sys
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import is_
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from torchrelay._torch import private, trees
+from torchrelay._torch.tensors import is_dense
+
+PARAMETERS, BUFFERS, ATTRIBUTES = "parameters", "buffers", "attributes"
+
+_MISSING = object()
+_FIXED = (*trees.SCALARS, tuple, frozenset, type, FunctionType, BuiltinFunctionType, ModuleType, CodeType)
+_OPAQUE = (np.ndarray, bytearray, array.array, Tensor, torch.Generator, random.Random, np.random.RandomState)
+
+
+class Slot(NamedTuple):
+    """Where a layer keeps one parameter, buffer or attribute."""
+
+    layer: str
+    table: str  # PARAMETERS, BUFFERS or ATTRIBUTES
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.layer}.{self.name}" if self.layer else self.name
+
+    def describe(self) -> str:
+        return repr(str(self)) if self.table else "a list or dict that the module or one of its hooks holds"
+
+
+ELSEWHERE = Slot("", "", "")
+
+
+class Changes(NamedTuple):
+    slots: dict[Slot, Any]  # those that hold another value now
+    deep: bool  # Something changed that setting scalars and tensors in slots would not reproduce.
+    arrivals: list[Any]  # objects that have appeared anywhere but in a slot
+
+
+@dataclass
+class Inventory:
+    """What a module consists of besides its layers, as pickling it has found."""
+
+    pickled: bytes = b""
+    tensors: list[Tensor] = field(default_factory=list)
+    objects: list[Any] = field(default_factory=list)
+    code: list[Any] = field(default_factory=list)  # functions and classes, whose own attributes count
+    variables: list[tuple[Mapping[str, Any], str]] = field(default_factory=list)  # globals and class attributes
+    withheld: dict[int, Any] = field(default_factory=dict)  # by id: bulky data that the code never names
+
+
+def is_simple(value: Any) -> bool:
+    return type(value) in trees.SCALARS or is_dense(value)
+
+
+class Watch:
+    """Watches the layers of `module`, and all that `inventory` lists. It does not keep the module itself alive."""
+
+    def __init__(self, module: nn.Module, inventory: Inventory) -> None:
+        self._root = weakref.ref(module)
+        self._descendants = {name: layer for name, layer in module.named_modules() if name}
+        self.layer_names = {id(layer): name for name, layer in self.layers.items()}
+        self._tables: dict[tuple[str, str], dict[str, Any]] = {
+            (name, kind): table
+            for name, layer in self.layers.items()
+            for kind, table in (
+                (PARAMETERS, private.parameter_table(layer)),
+                (BUFFERS, private.buffer_table(layer)),
+                (ATTRIBUTES, vars(layer)),
+            )
+            if isinstance(table, dict)
+        }
+        self.variables = inventory.variables
+        self._classes = [vars(item) for item in inventory.code if isinstance(item, type)]
+        self._sort_out(_without_temporaries(inventory.objects), inventory.withheld)
+        self._others += [item for item in inventory.code if isinstance(item, FunctionType)]
+        self.tensors: dict[Slot, Tensor] = {}
+        self.refresh()
+
+    @property
+    def layers(self) -> dict[str, nn.Module]:
+        root = self._root()
+        return self._descendants if root is None else {"": root, **self._descendants}
+
+    def mutable_objects(self) -> list[Any]:
+        return [*self._tables.values(), *self._dicts, *self._empty, *self._others, *self._opaque]
+
+    def get(self, slot: Slot) -> Any:
+        return self._tables.get(slot[:2], {}).get(slot.name)
+
+    def put(self, slot: Slot, value: Any) -> None:
+        self._tables[slot[:2]][slot.name] = value
+
+    def refresh(self) -> None:
+        """Take the module as it is now for unchanged."""
+        self._copies = {place: dict(table) for place, table in self._tables.items()}
+        self._shallow, self._deep, self._contents = self._look_at_slots(), self._look_deeper(), self._look_inside()
+        known = self.tensors
+        self.tensors = {
+            slot: value
+            for place, table in self._copies.items()
+            for name, value in table.items()
+            if isinstance(value, Tensor) and (known.get(slot := Slot(*place, name)) is value or is_dense(value))
+        }
+
+    def changes(self) -> Changes:
+        deeper = self._look_deeper()
+        arrivals = []
+        deep = any(self._empty) or not _identical(deeper, self._deep)
+        if deep:
+            known = set(map(id, self._deep))
+            arrivals = [item for item in deeper if id(item) not in known] + list(filter(None, self._empty))
+        deep = deep or self._look_inside() != self._contents
+        slots = {}
+        if not _identical(self._look_at_slots(), self._shallow):
+            for place, table in self._tables.items():
+                before = self._copies[place]
+                deep = deep or before.keys() != table.keys()
+                for name, value in table.items():
+                    if not _same(old := before.get(name, _MISSING), value):
+                        slots[Slot(*place, name)] = value
+                        deep = deep or not is_simple(value) or isinstance(old, nn.Parameter)
+        return Changes(slots, deep, arrivals)
+
+    def _sort_out(self, objects: list[Any], withheld: Mapping[int, Any]) -> None:
+        found = {id(item): item for item in objects}
+        for item in [*objects, *self.layers.values()]:
+            if isinstance(attributes := getattr(item, "__dict__", None), dict):
+                # A __getstate__ may have given the pickler copies of these.
+                found |= {id(value): value for value in attributes.values() if isinstance(value, dict | list | set)}
+                found[id(attributes)] = attributes
+        # A library's globals, which one of its closures has brought along, are the library's business.
+        namespaces = [key for key, item in found.items() if type(item) is dict and "__builtins__" in item]
+        for key in chain(map(id, self._tables.values()), self.layer_names, namespaces, withheld):
+            found.pop(key, None)
+        self._empty: list[Any] = []  # Mostly hook tables. One that fills is a deep change.
+        self._dicts: list[dict[Any, Any]] = []
+        self._opaque: list[Any] = []
+        self._others: list[Any] = []
+        for item in found.values():
+            if isinstance(item, dict):
+                (self._dicts if item else self._empty).append(item)
+            elif isinstance(item, (*_OPAQUE, np.random.BitGenerator)):
+                self._opaque += [] if is_dense(item) else [item]
+            else:
+                (self._empty if type(item) in (list, set) and not item else self._others).append(item)
+
+    def _look_at_slots(self) -> list[Any]:
+        tables = self._tables.values()
+        return [*chain.from_iterable(tables), *chain.from_iterable(map(dict.values, tables))]
+
+    def _look_deeper(self) -> list[Any]:
+        return [
+            *map(type, self.layers.values()),
+            *chain.from_iterable(self._dicts),
+            *chain.from_iterable(map(dict.values, self._dicts)),
+            *gc.get_referents(*self._others),
+            *chain.from_iterable(attributes.values() for attributes in self._classes),
+            *(namespace.get(name, _MISSING) for namespace, name in self.variables),
+        ]
+
+    def _look_inside(self) -> list[int]:
+        lengths = [len(item) for item in chain(self._dicts, self._others) if type(item) in (dict, list)]
+        return lengths + [_fingerprint(item) for item in self._opaque]
+
+
+def _without_temporaries(objects: list[Any]) -> list[Any]:
+    """Take over `objects`, less the immutable ones and the state dictionaries that were made only for the pickle."""
+    objects[:] = [item for item in objects if not isinstance(item, _FIXED)]
+    objects.append([])  # the measure of an object that nothing else refers to
+    counts = [sys.getrefcount(item) for item in objects]
+    return [item for item, count in zip(objects, counts, strict=True) if count > counts[-1]]
+
+
+def _identical(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))
+
+
+def _same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in trees.SCALARS and old == new)
+
+
+def _fingerprint(item: Any) -> int:
+    if isinstance(item, Tensor):
+        return private.versions([item])[0]
+    if isinstance(item, np.ndarray) and item.dtype.hasobject:
+        return hash(tuple(map(id, item.flat)))
+    if isinstance(item, np.ndarray) and item.flags.forc:
+        return xxhash.xxh3_64_intdigest(item.ravel("K").view(np.uint8).data, hash((item.shape, item.dtype)) % 2**64)
+    if isinstance(item, torch.Generator):
+        item = item.get_state().numpy()
+    return xxhash.xxh3_64_intdigest(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))

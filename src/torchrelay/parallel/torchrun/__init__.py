@@ -1,0 +1,1 @@
+"""Replicas under a launcher: the ranks of a `torch.distributed` job."""

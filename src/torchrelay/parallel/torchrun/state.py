@@ -1,0 +1,148 @@
+"""Keeps the ranks' own copies of a module alike. Gradients do most of that; this covers the start, and buffers."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchrelay._errors import MismatchError, warn
+from torchrelay._torch import trees
+from torchrelay._torch.tensors import is_dense
+from torchrelay.parallel.comm.lockstep import Link
+from torchrelay.parallel.comm.transport import Tensors
+from torchrelay.parallel.state.tracker import ModuleTracker
+from torchrelay.parallel.state.watch import ATTRIBUTES, BUFFERS, Slot, is_simple
+from torchrelay.parallel.torchrun.agreement import WEIGHT_TOLERANCE, fingerprint, first_mismatch
+from torchrelay.parallel.torchrun.group import Job, fetch
+
+_ADOPTED_BYTES = 64 << 20  # at a time, so that the weights need not fit twice
+
+
+def join_job(job: Job, module: nn.Module, device_of_module: Callable[[], torch.device]) -> None:
+    """Put the module on this rank's GPU, if it is on another, and give it rank 0's weights."""
+    device = device_of_module()
+    if device.type == "cuda" and job.own_gpu not in (None, device):
+        module.to(job.own_gpu)  # Every rank's `.to("cuda")` meant the first GPU until now.
+        for layer in module.modules():
+            strays = {name: v for name, v in vars(layer).items() if isinstance(v, Tensor) and v.device == device}
+            vars(layer).update({name: tensor.to(job.own_gpu) for name, tensor in strays.items()})
+        torch.cuda.empty_cache()
+        warn(
+            f"The module was on {device}, and has been moved to this rank's {job.own_gpu}, but the process keeps a "
+            f"CUDA context on {device}. To avoid that, call parallelize while the module is on the CPU, and then "
+            "`.to('cuda')`."
+        )
+    _adopt_weights(job, module, device_of_module())
+
+
+def _adopt_weights(job: Job, module: nn.Module, device: torch.device) -> None:
+    constants = [
+        (f"{path}.{name}".lstrip("."), value)
+        for path, layer in module.named_modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, Tensor) and value.is_leaf
+    ]
+    named = {
+        name: tensor
+        for name, tensor in (*module.named_parameters(), *module.named_buffers(), *constants)
+        if is_dense(tensor)
+    }
+    forms = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in named.items()]
+    with job.linked(device) as link:
+        everyones = link.share("parallelize", forms)
+        for rank, theirs in enumerate(everyones):
+            if odd := sorted(map(str, set(theirs) ^ set(everyones[0]))):
+                raise MismatchError(f"Rank {rank} built another model than rank 0: only one of them has {odd[0]}.")
+        pending = list(named.values())
+        while pending:
+            sizes = accumulate(tensor.nbytes for tensor in pending)
+            bucket = pending[: max(1, sum(size <= _ADOPTED_BYTES for size in sizes))]
+            _overwrite(bucket, fetch(link, "the adoption of rank 0's weights", list(bucket))[1])
+            del pending[: len(bucket)]
+
+
+class JobState:
+    def __init__(self, tracker: ModuleTracker, job: Job, device: torch.device) -> None:
+        self.job = job
+        self.device = device
+        self._tracker = tracker
+
+    def check_drift(self) -> None:
+        """Refuse weights that differ by more than rounding, and put an end to that much."""
+        tracker = self._tracker
+        named = {
+            slot: tensor
+            for slot, tensor in tracker.watch.tensors.items()
+            if slot.table != ATTRIBUTES or (tensor.is_leaf and slot not in tracker.written)
+        }
+        tensors = list(named.values())
+        with self.job.linked(self.device) as link:
+            fingerprints = link.share("a check of the weights", fingerprint(tensors))
+            found, reference = first_mismatch(link, fingerprints, list(tensors), WEIGHT_TOLERANCE)
+            if found is not None:
+                name = "their shapes" if found[1] is None else repr(str(list(named)[found[1]]))
+                raise MismatchError(
+                    f"The weights of rank {found[0]} have drifted apart from those of rank 0, in {name}. Every rank "
+                    "must take the same optimizer steps and load the same checkpoints: look for code that depends on "
+                    "the rank."
+                )
+            _overwrite(tensors, reference)
+            self._compare_numbers(link)
+
+    def _compare_numbers(self, link: Link) -> None:
+        """Only a warning, since a number may differ on purpose and play no part in forward, as a rank's own does."""
+        numbers = {
+            str(slot): repr(value)
+            for path, layer in self._tracker.watch.layers.items()
+            for name, value in vars(layer).items()
+            if isinstance(value, int | float) and (slot := Slot(path, ATTRIBUTES, name)) not in self._tracker.disputed
+        }
+        if len(set(link.share("a check of the attributes", fingerprint([], [repr(numbers)])))) == 1:
+            return
+        everyones = link.share("a comparison of the attributes", numbers)
+        for name in numbers:
+            if len({theirs.get(name) for theirs in everyones}) > 1:
+                warn(
+                    f"The attribute {name!r} differs between ranks. If forward uses it, set it alike on all of them.",
+                )
+
+    def follow(self, leader: int, *, everything: bool) -> None:
+        """Adopt the leader's value of buffers that ranks write differently.
+
+        After a pass that some rank sat out or broke off, adopt `everything` that forward may write.
+        """
+        tracker, watch = self._tracker, self._tracker.watch
+        slots = {slot for slot in tracker.disputed if slot.table != ATTRIBUTES}
+        if everything:
+            slots |= (tracker.written - tracker.disputed) | {slot for slot in watch.tensors if slot.table == BUFFERS}
+        if not slots:
+            return
+        with self.job.linked(self.device) as link:
+            state = {slot: value for slot in sorted(slots) if _is_state(slot, value := watch.get(slot))}
+            template, tensors = trees.extract(list(state.values()))
+            (order, template), received = fetch(link, "a state update", list(tensors), leader, (list(state), template))
+            if link.rank != leader:
+                for slot, value in zip(order, template.fill(received), strict=True):
+                    self._set(slot, value)
+
+    def _set(self, slot: Slot, value: Any) -> None:
+        watch = self._tracker.watch
+        old = watch.get(slot)
+        fits = isinstance(old, Tensor) and isinstance(value, Tensor) and old.shape == value.shape
+        if fits and slot.table != ATTRIBUTES:
+            _overwrite([old], [value])
+        else:
+            watch.put(slot, value.clone() if isinstance(value, Tensor) else value)
+
+
+def _is_state(slot: Slot, value: Any) -> bool:
+    """As opposed to a result that forward computes anew each time, with its graph."""
+    return is_simple(value) and (slot.table != ATTRIBUTES or not getattr(value, "requires_grad", False))
+
+
+def _overwrite(targets: list[Tensor], values: Tensors) -> None:
+    for target, value in zip(targets, values, strict=True):
+        if value is not None and value is not target and not torch.equal(target, value):
+            target.data.copy_(value)

@@ -1,0 +1,1 @@
+"""Replicas without a launcher: worker processes that the caller commands."""

@@ -1,0 +1,315 @@
+"""The engine finds its own wrong results, and is otherwise not noticed."""
+
+import copy
+import functools
+import os
+import random
+import sys
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+import torchrelay as tr
+from tests.parallel.models import Lambda, mlp, normed, quiet, refused, state, step, triplet_loss
+from torchrelay.parallel.replica import check
+
+SETUPS = {"workers": {"devices": 2}, "micro-batches": {"devices": 1, "micro_batch_size": 4}}
+
+
+@pytest.fixture(params=SETUPS)
+def setup(request):
+    return SETUPS[request.param]
+
+
+def in_gradients_only(self, x):
+    mean = x.mean(0)
+    return x + (mean - mean.detach())
+
+
+FAULTS = {
+    "centring": lambda self, x: x - x.mean(0),
+    "softmax over the batch": lambda self, x: x.softmax(0),
+    "the batch's size": lambda self, x: x / len(x),
+    "a row's position": lambda self, x: x + torch.arange(len(x), dtype=x.dtype)[:, None],
+    "mixup": lambda self, x: 0.7 * x + 0.3 * x[torch.randperm(len(x))],
+    "a native batch norm": lambda self, x: torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[0],
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_names_the_layer_whose_outputs_depend_on_the_cut(fault, dtype, setup):
+    model = nn.Sequential(mlp(4, 4), nn.Dropout(), nn.Sequential(nn.Tanh(), Lambda(FAULTS[fault])), mlp()).to(dtype)
+    with pytest.warns(tr.TorchrelayWarning, match=r"outputs depend .* first in layer '2.1' \(Lambda\).*all_sum") as w:
+        tr.parallelize(model, **setup)
+        for _ in range(2):
+            model(torch.randn(8, 4, dtype=dtype))
+    assert len(w) == 1 and w[0].filename == __file__
+
+
+def test_under_autocast():
+    model = tr.parallelize(nn.Sequential(mlp(4, 4), Lambda(FAULTS["centring"])).float(), 2)
+    with torch.autocast("cpu"), pytest.warns(tr.TorchrelayWarning, match="first in layer '1'"):
+        model(torch.randn(8, 4).float())
+
+
+def test_mixing_in_the_gradients_alone(setup):
+    model = tr.parallelize(nn.Sequential(nn.Linear(4, 4), Lambda(in_gradients_only), nn.Linear(4, 3)), **setup)
+    with pytest.warns(tr.TorchrelayWarning, match="gradients depend .* backward pass through layer '0'"):
+        model(torch.randn(8, 4))
+
+
+def test_a_batch_on_the_wrong_dimension(setup):
+    model = Lambda(lambda self, x: self.rnn(x)[0], rnn=nn.LSTM(4, 4))
+    with pytest.warns(tr.TorchrelayWarning, match="layer 'rnn'.*not on dimension 0"):
+        tr.parallelize(model, **setup)(torch.randn(8, 5, 4))
+    with quiet():
+        tr.parallelize(model, split=1, combine=1, **setup)(torch.randn(5, 8, 4))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y, labels: triplet_loss(y, labels),
+        lambda y, labels: (y.square().sum(1) * (labels + 1) ** 3).sum() / ((labels + 1) ** 3).sum(),
+    ],
+)
+def test_a_loss_that_is_no_mean_over_rows(loss):
+    model = Lambda(lambda self, x, labels: loss(self.net(x), labels), net=mlp())
+    with pytest.warns(tr.TorchrelayWarning, match="the module's own forward.*`combine` rule"):
+        tr.parallelize(model, 2, combine="mean")(torch.randn(8, 4), torch.tensor([0, 0, 1, 2, 1, 1, 0, 2]))
+
+
+def test_the_policy():
+    model, x = Lambda(FAULTS["centring"]), torch.randn(8, 4)
+    with pytest.raises(tr.MismatchError, match="depend on how the batch is cut"):
+        tr.parallelize(model, 2, check="error")(x)
+    with quiet():
+        tr.parallelize(model, 2, check=False)(x)
+
+
+def test_the_schedule(monkeypatch):
+    checked, run = [], check.run
+    monkeypatch.setattr(check, "run", lambda *args: checked.append(calls) or run(*args))
+    model, x = tr.parallelize(mlp(), 2), torch.randn(8, 4)
+    for calls in range(1, 21):
+        if calls == 10:
+            model.append(nn.Tanh())
+        model.train(calls < 18)(x)
+    assert checked == [1, 2, 4, 8, 10, 11, 13, 17, 18, 19]
+
+
+def test_state_that_did_not_reach_a_worker(monkeypatch):
+    library = types.SimpleNamespace(scale=2.0)
+    layer = Lambda(lambda self, x: x * getattr(sys.modules.get("a_library"), "scale", 1.0))
+    monkeypatch.setitem(sys.modules, "a_library", library)
+    with pytest.warns(tr.TorchrelayWarning, match="Replica 1 computes other results .* first in layer '1'"):
+        tr.parallelize(nn.Sequential(mlp(), layer), 2)(torch.randn(8, 4))
+
+
+def test_a_file_that_was_edited_after_it_was_imported(tmp_path, monkeypatch):
+    source = (
+        "import torch\nclass Net(torch.nn.Linear):\n    def forward(self, x):\n        return super().forward(x).{}()"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "edited_later.py").write_text(source.format("relu"))
+    model = __import__("edited_later").Net(4, 4)
+    (tmp_path / "edited_later.py").write_text(source.format("tanh"))
+    with pytest.warns(tr.TorchrelayWarning, match="edited after it was imported"):
+        tr.parallelize(model, 2)(torch.randn(8, 4))
+    del sys.modules["edited_later"]
+
+
+def test_the_environment_reaches_the_workers_with_the_module(monkeypatch):
+    model = Lambda(lambda self, x: x + float(os.environ.get("TEST_SHIFT", "0")))
+    assert tr.parallelize(model, 2)(torch.zeros(4)).eq(0).all()
+    monkeypatch.setenv("TEST_SHIFT", "2")
+    assert tr.parallelize(model, 2)(torch.zeros(4)).eq(2).all()
+
+
+CALLS = 0
+
+
+def test_nobody_can_tell_that_it_ran(setup, capfd):
+    def forward(self, x):
+        global CALLS
+        CALLS += 1
+        self.calls += 1
+        self.net[0].weight.data.mul_(0.9)
+        return self.net(x) * random.random() * np.random.rand() * torch.rand((), generator=self.generator)
+
+    def run(policy):
+        global CALLS
+        CALLS, seen = 0, []
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        model = Lambda(forward, net=normed().append(nn.Dropout()), calls=0, generator=torch.Generator().manual_seed(0))
+        model.net[2].register_forward_hook(lambda *_: print("hook", flush=True))
+        model.net[3].bias.register_hook(lambda gradient: seen.append(gradient.clone()))
+        tr.parallelize(model, check=policy, recompute=False, **setup)
+        results = [step(model, torch.randn(8, 4)) for _ in range(4)]
+        generators = torch.get_rng_state(), model.generator.get_state(), random.random(), np.random.rand()
+        return results, seen, generators, model.calls, CALLS, capfd.readouterr().out.count("hook")
+
+    torch.testing.assert_close(run("warn"), run(False), rtol=0, atol=0)
+
+
+def deep(width=16, depth=40):
+    blocks = [
+        nn.Sequential(nn.Conv1d(width, width, 3, padding=1), nn.BatchNorm1d(width), nn.ReLU()) for _ in range(depth)
+    ]
+    return nn.Sequential(*blocks, nn.AdaptiveMaxPool1d(1), nn.Flatten(), nn.BatchNorm1d(width))
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(8, 4), nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+
+    def forward(self, x):
+        tokens = x.flatten(0, 1)
+        chosen, out = self.gate(tokens).argmax(1), torch.zeros_like(tokens)
+        for index, expert in enumerate(self.experts):
+            out[chosen == index] = expert(tokens[chosen == index]).to(out.dtype)
+        return out.view_as(x)
+
+
+RIGHT = {
+    "deep": deep,
+    "transformer": lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 6),
+    "experts": Experts,
+    "numpy noise": lambda: Lambda(lambda self, x: x * torch.from_numpy(np.random.rand(len(x), 1, 1) > 0.5)),
+    "unseeded noise": lambda: Lambda(lambda self, x: x + torch.tensor(np.random.default_rng().random(x.shape))),
+    "a loop that waits for a draw": lambda: Lambda(
+        lambda self, x: x * next(1 for _ in iter(int, 1) if torch.rand(()) > 0.6)
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
+@pytest.mark.parametrize("name", RIGHT)
+def test_no_false_alarm(name, precision):
+    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+    model = tr.parallelize(RIGHT[name]().to(dtype), 2)
+    with quiet(), torch.autocast("cpu", enabled=precision == "autocast"):
+        for _ in range(4):
+            assert len(model(torch.randn(8, 16, 8).to(dtype))) == 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
+def test_no_false_alarm_on_the_exactness_suite(precision):
+    """The programs compare nothing here, and some insist on their types: only the warnings count."""
+    from tests.parallel import cases
+
+    torch.set_default_dtype(torch.bfloat16 if precision == "bfloat16" else torch.float32)
+    finished = 0
+    for name, (program, _) in cases.CASES.items():
+        with warnings.catch_warnings(record=True) as caught, torch.autocast("cpu", enabled=precision == "autocast"):
+            warnings.simplefilter("always")
+            try:
+                program(functools.partial(tr.parallelize, devices=2))
+                finished += 1
+            except (RuntimeError, TypeError, AssertionError):
+                pass
+        assert not [w for w in caught if "how the batch is cut" in str(w.message) or "Replica" in str(w.message)], name
+    assert finished > 0.8 * len(cases.CASES)
+
+
+# What the real pass finds
+
+
+class Listener(nn.Module):
+    def __init__(self, total_length, flatten):
+        super().__init__()
+        self.rnn, self.norm = nn.GRU(3, 4, batch_first=True, bidirectional=True), nn.BatchNorm1d(8)
+        self.total_length, self.flatten = total_length, flatten
+
+    def forward(self, audio, lengths):
+        packed = self.rnn(pack_padded_sequence(audio, lengths, batch_first=True))[0]
+        frames = pad_packed_sequence(packed, True, total_length=audio.shape[1] if self.total_length else None)[0]
+        return self.norm(frames.flatten(0, 1)).view_as(frames) if self.flatten else self.norm(frames.mT).mT
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+def test_shards_that_reach_batch_norm_padded_differently(flatten):
+    audio, lengths = torch.randn(4, 9, 3), torch.tensor([9, 8, 4, 3])
+    with refused("total_length"):
+        tr.parallelize(Listener(False, flatten), 2)(audio, lengths)
+    with pytest.warns(tr.TorchrelayWarning, match="layer 'norm' padded to different lengths.*total_length"):
+        tr.parallelize(Listener(False, flatten), 2, combine=tr.Join(0, pad=0), check=False)(audio, lengths)
+    model = Listener(True, flatten)
+    expected = step(copy.deepcopy(model), audio, lengths)
+    with quiet():
+        torch.testing.assert_close(step(tr.parallelize(model, 2), audio, lengths), expected)
+
+
+def test_a_rule_never_averages_different_samples():
+    boxes = Lambda(lambda self, x: [{"box": row} for row in x])
+    with refused("would add up or average different samples' values"):
+        tr.parallelize(boxes, 2, combine="mean")(torch.randn(8, 4))
+    with refused("a mean would make floats of them"):
+        tr.parallelize(Lambda(lambda self, x: x.argmax()), 2, combine="mean", check=False)(torch.eye(4).flip(0).tril())
+    assert tr.parallelize(Lambda(lambda self, x: torch.tensor(3)), 2, combine="mean")(torch.eye(4)).dtype == torch.long
+
+
+@pytest.mark.parametrize("rows", [5, 6])
+def test_state_kept_for_each_row_between_calls(rows, setup):
+    def forward(self, x):
+        self.hidden = self.cell(x, self.hidden).detach()
+        return self.hidden
+
+    model = tr.parallelize(Lambda(forward, cell=nn.GRUCell(4, 3), hidden=None), **setup)
+    with pytest.warns(tr.TorchrelayWarning, match="wrote different values to 'hidden'"):
+        model(torch.randn(rows, 4))
+    with refused("forward reads 'hidden', in which an earlier call left a value for each row"):
+        model(torch.randn(rows, 4))
+    model.hidden = None
+    assert len(model(torch.randn(rows, 4))) == rows
+
+
+class Located(torch.Tensor):
+    pass
+
+
+def test_a_subclass_with_attributes():
+    model, x = nn.Sequential(nn.BatchNorm1d(4), nn.ReLU(inplace=True)), torch.randn(6, 4)
+    expected, located = step(copy.deepcopy(model), x), x.as_subclass(Located)
+    located.origin = "scanner"
+    with pytest.warns(tr.TorchrelayWarning, match="input is a Located, whose attributes cannot be cut"):
+        torch.testing.assert_close(step(tr.parallelize(model, 2), located), expected)
+
+
+def test_a_nested_tensor():
+    jagged = torch.nested.nested_tensor([torch.zeros(2, 4), torch.zeros(3, 4)], layout=torch.jagged)
+    with refused("input is a nested tensor, which cannot be cut into rows. Pass list(tensor.unbind())"):
+        tr.parallelize(mlp(), 2)(jagged)
+
+
+def test_flat_targets():
+    with refused("as flat CTC targets do"):
+        tr.parallelize(Lambda(lambda self, x, letters: F.pad(x, (0, len(letters)))), 2)(
+            torch.zeros(4, 2), torch.zeros(9)
+        )
+
+
+def test_all_the_work_on_one_device():
+    model = tr.parallelize(mlp(), 2)
+    with pytest.warns(tr.TorchrelayWarning, match="does all its work on one of its 2 replicas") as caught:
+        model(torch.zeros(1, 7, 4)), model(torch.zeros(1, 9, 4))
+    assert len(caught) == 1
+    model = tr.parallelize(mlp(), 2)
+    with pytest.warns(tr.TorchrelayWarning, match="its forward has never been called"):
+        model[0](torch.zeros(4, 4)).sum().backward()
+    model = tr.parallelize(mlp(), 2)
+    with quiet():
+        before = step(model, torch.zeros(4, 4))
+        model(torch.zeros(1, 4))
+    torch.testing.assert_close(state(model), before[1])
