@@ -150,6 +150,7 @@ def sample_bytes(request, tmp_path_factory):
     return path.read_bytes()
 
 
+@pytest.mark.slow
 def test_every_truncation_is_refused_with_an_offset(sample_bytes, tmp_path):
     for length in range(0, len(sample_bytes), 7):
         (tmp_path / "cut.t7").write_bytes(sample_bytes[:length])
@@ -209,6 +210,7 @@ def test_cycles_and_odd_keys(tmp_path):
     assert boolean == {True: "not a list"} and sparse == {1: "a", 3: "c"}
 
 
+@pytest.mark.slow
 def test_depth_costs_no_recursion(tmp_path):
     value = "bottom"
     for _ in range(5_000):

@@ -230,6 +230,7 @@ def test_a_key_may_follow_lua_or_pytorch(tmp_path):
 @pytest.mark.parametrize(
     "key", [b"caf\xe9", 0.1, True, torch7.Key([1]), "x" * 5000], ids=lambda key: type(key).__name__
 )
+@pytest.mark.slow
 def test_a_network_is_found_under_any_key_and_at_any_depth(key, tmp_path):
     value = linear(2, 3)
     for _ in range(600):
@@ -249,6 +250,7 @@ def test_tables_that_are_parted_and_joined_many_times_load(tmp_path):
     torch.testing.assert_close(module(X[:2]), list(X[:2].relu()))
 
 
+@pytest.mark.slow
 def test_heavy_sharing_loads_and_its_names_are_refused(tmp_path):
     value = preactivation_block()
     for _ in range(40):
