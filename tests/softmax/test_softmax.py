@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import torchrelay as tr
-from torchrelay import _moved, softmax
+from torchrelay import softmax
 from torchrelay.softmax import loading, spatial
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -296,8 +296,6 @@ def test_the_layer_keeps_no_state(kernels_always):
 
 @pytest.mark.parametrize("name", ["layer", "tuned"])
 def test_layers_pickled_by_the_first_release(name):
-    if name == "tuned" and "torchrelay.ops.tuning.choices" not in _moved.MOVED:
-        pytest.xfail("the path of tune's layers is not forwarded")
     layer, x = pickle.loads(Path(__file__).with_name(f"{name}-0.1.0.pickle").read_bytes()), random(2, 3, 4, 5)
     expected = reference(x, mode="instance")
     torch.testing.assert_close(layer(x), expected if name == "layer" else expected.log_softmax(-1))

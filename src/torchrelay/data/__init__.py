@@ -1,7 +1,7 @@
 """Getting batches to the replicas."""
 
-import torchrelay.parallel  # noqa: F401  # It imports sharding, which must not be under way by then.
+from torchrelay.data.gathering import gather
 from torchrelay.data.loader import DataLoader
-from torchrelay.data.sharding import gather, shard
+from torchrelay.data.sharding import shard
 
 __all__ = ["DataLoader", "gather", "shard"]

@@ -48,17 +48,22 @@ class Fetcher(Dataset[Any]):
         return self.fetch(task, range(len(task.keys)))
 
     def fetch(self, task: Task, rows: Sequence[int]) -> Any:
-        """The collated samples at these positions in the batch. A sample's values do not depend on the others read."""
+        return self.collated(task, self.read(task, rows))
+
+    def read(self, task: Task, rows: Sequence[int]) -> Any:
+        """The samples at these ascending positions in the batch. A sample's values do not depend on the others read."""
         watched = min(self._left_to_watch, len(rows))
         self._left_to_watch -= watched
-        first = [sample for row in rows[:watched] for sample in self._read(task, [row])]
-        rest = self._read(task, rows[watched:]) if rows[watched:] else []
-        samples = first + rest if first else rest
+        first = [sample for row in rows[:watched] for sample in self._read_and_watch(task, [row])]
+        rest = self._read_and_watch(task, rows[watched:]) if rows[watched:] else []
+        return first + rest if first else rest
+
+    def collated(self, task: Task, samples: Any) -> Any:
         if self.collate is not default_collate:
             self.generators.start(f"{task.stream} collate", task.place)
         return self.collate(samples if self.batched else samples[0])
 
-    def _read(self, task: Task, rows: Sequence[int]) -> Any:
+    def _read_and_watch(self, task: Task, rows: Sequence[int]) -> Any:
         generators, uses = self.generators.by_name, self._uses
         while True:
             if len(rows) == 1 or (self._reads_many and not uses):

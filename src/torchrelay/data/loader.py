@@ -59,6 +59,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         super().__init__(dataset, *args, **kwargs)
         if not self.in_order:
             raise UsageError("in_order=False makes the order depend on the workers' timing, so it cannot be resumed.")
+        self._seed_was_drawn = seed is None
         if seed is None:
             seed = int(torch.randint(2**63 - 1, (), generator=self.generator, device="cpu"))
         self._position = _Position(_whole("seed", seed))
@@ -117,7 +118,9 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy stands where this loader does, as if resumed, and has no workers yet."""
-        return vars(self) | {"_position": copy.copy(self._position), "_tasks": None, "_workers": None}
+        unverified = self._unverified or self._tasks is not None
+        fresh = {"_position": copy.copy(self._position), "_unverified": unverified, "_tasks": None, "_workers": None}
+        return vars(self) | fresh
 
     def _sizes(self) -> dict[str, int | None]:
         length = len(self.dataset) if isinstance(self.dataset, Sized) else None
@@ -129,7 +132,11 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
             self._workers = Workers(self, fetcher)
         return self._workers
 
-    # `shard` runs these two with workers that read only one rank's rows.
+    # `shard` uses these three, with workers that read only one rank's rows.
+
+    def _replace_drawn_seed(self, seed: int) -> None:
+        if self._seed_was_drawn and seed != self.seed:
+            self._position.seed, self._fingerprint, self._tasks = seed, None, None
 
     def _iterate(self, workers: Workers) -> Iterator[Any]:
         if self._tasks is not None and self._position.batch:

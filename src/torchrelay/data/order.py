@@ -57,8 +57,7 @@ class Order:
                         return
                     states = generators.states()
 
-        text = json.dumps(head, skipkeys=True, default=_plain_key)
-        return Fingerprint(epoch, xxhash.xxh3_64_hexdigest(text.encode())), generate(place, states)
+        return Fingerprint(epoch, f"{digest_of(head):016x}"), generate(place, states)
 
     def resume(self, epoch: int, start: int, saved: Fingerprint, steps: int) -> tuple[Fingerprint, Iterator[Task]]:
         """As `tasks`, in a run that has taken `steps` batches, and whose last epoch had the order `saved`.
@@ -122,6 +121,11 @@ def _split_keys(sampler: Any, count: int, start: int) -> tuple[list[Any], Iterab
 
 def _skip(values: Iterator[Any], count: int) -> None:
     deque(islice(values, count), maxlen=0)
+
+
+def digest_of(keys: object) -> int:
+    """The same in every process, for keys of plain data."""
+    return xxhash.xxh3_64_intdigest(json.dumps(keys, skipkeys=True, default=_plain_key).encode())
 
 
 def _plain_key(key: Any) -> Any:

@@ -1,114 +1,71 @@
-"""Under `torchrun`, loads only this rank's rows of each batch, and fetches the other ranks' rows on request."""
+"""Under `torchrun`, gives each rank its own rows of a loader's batches."""
 
-import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
-import xxhash
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch import nn
+from torch.utils.data import IterableDataset, default_collate
 
-from torchrelay._errors import TorchrelayError
-from torchrelay._torch import attachment, rng, trees
-from torchrelay.parallel.batch import combine as combining
-from torchrelay.parallel.batch import split
-from torchrelay.parallel.batch.plan import ShardPlan
-from torchrelay.parallel.torchrun.agreement import fingerprint
+from torchrelay._errors import UsageError, warn
+from torchrelay._text import listed
+from torchrelay._torch import attachment
+from torchrelay.data import gathering
+from torchrelay.data.cutting import Dealer
+from torchrelay.data.loader import DataLoader
+from torchrelay.data.rank_parts import Part, PartFetcher, PartLoader, PlainPartFetcher, part_of
+from torchrelay.data.workers import SHARED_SETTINGS, Workers, unchanged
 from torchrelay.parallel.torchrun.feed import feed
 from torchrelay.parallel.torchrun.group import Job, current_job
 
-_Batch = TypeVar("_Batch")
-_LOADER_SETTINGS = (
-    "num_workers",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "generator",
-    "prefetch_factor",
-    "persistent_workers",
-)
+Collate = Literal["auto", "whole", "rank"]
+_Loader = TypeVar("_Loader", bound=Iterable[Any])
 
 
-def shard(loader: Iterable[_Batch], model: nn.Module | None = None) -> Iterable[_Batch]:
+def shard(loader: _Loader, model: nn.Module | None = None, *, collate: Collate = "auto") -> _Loader:
     """Under `torchrun`, this rank's rows of each of `loader`'s batches, for a module with `sharded=True`.
 
-    The whole batches are those that one process would get. A plain `DataLoader` loads only this rank's rows; any other
-    iterable is read in full and cut on dimension 0. Outside a job this returns `loader` itself.
+    The whole batches are those that one process would get.
+
+    Args:
+        loader: Our `DataLoader`, or torch's. Any other iterable is read in full, and cut on dimension 0.
+        model: The parallelized module. With a `micro_batch_size`, each rank gets the rows of its micro-batches.
+        collate: "whole" has every rank collate the whole batch and keep its rows, which is right for a `collate_fn`
+            that pads or mixes the samples. With "rank" it reads only its own. "auto" is "rank" for torch's default
+            collation, and otherwise "whole".
+
+    Returns:
+        A stand-in with the loader's length, attributes, `steps` and `state_dict`. Outside a job, `loader` itself.
 
     Example:
-        model = tr.parallelize(Net(), sharded=True)
-        for x, y in tr.shard(loader):
-            criterion(model(x), tr.gather(y)).backward()
+        data = torch.utils.data.TensorDataset(torch.randn(20, 8), torch.randint(3, (20,)))
+        model = tr.parallelize(torch.nn.Linear(8, 3), sharded=True)
+        for x, y in tr.shard(tr.DataLoader(data, batch_size=8, shuffle=True, seed=0), model):
+            torch.nn.functional.cross_entropy(model(x), tr.gather(y)).backward()
     """
-    job = current_job()
-    sizes = attachment.micro_batch_sizes(model).values() if model is not None else ()
-    return loader if job is None else _Shards(loader, job, next(iter(sizes), None))
-
-
-def gather(value: _Batch, *, combine: Any = 0) -> _Batch:
-    """Under `torchrun`, the whole batch of which `value` is this rank's rows. Outside a job, `value` itself.
-
-    `value` is a tensor, a list with one entry a sample, or a nest of those. `combine` is as for `parallelize`.
-    The result has no gradient.
-
-    Example:
-        loss = criterion(model(x), tr.gather(y))
-    """
-    combining.check_rules(combine)
+    if collate not in get_args(Collate):
+        raise UsageError(f"collate is {collate!r}. Give 'auto', 'whole' or 'rank'; a function goes to the loader.")
+    if not isinstance(model, nn.Module | None):
+        raise UsageError(f"shard got a {type(model).__name__} as its model. Pass the parallelized module.")
+    sizes = {} if model is None else attachment.micro_batch_sizes(model)
+    if len(set(sizes.values())) > 1:
+        raise UsageError(
+            f"{listed(sizes)} have different values of micro_batch_size, and shard can deal the rows for only one. "
+            "Give them the same, or pass the module that has sharded=True."
+        )
     if (job := current_job()) is None:
-        return value
-    everything, tensors = trees.extract(value)
-    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
-    with job.linked(torch.device("cpu")) as link:
-
-        def describe() -> Any:
-            if feed.plan is None:
-                raise TorchrelayError(
-                    "gather joins the rows that torchrelay.shard(loader) gave each rank: use that first."
-                )
-            if any(tensor.requires_grad for tensor in tensors):
-                raise TorchrelayError(
-                    "gather is for labels, and carries no gradient. A module's output is whole already."
-                )
-            if feed.is_empty(tensors) or not everything.leaves:
-                return None, link.transport.pack([])
-            spec, pieces, values = combining.take_apart(value, combine, None, loose_lists=True)
-            template, parts = trees.extract(values)
-            own.extend(parts)
-            return link.dumps((spec, pieces, template)), link.transport.pack([part.cpu() for part in parts])
-
-        own: list[Tensor | None] = []
-        descriptions, parcels = zip(*link.run("gather", describe), strict=True)
-        everyones = link.transport.gather(list(parcels))
-    everyones[job.rank] = own
-    found: list[Any] = [
-        (*pickle.loads(data), parts) for data, parts in zip(descriptions, everyones, strict=True) if data
-    ]
-    values = [template.fill([part.to(device) for part in parts]) for _, _, template, parts in found]
-    whole = combining.put_together(found[0][0], [pieces for _, pieces, _, _ in found], values)
-    assert feed.plan is not None
-    if feed.plan.rounds == 1:
-        return whole
-    dealt = [row for rank in range(job.size) for rows in feed.plan.rows_of(rank) for row in rows]
-    batch = split.collated(whole)
-    return batch.joined([batch], sorted(range(len(dealt)), key=dealt.__getitem__))
+        return loader
+    dealer = Dealer(job.rank, job.size, next(iter(sizes.values()), None))
+    kind: Any = _ResumableShards if isinstance(loader, DataLoader) else _PlainShards
+    return kind(loader, job, dealer, collate)
 
 
-class _Shards(Generic[_Batch]):
+class _Shards:
     """Stands in for the loader: its length and its attributes are the loader's."""
 
-    def __init__(self, loader: Any, job: Job, micro_batch_size: int | None) -> None:
-        self._micro_batch_size = micro_batch_size
-        self._loader = loader
-        self._job = job
-        self._rows: DataLoader[Any] | None = None
-        if type(loader) is DataLoader and loader.batch_sampler and not isinstance(loader.dataset, IterableDataset):
-            rows = _Rows(loader.dataset, loader.collate_fn, job.rank, job.size, micro_batch_size)
-            settings = {name: getattr(loader, name) for name in _LOADER_SETTINGS}
-            self._rows = DataLoader(rows, batch_size=None, sampler=loader.batch_sampler, collate_fn=_same, **settings)
+    def __init__(self, loader: Any, job: Job, dealer: Dealer) -> None:
+        self._loader, self._job, self._dealer = loader, job, dealer
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -118,48 +75,68 @@ class _Shards(Generic[_Batch]):
             raise AttributeError(name)
         return getattr(self._loader, name)
 
-    def __iter__(self) -> Iterator[_Batch]:
+    def _part_loader(self, collate: Collate) -> PartLoader:
+        function = self._loader.collate_fn
+        mode = "rank" if collate == "auto" and function is default_collate else collate
+        return PartLoader(self._dealer, mode, function)
+
+    def _hand_out(self, part: Part) -> Any:
+        if part.warning:
+            warn(part.warning)
+        feed.give(part.batch, self._dealer.plan(part.rows), self._job.rank, part.batch_hash)
+        gathering.uncut[:] = part.uncut
+        return part.batch
+
+    def _share(self, what: str, value: Any) -> list[Any]:
+        with self._job.linked(torch.device("cpu")) as link:
+            return link.share(what, value)
+
+
+class _PlainShards(_Shards):
+    def __init__(self, loader: Any, job: Job, dealer: Dealer, collate: Collate) -> None:
+        super().__init__(loader, job, dealer)
+        self._parts: Iterable[Part] | None = None
+        is_indexed = type(loader) is torch.utils.data.DataLoader and not isinstance(loader.dataset, IterableDataset)
+        if is_indexed and loader.batch_sampler is not None:
+            parts = self._part_loader(collate)
+            fetcher = PlainPartFetcher(loader.dataset, parts, warns_of_draws=parts.mode != collate)
+            if fetcher.warns_of_draws and not loader.num_workers:
+                fetcher.any_rank = lambda drew: any(self._share("whether the dataset draws random numbers", drew))
+            names = *SHARED_SETTINGS, "worker_init_fn", "multiprocessing_context", "generator"
+            settings = {name: getattr(loader, name) for name in names}
+            self._parts = torch.utils.data.DataLoader(
+                fetcher, batch_size=None, sampler=loader.batch_sampler, collate_fn=unchanged, **settings
+            )
+
+    def __iter__(self) -> Iterator[Any]:
         self._job.adopt_generators(getattr(self._loader, "generator", None))
-        for batch, plan, batch_hash in map(self._cut, self._loader) if self._rows is None else self._rows:
-            feed.give(batch, plan, self._job.rank, batch_hash)
-            yield batch
-
-    def _cut(self, whole: Any) -> tuple[Any, ShardPlan, int]:
-        batch = split.collated(whole)
-        plan = ShardPlan(batch.rows, self._job.size, self._micro_batch_size)
-        own = [row for rows in plan.rows_of(self._job.rank) for row in rows]
-        template, tensors = trees.extract(whole)
-        return batch.joined([batch], own), plan, hash(fingerprint(tensors, template.objects()))
+        parts = (part_of(whole, self._dealer) for whole in self._loader) if self._parts is None else self._parts
+        yield from map(self._hand_out, parts)
 
 
-@dataclass
-class _Rows(Dataset[Any]):
-    """Maps the indices of a whole batch to this rank's part of it, collated."""
+class _ResumableShards(_Shards):
+    """Moves the loader's own position, so that either of the two can be the item that is saved."""
 
-    dataset: Any
-    collate: Callable[[list[Any]], Any]
-    rank: int
-    size: int
-    micro_batch_size: int | None
+    def __init__(self, loader: DataLoader[Any], job: Job, dealer: Dealer, collate: Collate) -> None:
+        super().__init__(loader, job, dealer)
+        self._workers: Workers | None = None
+        if loader.batch_sampler is not None and type(loader).__iter__ is DataLoader.__iter__:
+            fetcher = partial(PartFetcher, loader.dataset, loader.collate_fn, True, self._part_loader(collate))
+            self._workers = Workers(loader, fetcher)
 
-    def __getitem__(self, indices: Sequence[Any]) -> tuple[Any, ShardPlan, int]:
-        indices = list(indices)
-        plan = ShardPlan(len(indices), self.size, self.micro_batch_size)
-        own = [indices[row] for rows in plan.rows_of(self.rank) for row in rows]
-        loaded = own or indices[:1]  # A batch of no rows takes its shapes from a real sample.
-        # All ranks have the same generators, and must keep them so, yet not augment their samples alike.
-        with rng.preserved(), rng.own_streams(rng.current_seeds(), self.rank, torch.device("cpu")) as drawn:
-            fetch_many = getattr(self.dataset, "__getitems__", None)
-            batch = self.collate(fetch_many(loaded) if fetch_many else [self.dataset[index] for index in loaded])
-        rng.advance(drawn)
-        return batch if own else split.emptied(batch), plan, xxhash.xxh3_64_intdigest(repr(indices).encode())
+    def __iter__(self) -> Iterator[Any]:
+        self._agree_on_seed()
+        yield from map(self._hand_out_any, self._loader._iterate(self._workers) if self._workers else self._loader)
 
-    def __getattr__(self, name: str) -> Any:
-        """For a `worker_init_fn`, which finds this in place of the dataset."""
-        if name == "dataset" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.dataset, name)
+    def steps(self, n: int) -> Iterator[tuple[int, Any]]:
+        """As the loader's."""
+        self._agree_on_seed()
+        for step, batch in self._loader._steps(n, self._workers) if self._workers else self._loader.steps(n):
+            yield step, self._hand_out_any(batch)
 
+    def _hand_out_any(self, batch: Any) -> Any:
+        return self._hand_out(batch if self._workers else part_of(batch, self._dealer))
 
-def _same(value: Any) -> Any:
-    return value
+    def _agree_on_seed(self) -> None:
+        """Ranks that were not seeded alike have each drawn their own."""
+        self._loader._replace_drawn_seed(self._share("the loader's seed", self._loader.seed)[0])

@@ -15,14 +15,14 @@ from torch.utils.data import DataLoader, get_worker_info
 from torchrelay.data.fetching import Fetcher, Task
 
 _JOB_SIGNALS = {signal.SIGTERM, signal.SIGUSR1} if os.name == "posix" else set()
-_SHARED_SETTINGS = ("num_workers", "pin_memory", "timeout", "prefetch_factor", "persistent_workers")
+SHARED_SETTINGS = ("num_workers", "pin_memory", "timeout", "prefetch_factor", "persistent_workers")
 
 
 class Workers:
     """Turns tasks into batches with `loader`'s settings, and keeps persistent workers from one epoch to the next."""
 
     def __init__(self, loader: DataLoader[Any], make_fetcher: Callable[[], Fetcher]) -> None:
-        self._settings = {name: getattr(loader, name) for name in _SHARED_SETTINGS}
+        self._settings = {name: getattr(loader, name) for name in SHARED_SETTINGS}
         self._context = _context(loader) if loader.num_workers else None
         self._worker_init_fn = loader.worker_init_fn
         self._make_fetcher = make_fetcher
@@ -50,7 +50,7 @@ class Workers:
             fetcher if self._context else _InCaller(fetcher),
             batch_size=None,
             sampler=_TaskSampler(),
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             worker_init_fn=_WorkerSetup(self._worker_init_fn) if self._context else None,
             multiprocessing_context=self._context,
             generator=torch.Generator().manual_seed(seed % 2**63),
@@ -74,7 +74,7 @@ class _InCaller(torch.utils.data.Dataset[Any]):
             return self._fetcher[task]
 
 
-def _unchanged(batch: Any) -> Any:
+def unchanged(batch: Any) -> Any:
     return batch
 
 
