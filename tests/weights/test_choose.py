@@ -37,6 +37,7 @@ class Loose(nn.Module):
         {"class_means": torch.randn(10, 4), "epoch": 1},
         adam_state(network()),
         {"merges": {(str(index), "b"): index for index in range(5000)}},
+        {"loss_ema": [torch.randn(100)]},
         {"history": {"loss": torch.randn(100)}},
         {"callbacks": {"best_k_models": {"epoch=1.ckpt": torch.tensor(0.3)}}},
         {"pytorch-lightning_version": "2.0", "hyper_parameters": {"backbone": network(1)}},

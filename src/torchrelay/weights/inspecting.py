@@ -3,8 +3,8 @@
 import contextlib
 import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +90,7 @@ class InspectReport:
     notes: list[str]
     check: Check | None
     ok: bool
-    tensors: list[TensorInfo] = field(default_factory=list)
+    tensors: Sequence[TensorInfo] = ()
 
     def __str__(self) -> str:
         total = max(sum(part.size for part in self.parts), 1)

@@ -1,6 +1,7 @@
 """What `release` and `average` report."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -54,7 +55,7 @@ class ReleaseReport:
     tied: list[list[str]] = field(default_factory=list)
     dropped: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    sources: list[Path] = field(default_factory=list)
+    sources: Sequence[Path] = ()
 
     def __str__(self) -> str:
         where = "" if self.select == TOP_LEVEL else f" from {shortened(self.select)!r}"

@@ -43,7 +43,7 @@ def listed_averages(tree: object, models: Sequence[Candidate]) -> Iterator[Candi
             [(model, names)] = pairings
             state = model.state | {name: shadow for tie, shadow in zip(names, shadows, strict=True) for name in tie}
             yield Candidate(key, state, bare=model.bare, extras=extras, versions=model.versions)
-        else:
+        elif extras or any(len(shadow.shape) > 1 for shadow in shadows):  # vectors alone are running statistics
             kind = (
                 "moving average kept as a list, whose shapes pair with the parameters of no model here in one way only"
             )
