@@ -236,7 +236,7 @@ def test_checkpoints_folder_gives_its_newest_good_file(tmp_path):
     assert_same(released(tmp_path / "run"), network(10).state_dict())
     newest, weight = max((tmp_path / "run").iterdir()), network(10)[0].weight.detach().numpy().tobytes()
     newest.write_bytes(newest.read_bytes().replace(weight, weight[::-1]))
-    with pytest.warns(UserWarning, match="damaged checkpoint.*checksum mismatch"):
+    with pytest.warns(UserWarning, match="older checkpoint.*checksum mismatch"):
         assert_same(released(tmp_path / "run"), network(9).state_dict())
     assert list(tr.inspect(tmp_path / "run", check=True).check.damaged) == ["model.0.weight"]
 

@@ -175,6 +175,7 @@ def test_a_pt_output_keeps_the_layers_versions(tmp_path, native):
     assert torch.equal(fresh.new(torch.ones(2, 3)), model.module.old(torch.ones(2, 3)))
 
 
+@pytest.mark.slow
 def test_large_tensors_through_both_threads(tmp_path):
     state = {f"{index}.weight": torch.randn(301 + index, 1001) for index in range(5)}
     source = saved(state, tmp_path / "m.pt")
