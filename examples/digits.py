@@ -15,7 +15,7 @@ def datasets():
     return TensorDataset(images[~held_out], labels[~held_out]), TensorDataset(images[held_out], labels[held_out])
 
 
-def network():
+def network(dropout=0.0):
     return nn.Sequential(
         nn.Conv2d(1, 32, 3, padding=1),
         nn.BatchNorm2d(32),
@@ -24,7 +24,7 @@ def network():
         nn.BatchNorm2d(64),
         nn.ReLU(),
         nn.MaxPool2d(2),
-        nn.Flatten(),
+        nn.Sequential(nn.Flatten(), nn.Dropout(dropout)),
         nn.Linear(64 * 4 * 4, 10),
     )
 

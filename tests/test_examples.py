@@ -4,37 +4,51 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.jobs import agent, finish
+
+pytestmark = pytest.mark.slow
 
 
 def run(*arguments):
-    return subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+    """An example must give no warning of ours."""
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0 and "TorchrelayWarning" not in done.stderr, done.stderr
+    return done.stdout
 
 
 def test_digits_end_to_end_and_under_torchrun(root, tmp_path):
     script = root / "examples" / "train_digits.py"
     output = run(script)
+    assert "bit for bit: 16 of 16 tensors" in output
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) >= 97
     assert float(re.search(r"from one device's: (\S+)", output)[1]) < 1e-10
-    assert re.findall(r"epoch +(\d+)", output) == [str(epoch) for epoch in range(1, 13)]
+    lines = re.findall(r"  step .*", output)
+    assert len(lines) == 16 and lines[:8] == lines[8:]
 
-    with agent(2, script, "--epochs=1", f"--folder={tmp_path}") as job:
-        losses = [float(re.search(r"epoch +1: loss ([\d.]+)", text)[1]) for text in (finish(job), output)]
-    assert abs(losses[0] - losses[1]) < 0.01
+    with agent(2, script, "--steps=30", f"--folder={tmp_path}") as job:
+        assert lines[0] in finish(job)
 
 
-def test_language_model(root, tmp_path):
-    """On a tiny GPT-2 of its own, so that the tests need no download."""
+def test_speech(root):
+    output = run(root / "examples" / "train_speech.py")
+    assert re.findall(r"on (\d) devices", output) == list("222333")
+    assert int(re.search(r"transcribed exactly: (\d+)%", output)[1]) >= 80
+
+
+def test_contrastive_embeddings(root, tmp_path):
+    """On a tiny BERT of its own, so that the tests need no download."""
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+    from transformers import BertConfig, BertModel, PreTrainedTokenizerFast
 
-    words = ["<end>", "The", "relay", "hands", "the", "baton", "on", "."]
-    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="."))
+    words = ["[PAD]", "[UNK]", "two", "three", "four", "five", "Oslo", "Lima", "Cairo", "Perth", "rugs", "lamps"]
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(tmp_path)
-    config = GPT2Config(vocab_size=8, n_positions=16, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
-    GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]").save_pretrained(tmp_path)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    BertModel(BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path)
 
-    output = run(root / "examples" / "finetune_language_model.py", "--model", tmp_path)
-    assert re.findall(r"step (\d) on (\d)", output) == [(str(step), "2" if step <= 4 else "3") for step in range(1, 9)]
-    assert "Loaded in torch.bfloat16: 'The relay hands" in output
+    output = run(root / "examples" / "contrastive_embeddings.py", "--model", tmp_path, "--devices=1")
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
+    assert len(losses) == 4 and losses[-1] < losses[0] and "for 1,024 pairs a step" in output
