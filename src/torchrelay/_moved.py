@@ -17,8 +17,11 @@ MOVED = {
     "torchrelay.ops.softmax": "torchrelay.softmax.spatial",
     "torchrelay.ops.tuning": "torchrelay.tuning",
     "torchrelay.ops.tuning.choices": "torchrelay.tuning.choices",
+    "torchrelay.ops.tuning.report": "torchrelay.tuning.report",
     "torchrelay.parallel.combine": "torchrelay.parallel",
     "torchrelay.parallel.verification": "torchrelay.parallel",
+    "torchrelay.weights.checking": "torchrelay.weights.report.checking",
+    "torchrelay.weights.parts": "torchrelay.weights.report.parts",
 }
 
 
