@@ -1,6 +1,7 @@
 """A resume is the saved run, or it says why not. Sound ones stay quiet: any other warning fails a test here."""
 
 import copy
+import itertools
 from collections import defaultdict, deque
 from pathlib import Path
 from types import SimpleNamespace
@@ -275,20 +276,13 @@ class MasterWeights(optim.Optimizer):
             parameter.data.copy_(master)
 
 
-@pytest.mark.parametrize("order", ["ab", "ba"])
-@pytest.mark.parametrize("make", [ListsInGroups, ListsBeside, Sharp, Several, lambda p: optim.LBFGS(p, max_iter=2)])
+UNUSUAL = [ListsInGroups, ListsBeside, Sharp, Several, lambda parameters: optim.LBFGS(parameters, max_iter=2)]
+
+
+@pytest.mark.parametrize(("make", "order"), [*itertools.product(UNUSUAL, ["ab", "ba"]), (MasterWeights, "ab")])
 def test_any_optimizer_continues_in_any_order(path, make, order):
     model, other = layers(), layers(order)
     optimizer, resumed = make(model.parameters()), make(other.parameters())
-    steps(model, optimizer, 2)
-    tr.save(path, model=model, optimizer=optimizer)
-    tr.load(path, model=other, optimizer=resumed)
-    assert_same(steps(other, resumed, 3), steps(model, optimizer, 3))
-
-
-def test_master_weights_are_saved_with_their_optimizer(path):
-    model, other = layers(), layers()
-    optimizer, resumed = MasterWeights(model.parameters()), MasterWeights(other.parameters())
     steps(model, optimizer, 2)
     tr.save(path, model=model, optimizer=optimizer)
     tr.load(path, model=other, optimizer=resumed)

@@ -15,8 +15,6 @@ import torch
 import torchrelay as tr
 from tests.checkpoint.helpers import flip_bit
 from tests.checkpoint.test_rotation import file_of, steps_in
-from torchrelay.formats.core.storage import Files
-from torchrelay.formats.native.folder import open_good
 
 pytestmark = pytest.mark.filterwarnings("error::torchrelay.TorchrelayWarning")
 SIGNALS = [signal.SIGTERM, signal.SIGUSR1]
@@ -140,9 +138,13 @@ def test_preemption_needs_the_main_thread(tmp_path):
         pool.submit(tr.Checkpoints, tmp_path, preemption=True).result()
 
 
-def chosen(folder, **options):
-    with Files() as files:
-        return open_good(folder, files, **options).path
+def released_best(folder):
+    """The step whose weights `release` takes. Each checkpoint's weight is its step."""
+    return tr.load(tr.release(folder, folder.with_suffix(".safetensors"), best=True, force=True).output)["weight"]
+
+
+def holding(step):
+    return torch.nn.ParameterDict({"weight": torch.tensor([float(step)])})
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -152,10 +154,11 @@ def test_the_best_survives_rotation_and_restarts(tmp_path, mode, best, backgroun
     scores = [nan, torch.tensor(5.0).bfloat16(), np.float32(1), None, 1, torch.tensor([nan]), np.array(3), 5]
     for step, score in enumerate(scores, 1):
         run = tr.Checkpoints(tmp_path, keep=1, best=("score", mode), background=background)
-        run.save(step, **({} if score is None else {"score": score}))
+        run.save(step, model=holding(step), **({} if score is None else {"score": score}))
         assert (run.best_path is None) == (step == 1)
     assert run.paths == [file_of(tmp_path, best), file_of(tmp_path, 8)]
-    assert run.best_path == chosen(tmp_path, best=True) == file_of(tmp_path, best)
+    assert run.best_path == file_of(tmp_path, best)
+    assert released_best(tmp_path) == best
 
 
 def test_a_score_must_be_one_number(tmp_path):
@@ -167,16 +170,16 @@ def test_a_score_must_be_one_number(tmp_path):
 def test_a_damaged_best_gives_way_to_the_next(tmp_path):
     run = tr.Checkpoints(tmp_path, best=("loss", "min"))
     for step, loss in enumerate([2, 1, 3]):
-        run.save(step, loss=loss, weight=torch.ones(2))
+        run.save(step, loss=loss, model=holding(step))
     flip_bit(run.best_path, -1)
     with pytest.warns(tr.TorchrelayWarning, match="step 1"):
-        assert chosen(tmp_path, best=True) == file_of(tmp_path, 0)
+        assert released_best(tmp_path) == 0
 
 
 def test_a_run_without_a_best_says_so(tmp_path):
     tr.Checkpoints(tmp_path).save(1, loss=1)
     with pytest.raises(tr.UsageError, match="does not record"):
-        chosen(tmp_path, best=True)
+        released_best(tmp_path)
     tr.Checkpoints(tmp_path, best=("val_loss", "min")).save(2)
     with pytest.raises(tr.TorchrelayError, match="none holds a number for 'val_loss'"):
-        chosen(tmp_path, best=True)
+        released_best(tmp_path)

@@ -31,10 +31,12 @@ class LiveTensor:
 
     def __init__(self, tensor: Tensor) -> None:
         self.dtype, self.shape = DTYPES[dtype_name(tensor.dtype)], tuple(tensor.shape)
-        self.box = dtensor.box_of(tensor)
-        self.mesh = dtensor.first_rank(tensor) if dtensor.is_dtensor(tensor) else None
-        self.is_first_replica = not dtensor.is_dtensor(tensor) or dtensor.is_first_replica(tensor)
-        self._local = dtensor.local(tensor).detach()
+        self.box, self.is_first_replica = dtensor.Box((0,) * len(self.shape), self.shape), True
+        self.mesh: int | None = None  # a DTensor's `first_rank`
+        if dtensor.is_dtensor(tensor):
+            self.box, self.is_first_replica = dtensor.box_of(tensor), dtensor.is_first_replica(tensor)
+            self.mesh, tensor = dtensor.first_rank(tensor), dtensor.local(tensor)
+        self._local = tensor.detach()
 
     def chunks(self) -> Iterator[memoryview]:
         return memory.chunks(self._local)

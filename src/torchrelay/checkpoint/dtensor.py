@@ -25,6 +25,8 @@ class Box(NamedTuple):
 
 def is_dtensor(value: object) -> TypeGuard["DTensor"]:
     """Without importing the class, which takes seconds."""
+    if type(value) is Tensor or type(value) is nn.Parameter:
+        return False
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
@@ -32,7 +34,9 @@ def any_among(values: Iterable[object], depth: int = 0) -> bool:
     """Whether there is a DTensor in some modules, optimizers, tensors and containers."""
     if "torch.distributed.tensor" not in sys.modules or depth > DEPTH:
         return False
-    return any(is_dtensor(value) or any_among(_contents(value), depth + 1) for value in values)
+    return any(
+        is_dtensor(value) if isinstance(value, Tensor) else any_among(_contents(value), depth + 1) for value in values
+    )
 
 
 def _contents(value: object) -> Iterable[object]:

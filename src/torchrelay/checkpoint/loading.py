@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -60,6 +60,16 @@ class Loaded(dict[str, Any]):
         raise KeyError(name)
 
 
+class Request(NamedTuple):
+    """The arguments of one `load` or `resume`, and the ranks that take part."""
+
+    targets: Mapping[str, Any]
+    call: ranks.Call
+    strict: bool
+    select: str | None = None
+    resuming: bool = False
+
+
 def load(path: StrPath, /, *, select: str | None = None, strict: bool = True, **targets: Any) -> Loaded:
     """Fill `targets` in place from the items of the same names, and return the other items.
 
@@ -92,24 +102,16 @@ def load(path: StrPath, /, *, select: str | None = None, strict: bool = True, **
     call = ranks.loading(source) if dtensor.any_among(targets.values()) else ranks.Call(alone=True)
     with call.together():
         found = call.all_gather(steps(source) if os.path.isdir(source) else [])[0]
+    request = Request(targets, call, strict, select)
     if found:
-        return first_undamaged(source, found, lambda step: load_step(source, step, targets, call, select, strict))
+        return first_undamaged(source, found, lambda step: load_step(source, step, request))
     with call.together(), open_source(source) as contents:
-        return _restore(contents, targets, call, select, strict)
+        return _restore(contents, request)
 
 
-def load_step(
-    folder: Path,
-    step: int,
-    targets: Mapping[str, Any],
-    call: ranks.Call,
-    select: str | None,
-    strict: bool,
-    *,
-    resuming: bool = False,
-) -> Loaded:
+def load_step(folder: Path, step: int, request: Request) -> Loaded:
     """Load one file of a `Checkpoints` folder. All of it is verified, as `release` does, so that both choose alike."""
-    path = step_path(folder, step)
+    path, call = step_path(folder, step), request.call
     remedy = f"Every node must see the same {folder}: use a shared file system, or copy the checkpoint."
     with call.together(), Files() as files:
         if call.rank and not path.exists():
@@ -117,7 +119,7 @@ def load_step(
         contents = open_checkpoint(path, files)
         if call.all_gather(contents.checksum)[0] != contents.checksum:
             raise MismatchError(f"{path} holds another state than rank 0's file of that name. {remedy}")
-        return _restore(contents, targets, call, select, strict, resuming=resuming, verify=contents.tensors.values())
+        return _restore(contents, request, verify=contents.tensors.values())
 
 
 def check_targets(targets: Mapping[str, Any]) -> None:
@@ -129,16 +131,8 @@ def check_targets(targets: Mapping[str, Any]) -> None:
             )
 
 
-def _restore(
-    contents: Contents,
-    targets: Mapping[str, Any],
-    call: ranks.Call,
-    select: str | None,
-    strict: bool,
-    *,
-    resuming: bool = False,
-    verify: Iterable[LazyTensor] = (),
-) -> Loaded:
+def _restore(contents: Contents, request: Request, verify: Iterable[LazyTensor] = ()) -> Loaded:
+    targets, call, strict, select, resuming = request
     is_sharded = dtensor.any_among(targets.values())
     modules = {name: target for name, target in targets.items() if isinstance(target, nn.Module)}
     has_ddp = any(isinstance(layer, DistributedDataParallel) for each in modules.values() for layer in each.modules())

@@ -17,7 +17,7 @@ from torchrelay._errors import DamagedFileError, Preempted, TorchrelayError, Usa
 from torchrelay._paths import StrPath, as_path
 from torchrelay.checkpoint import ranks
 from torchrelay.checkpoint.background import Background
-from torchrelay.checkpoint.loading import Loaded, check_targets, load_step
+from torchrelay.checkpoint.loading import Loaded, Request, check_targets, load_step
 from torchrelay.checkpoint.saving import PendingSave
 from torchrelay.checkpoint.signals import Listener
 from torchrelay.formats.native.folder import Criterion, first_undamaged, is_own, scores, step_path, steps
@@ -204,13 +204,14 @@ class Checkpoints:
             found = call.all_gather(steps(self._folder) if call.rank == 0 else None)[0]
         if not found:
             return None
-        state = first_undamaged(self._folder, found, lambda step: self._load(call, step, targets, strict))
+        request = Request(targets, call, strict, resuming=True)
+        state = first_undamaged(self._folder, found, lambda step: self._load(step, request))
         self._saved_at = time.monotonic()
         return state
 
-    def _load(self, call: ranks.Call, step: int, targets: Mapping[str, Any], strict: bool) -> Loaded:
+    def _load(self, step: int, request: Request) -> Loaded:
         try:
-            state = load_step(self._folder, step, targets, call, None, strict, resuming=True)
+            state = load_step(self._folder, step, request)
         except DamagedFileError:
             self._damaged.add(step)
             raise

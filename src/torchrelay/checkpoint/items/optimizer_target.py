@@ -32,7 +32,9 @@ _LOCAL_SETTINGS = ("foreach", "fused", "capturable", "param_names", "params")
 _ADDED_LATER = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr", "params", "param_names"}
 
 
-def plan_load(plan: Plan, item: str, optimizer: Any, saved: Item, names: Names, depth: int = 0) -> GroupOrders:
+def plan_load(
+    plan: Plan, item: str, optimizer: Any, saved: Item, names: Names, *, is_inner: bool = False
+) -> GroupOrders:
     """For anything that `takes_steps`, with the optimizers inside it."""
     orders: GroupOrders = {}
     plan.finishes += optimizer_state.keeping_containers(optimizer)
@@ -49,8 +51,8 @@ def plan_load(plan: Plan, item: str, optimizer: Any, saved: Item, names: Names, 
     for place, inner in inner_optimizers(optimizer):
         match saved.details.get("inner", {}).get(place):
             case [kind, state, dict(details)]:
-                orders |= plan_load(plan, f"{item}.{place}", inner, Item(kind, state, details), names, depth + 1)
-            case _ if not depth:
+                orders |= plan_load(plan, f"{item}.{place}", inner, Item(kind, state, details), names, is_inner=True)
+            case _ if not is_inner:
                 _check_inner(plan, f"{item}.{place}", inner, is_recorded="inner" in saved.details)
     return orders
 

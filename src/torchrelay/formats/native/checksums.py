@@ -26,16 +26,19 @@ def placeholder(size: int, block: int) -> Checksums:
 
 
 def of_chunks(chunks: Iterable[memoryview], block: int) -> Checksums:
-    whole, current, filled, blocks = xxhash.xxh3_64(), xxhash.xxh3_64(), 0, []
+    whole, done = xxhash.xxh3_64(), 0
+    blocks: list[xxhash.xxh3_64] = []
     for chunk in chunks:
-        whole.update(chunk)
-        while part := chunk[: block - filled]:
-            current.update(part)
-            chunk, filled = chunk[len(part) :], (filled + len(part)) % block
-            if not filled:
-                blocks.append(current.hexdigest())
-                current.reset()
-    return _fields(whole.hexdigest(), [*blocks, current.hexdigest()] if filled else blocks, block)
+        while chunk:
+            if done and not done % block:
+                blocks = [whole.copy()] if done == block else blocks  # The first block is the whole so far.
+                blocks.append(xxhash.xxh3_64())
+            part, chunk = chunk[: block - done % block], chunk[block - done % block :]
+            whole.update(part)
+            if done >= block:
+                blocks[-1].update(part)
+            done += len(part)
+    return _fields(whole.hexdigest(), [each.hexdigest() for each in blocks], block)
 
 
 def _fields(whole: str, blocks: list[str], block: int) -> Checksums:
