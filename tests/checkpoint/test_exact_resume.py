@@ -4,7 +4,6 @@ import copy
 import itertools
 from collections import defaultdict, deque
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from torch.optim import lr_scheduler
 
 import torchrelay as tr
 from tests.checkpoint.helpers import Net, assert_same, data_parallel, states, train, trained
-from torchrelay._torch import attachment
 
 pytestmark = pytest.mark.filterwarnings("error::torchrelay.TorchrelayWarning")
 
@@ -517,9 +515,7 @@ def test_a_buffer_left_uninitialised_after_the_meta_device_is_named(path, ours):
 @pytest.mark.parametrize(("then", "now"), [(4, 8), (None, 8), (4, None), (4, 4)])
 def test_another_micro_batch_size_is_a_warning(tmp_path, then, now):
     def build(size, seed):
-        model = nn.Sequential(Net(seed=seed))
-        attachment.attach(model[0], SimpleNamespace(micro_batch_size=size))
-        return model
+        return nn.Sequential(tr.parallelize(Net(seed=seed), devices=1, micro_batch_size=size))
 
     run, model = tr.Checkpoints(tmp_path), build(now, 1)
     run.save(1, model=build(then, 0))
