@@ -34,7 +34,7 @@ IMAGES = [
 ]
 MATRICES = [Input((512, 1000)), Input((64, 32000))]
 LAYOUTS = {"channel-first": IMAGES, "channels-last": IMAGES, "matrix": MATRICES}
-ROUNDS = 9
+ROUNDS = 7
 VALUES_PER_ROUND = {"cpu": 10_000_000, "cuda": 200_000_000}
 
 
