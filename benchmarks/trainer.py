@@ -1,94 +1,150 @@
 """One contender of the training benchmarks, in processes of its own. They sleep while another one is timed."""
 
+import contextlib
+import json
 import os
 import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 
-STEP_SECONDS = 0.5  # how long one measurement trains for
-_WARM_UP_STEPS = 4
+STEP_SECONDS = 0.4  # how long one measurement trains for
+_WARM_UP_STEPS = 4  # These take in three of the engine's checks. The others fall among the timed steps.
+# What torchrelay tells glibc, so that the peers keep their freed memory too.
+_ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
-@contextmanager
-def trainer(kind, *, ranks=1, threads=2):
-    """Yields a function from a workload's name to a contender, which returns its seconds per step."""
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
+@dataclass(frozen=True)
+class Setup:
+    kind: str  # "relay", "sharded", "ddp", "plain", or "limit": a share of the batch and of the optimizer's work
+    replicas: int = 1
+    sync_batch_norm: bool = True
+    micro_batches: int | None = None  # for "ddp" and "plain", by a hand-written loop
+    loss_inside: bool = False
+    batch_factor: int = 1
+    compiled: bool = False
+
+
+def machine():
+    """The kind of device to train on, and how many replicas it has room for."""
+    import torch
+
+    if torch.cuda.is_available():
+        return "cuda", torch.cuda.device_count()
+    return "cpu", min(16, len(os.sched_getaffinity(0)))
+
+
+def launch(module, kind, replicas, *arguments, threads=None, **options):
+    """The processes of one contender: one for each replica, unless it starts its own."""
+    ranks = replicas if kind in ("sharded", "ddp", "limit") else 1
+    threads = threads or (1 if ranks > 1 else len(os.sched_getaffinity(0)))
+    environment = {**_ALLOCATOR, **os.environ, "OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
     with socket.create_server(("127.0.0.1", 0)) as probe:
         job = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    processes = [
+    return [
         subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.trainer", kind],
-            env=environment | (job | {"RANK": str(rank)} if ranks > 1 else {}),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
+            [sys.executable, "-m", module, *arguments],
+            env=environment
+            | {"LOCAL_RANK": str(rank)}
+            | (job | {"RANK": str(rank)} if ranks > 1 and kind != "limit" else {}),
+            **{"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, **options},
         )
         for rank in range(ranks)
     ]
 
-    def measure(name, steps):
-        for process in processes:
-            print(steps, name, file=process.stdin, flush=True)
-        return max(float(process.stdout.readline()) for process in processes)
 
-    def contender(name):
-        measure(name, _WARM_UP_STEPS)
-        steps = max(3, round(STEP_SECONDS / measure(name, 2)))
-        return lambda: measure(name, steps)
+@contextlib.contextmanager
+def trainer(kind, replicas=1, threads=None):
+    """Yields a function from a workload's name and `Setup`'s options to a contender, which returns a step's seconds."""
+    processes = launch("benchmarks.trainer", kind, replicas, threads=threads)
+
+    def contender(name, **options):
+        def measure(steps):
+            for process in processes:
+                print(
+                    json.dumps([name, asdict(Setup(kind, replicas, **options)), steps]), file=process.stdin, flush=True
+                )
+            return max(float(process.stdout.readline()) for process in processes)
+
+        steps = max(1, round(STEP_SECONDS / measure(_WARM_UP_STEPS - 1)))
+        return lambda: measure(steps)
 
     try:
         yield contender
     finally:
         for process in processes:
-            process.communicate()
+            process.stdin.close()
+        for process in processes:
+            process.wait()
 
 
-def build_step(kind, name):
+def build_step(name, setup):
     import torch
     from torch import distributed, nn
 
     import torchrelay as tr
-    from benchmarks.workloads import WORKLOADS
+    from benchmarks.workloads import WORKLOADS, WithLoss, cross_entropy
 
+    device, rank = machine()[0], int(os.environ.get("LOCAL_RANK", "0"))
+    if device == "cuda":
+        torch.cuda.set_device(rank)
     torch.manual_seed(0)
-    model, x, y = WORKLOADS[name]()
-    labels = y
-    if kind == "ddp":
+    model, *batch = WORKLOADS[name]()
+    factor = setup.batch_factor * max(1, setup.replicas // 2) * (8 if device == "cuda" else 1)
+    x, y = (torch.cat([tensor] * factor).to(device) for tensor in batch)
+    inside = setup.loss_inside or "loss inside" in name
+    model = (WithLoss(model) if inside else model).to(device)
+    size, stepped = setup.micro_batches and len(x) // setup.micro_batches, list(model.parameters())
+    if setup.kind in ("relay", "sharded"):
+        options = {
+            "sync_batch_norm": setup.sync_batch_norm,
+            "micro_batch_size": size,
+            "combine": "mean" if inside else 0,
+        }
+        tr.parallelize(model, setup.replicas, sharded=setup.kind == "sharded", **options)
+        ((x, y),) = tr.shard([(x, y)], model)
+        size = None
+    elif setup.kind != "plain":
+        x, y = (tensor.tensor_split(setup.replicas)[rank] for tensor in (x, y))
+    if setup.kind == "limit":  # A vector as long as this replica's share of the weights stands in for them.
+        stepped = [nn.Parameter(torch.zeros(sum(map(torch.numel, stepped)) // setup.replicas, device=device))]
+        stepped[0].grad = torch.ones_like(stepped[0])
+    elif setup.kind == "ddp" and setup.replicas > 1:
         if not distributed.is_initialized():
-            distributed.init_process_group("gloo")
+            distributed.init_process_group("nccl" if device == "cuda" else "gloo")
         model = nn.parallel.DistributedDataParallel(model)
-        x, labels = (tensor.chunk(2)[distributed.get_rank()] for tensor in (x, y))
-    elif kind == "half":
-        x, labels = x.chunk(2)[0], y.chunk(2)[0]
-    elif kind == "sharded":
-        tr.parallelize(model, sharded=True)
-        ((x, y),) = tr.shard(torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), batch_size=len(x)))
-    elif kind != "plain":
-        tr.parallelize(model, devices=int(kind))
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
+    optimizer = torch.optim.AdamW(stepped, lr=1e-4, fused=True)
+    run, no_sync = torch.compile(model) if setup.compiled else model, getattr(model, "no_sync", contextlib.nullcontext)
+    parts = list(zip(x.split(size), y.split(size), strict=True)) if size else [(x, y)]
 
     def step():
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x), tr.gather(y) if kind == "sharded" else labels).backward()
+        model.zero_grad()
+        for index, (x, y) in enumerate(parts, 1):
+            with no_sync() if index < len(parts) else contextlib.nullcontext():
+                loss = run(x, y) if inside else cross_entropy(run(x), tr.gather(y) if setup.kind == "sharded" else y)
+                (loss / len(parts) if size else loss).backward()
         optimizer.step()
+        if device == "cuda":
+            torch.cuda.synchronize()
 
     return step
 
 
-def _serve(kind):
+def _serve():
     built = {}
     for line in sys.stdin:
-        steps, name = line.strip().split(" ", 1)
-        if name not in built:
-            built = {name: build_step(kind, name)}
-        built[name]()  # Wakes the cores and fills the caches again, after the other contenders.
+        name, options, steps = json.loads(line)
+        if (key := (name, Setup(**options))) not in built:
+            built = {other: step for other, step in built.items() if other[0] == name} | {key: build_step(*key)}
+            built[key]()
+        elif steps > 2:
+            built[key]()  # Wakes the cores and fills the caches again, after the other contenders.
         start = time.perf_counter()
-        for _ in range(int(steps)):
-            built[name]()
-        print((time.perf_counter() - start) / int(steps), flush=True)
+        for _ in range(steps):
+            built[key]()
+        print((time.perf_counter() - start) / steps, flush=True)
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    _serve()

@@ -1,42 +1,58 @@
-"""A training step (forward, cross-entropy, backward, Adam) with `parallelize(model, devices=2)` on the CPU, in float32.
+"""A training step (forward, cross-entropy, backward, fused AdamW) in float32, with the engine's check on.
 
-The peers have the same global batch and optimizer: DistributedDataParallel on gloo with two ranks of one thread, and
-one process that uses both cores. DDP is used as it comes, so its batch norm sees half the batch and exchanges nothing.
-The limit is one thread that trains on half the batch while the other core is idle. The contenders are separate
-processes, timed in turn for half a second each. Ours includes keeping freed memory in the process, which the peers
-and the limit do not do. The rows for one replica alternate single steps of two copies of the model in one process.
-Their noise is far larger than what one replica costs, which the last row shows alone.
+Ours is `parallelize(model, devices=N)`, and then `sharded=True` in a job of N ranks on loopback. N is the number of
+GPUs, or else of cores up to 16; the batches are as named for 2 CPU replicas, and grow with N. The peers have the same
+global batch, optimizer and allocator settings: DistributedDataParallel with one thread a rank, whose batch norm
+exchanges nothing, and one process with all the cores. The limit is N independent processes of one thread, each with its
+share of the batch and of the optimizer's work, at the same time. The contenders are timed in turn.
 """
 
-from functools import partial
+from contextlib import ExitStack
 
-import torch
-
-import torchrelay as tr
-from benchmarks.harness import Row, in_turn, timed
-from benchmarks.trainer import build_step, trainer
+from benchmarks.harness import Row, in_turn
+from benchmarks.trainer import machine, trainer
 from benchmarks.workloads import WORKLOADS
 
-ROUNDS = 9
+ROUNDS = 5
 
 
 def rows():
-    costs = {}
-    with (
-        trainer("2") as ours,
-        trainer("ddp", ranks=2, threads=1) as ddp,
-        trainer("plain") as one,
-        trainer("half", threads=1) as limit,
-    ):
+    device, most = machine()
+    prefix = "CUDA " if device == "cuda" else ""
+    for replicas in sorted({min(2, most), most}):
+        for row in _several(replicas) if replicas > 1 else _one():
+            yield Row(**vars(row) | {"case": prefix + row.case})
+
+
+def _one():
+    with trainer("relay") as ours, trainer("plain") as plain:
         for name in WORKLOADS:
-            contenders = {"ours": ours(name), "DDP": ddp(name), "one process": one(name), "limit": limit(name)}
+            costs = in_turn({"ours": ours(name), "plain": plain(name)}, ROUNDS)
+            yield Row(name, costs["ours"], "plain module", costs["plain"], group="one replica")
+
+
+def _several(replicas):
+    costs = {}
+    with ExitStack() as stack:
+        kinds = {
+            kind: stack.enter_context(trainer(kind, replicas)) for kind in ("relay", "sharded", "ddp", "plain", "limit")
+        }
+        for name in WORKLOADS:
+            contenders = {kind: start(name) for kind, start in kinds.items()}
+            if "batch norm" in name:
+                contenders |= {
+                    f"{kind}, no sync": kinds[kind](name, sync_batch_norm=False) for kind in ("relay", "sharded")
+                }
             costs[name] = in_turn(contenders, ROUNDS)
-    for peer in ("DDP", "one process"):
+    for kind, title in (("relay", f"{replicas} replicas"), ("sharded", f"{replicas} ranks")):
         for name, cost in costs.items():
-            yield Row(name, cost["ours"], peer, cost[peer], limit=cost["limit"], group=f"2 replicas against {peer}")
-    for name in WORKLOADS:
-        cost = in_turn({kind: timed(build_step(kind, name)) for kind in ("1", "plain")}, 3 * ROUNDS)
-        yield Row(f"One replica: {name}", cost["1"], "plain module", cost["plain"], group="one replica")
-    x, modules = torch.zeros(1), {"1": tr.parallelize(torch.nn.Identity(), 1), "plain": torch.nn.Identity()}
-    cost = in_turn({kind: timed(partial(module, x), 10_000) for kind, module in modules.items()}, ROUNDS)
-    yield Row("One replica: a call that does nothing", cost["1"], "plain module", cost["plain"])
+            if "batch norm" in name:
+                yield Row(f"{title}: {name}, synchronised", cost[kind], "DDP", cost["ddp"], limit=cost["limit"])
+            ours, suffix = (
+                (cost[f"{kind}, no sync"], ", not synchronised") if "batch norm" in name else (cost[kind], "")
+            )
+            group = f"{title} against DDP, like for like"
+            yield Row(f"{title}: {name}{suffix}", ours, "DDP", cost["ddp"], limit=cost["limit"], group=group)
+    for name, cost in costs.items():
+        group = f"{replicas} replicas against one process"
+        yield Row(f"{replicas} replicas: {name}", cost["relay"], "one process", cost["plain"], group=group)

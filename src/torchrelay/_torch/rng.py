@@ -103,12 +103,25 @@ def seed_streams(seeds: Seeds, key: Hashable, device: torch.device) -> None:
 
 @contextmanager
 def own_streams(seeds: Seeds, key: Hashable, device: torch.device) -> Iterator[set[str]]:
-    """Run a block after `seed_streams`. Afterwards the set names the generators that it drew from."""
+    """Run a block after `seed_streams`. Afterwards the set names the generators that it drew from.
+
+    The generators are left anywhere on those streams.
+    """
     seed_streams(seeds, key, device)
-    before = positions(device)
+    untouched = _next_draws(device)
+    seed_streams(seeds, key, device)
     drawn: set[str] = set()
     yield drawn
-    drawn.update(name for name, old, new in zip(Seeds._fields, before, positions(device), strict=True) if old != new)
+    drawn.update(
+        name for name, old, new in zip(Seeds._fields, untouched, _next_draws(device), strict=True) if old != new
+    )
+
+
+def _next_draws(device: torch.device) -> tuple[Any, float, float]:
+    """Drawing from Python's and NumPy's generators is far cheaper than reading their states."""
+    offset = torch.cuda.default_generators[device.index].get_offset() if device.type == "cuda" else 0
+    state = torch.get_rng_state()
+    return (xxhash.xxh3_64_intdigest(bytes_of(state)), offset), random.random(), np.random.random()
 
 
 def positions(device: torch.device) -> Seeds:

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._torch import private, rng
+from torchrelay._torch.module_state import emptied
 from torchrelay.parallel.comm.packing import regrouped
 from torchrelay.parallel.comm.sums import Key
 from torchrelay.parallel.comm.transport import Tensors
@@ -77,6 +79,8 @@ class ParallelGraph:
     inputs: ByShard  # None for those that need no gradient
     recomputed: bool = False
     constants: dict[str, tuple[Tensor, int]] = field(default_factory=dict)  # with the versions that a rerun needs
+    # By `AccumulateGrad` node, its hook tables. The driver keeps this, since finding them at every step would be slow.
+    accumulators: dict[Node, list[private.HookTable]] = field(default_factory=dict)
     retained: bool = False  # A derivative's graph runs through this one, so no backward pass may free it.
     versions: list[int] = field(default_factory=list)
 
@@ -127,7 +131,7 @@ class _Node(torch.autograd.Function):
                 "`with torchrelay.local(module):`."
             )
         summed, *own = regrouped(gradients, ctx.sizes)
-        with pass_lock:
+        with pass_lock, emptied(_accumulator_hooks(graph, ctx)):
             options = _options(graph, ctx)
             _refuse_changes(graph, options)
             grad_outputs = {index: summed + grads for index, grads in zip(graph.inputs, own, strict=True)}
@@ -150,6 +154,16 @@ def _options(graph: ParallelGraph, ctx: Any) -> BackwardOptions:
         rng_seeds=rng.current_seeds(),
         held_still=current.traces is not None,
     )
+
+
+def _accumulator_hooks(graph: ParallelGraph, ctx: Any) -> list[private.HookTable]:
+    """An optimizer that steps in backward hooks these nodes, and must not see one shard's gradient."""
+    known = graph.accumulators
+    nodes = [node for key, (node, _) in zip(graph.shared, ctx.next_functions, strict=False) if isinstance(key, int)]
+    found = {node: known.get(node) or private.node_hook_tables(node) for node in nodes}
+    known.clear()
+    known.update(found)
+    return [table for tables in found.values() for table in tables if table]
 
 
 def _refuse_changes(graph: ParallelGraph, options: BackwardOptions) -> None:

@@ -78,6 +78,7 @@ class Driver(ABC):
     ) -> None:
         self.tracker, self.options, self.split, self.notices, self.devices = tracker, options, split, notices, devices
         self._has_spread = False
+        self._accumulators: dict[Any, list[private.HookTable]] = {}
 
     @abstractmethod
     def __call__(self, request: Request) -> Any:
@@ -232,7 +233,8 @@ class Driver(ABC):
             {s: t for s, t in self._constants(call).items() if s not in self.tracker.written} if recomputed else {}
         )
         versions = zip(constants.items(), private.versions(list(constants.values())), strict=True)
-        return ParallelGraph(done.graphs, shared, inputs, recomputed, {str(s): (t, v) for (s, t), v in versions})
+        unchanged = {str(slot): (tensor, version) for (slot, tensor), version in versions}
+        return ParallelGraph(done.graphs, shared, inputs, recomputed, unchanged, self._accumulators)
 
     def _eager_gradients(self, outcome: forward.Outcome, totals: dict[Key, Tensor]) -> EagerGradients | None:
         for report, *_ in outcome.shards:

@@ -91,11 +91,11 @@ def run(
 
 
 @contextmanager
-def collecting(link: Link, leaves: dict[Key, Tensor], total: GradientSum, *, streaming: bool) -> Iterator[None]:
+def collecting(leaves: dict[Key, Tensor], total: GradientSum, *, streaming: bool, node_hooks: bool) -> Iterator[None]:
     """Have the leaves' gradients go to `total`. Their `.grad` and hooks are for the whole batch's, later."""
     keys, tensors = list(leaves), list(leaves.values())
     hand_over = (lambda index, gradient: total.add(keys[index], gradient)) if streaming else None
-    with _requiring_grad(tensors, True), gradients_set_aside(tensors, hand_over, node_hooks=link.transport.is_caller):
+    with _requiring_grad(tensors, True), gradients_set_aside(tensors, hand_over, node_hooks=node_hooks):
         yield
         for key, leaf in leaves.items():
             if (gradient := take_gradient(leaf)) is not None:
@@ -136,7 +136,7 @@ class _Pass:
         try:
             with (
                 _requiring_grad(graph.frozen, False),
-                collecting(self.link, self._leaves, self.total, streaming=streaming),
+                collecting(self._leaves, self.total, streaming=streaming, node_hooks=graph.call.dry),
             ):
                 scheduler.run(jobs)
         finally:

@@ -250,7 +250,10 @@ class _Pass:
         if loss.grad_output:
             if not self._collecting:
                 assert link.gradients is not None
-                self._stack.enter_context(backward.collecting(link, self._graph.shared, link.gradients, streaming=True))
+                leaves, is_caller = self._graph.shared, link.transport.is_caller
+                self._stack.enter_context(
+                    backward.collecting(leaves, link.gradients, streaming=True, node_hooks=is_caller)
+                )
                 self._collecting = True
             root = next(tensor for tensor in output.tensors if tensor.requires_grad)
             stand_ins = layers.stand_ins(sync_batch_norm=call.sync_batch_norm, refuse_collectives=False)

@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -219,6 +220,8 @@ def open_inventory(data: bytes, tensors: Mapping[int, Tensor]) -> Opened:
 
 def dump_arguments(value: Any) -> bytes:
     """Pickle the arguments of a call, less their tensors, for a worker."""
+    if plain := _plainly_pickled(value):
+        return plain + pickle.dumps(())
     pickler = _Pickler()
     try:
         pickler.dump(value)
@@ -238,9 +241,20 @@ def load_arguments(data: bytes) -> Any:
 
 def dump_reply(value: Any) -> bytes:
     """Pickle a worker's value for the caller, who needs only `pickle.loads`."""
+    if plain := _plainly_pickled(value):
+        return plain
     pickler = _ReplyPickler()
     pickler.dump(value)
     return pickler.file.getvalue()
+
+
+def _plainly_pickled(value: Any) -> bytes | None:
+    """Most calls pass only tensors and numbers in stock containers, which need none of cloudpickle's slow look-ups."""
+    if isinstance(value, trees.Template) and all(type(leaf) in trees.SCALARS for leaf in value.objects()):
+        with suppress(pickle.PicklingError, AttributeError, TypeError):
+            data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+            return None if b"__main__" in data else data
+    return None
 
 
 def _callers_class(key: int) -> type:
