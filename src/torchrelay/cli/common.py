@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -72,7 +73,14 @@ def _repeated(flag: str, metavar: str, text: str) -> Callable[[Callable[..., Non
 
 def show(report: object, *, as_json: bool) -> None:
     """Print a report, which is a dataclass, on standard output."""
-    click.echo(json.dumps(_plain(report), indent=2) if as_json else "\n".join(map(printable, str(report).split("\n"))))
+    text = json.dumps(_plain(report), indent=2) if as_json else "\n".join(map(printable, str(report).split("\n")))
+    try:
+        click.echo(text)
+    except BrokenPipeError:
+        raise  # click ends quietly, as `| head` expects.
+    except OSError as error:
+        sys.stdout = None  # Python would try to flush it again at exit.
+        raise click.ClickException(f"The report could not be printed: {error.strerror}.") from None
 
 
 def _plain(value: object) -> object:
