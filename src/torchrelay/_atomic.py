@@ -5,7 +5,6 @@ folder can tell an abandoned temporary from a live one, and removes it.
 """
 
 import contextlib
-import ctypes
 import errno
 import functools
 import io
@@ -30,7 +29,6 @@ _WRITEBACK_SECONDS = 0.02
 _RESERVE_BYTES = 16 << 20
 _IDLE_SECONDS = 3600  # after which a temporary counts as abandoned, where locks cannot tell
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ESPIPE)
-_SYNC_FILE_RANGE_WRITE = 2
 
 _descriptors: set[int] = set()  # those that a forked child must not keep
 _descriptors_lock = threading.RLock()
@@ -149,7 +147,7 @@ def _writing_back(descriptor: int) -> Iterator[None]:
     done = threading.Event()
 
     def run() -> None:
-        while not done.wait(_WRITEBACK_SECONDS) and _start_writeback(descriptor):
+        while not done.wait(_WRITEBACK_SECONDS) and _os.start_writeback(descriptor):
             pass
 
     helper = threading.Thread(target=run, name="torchrelay-writeback", daemon=True)
@@ -161,12 +159,6 @@ def _writing_back(descriptor: int) -> Iterator[None]:
         done.set()
         if helper.is_alive():
             helper.join()
-
-
-def _start_writeback(descriptor: int) -> bool:
-    """Not `fsync`, at each of which a mounted object store would upload the file again."""
-    whole_file = ctypes.c_int64(0), ctypes.c_int64(0)
-    return _os._succeeds("sync_file_range", descriptor, *whole_file, _SYNC_FILE_RANGE_WRITE)
 
 
 @contextlib.contextmanager

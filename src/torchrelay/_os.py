@@ -21,6 +21,7 @@ _MAP_FIXED = 0x10  # on Linux and macOS alike; the mmap module lacks it
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _OMP_PAUSE_SOFT = 1
 _PF_FORKNOEXEC = 0x40
+_SYNC_FILE_RANGE_WRITE = 2
 
 
 @functools.cache
@@ -39,6 +40,11 @@ def _succeeds(name: str, *arguments: object) -> bool:
 def reserve_blocks(descriptor: int, size: int) -> bool:
     """Allocate a file's blocks at once, which speeds up writing. (`posix_fallocate` may fall back to writing zeros.)"""
     return _succeeds("fallocate64", descriptor, _FALLOC_FL_KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
+def start_writeback(descriptor: int) -> bool:
+    """Not `fsync`, at each of which a mounted object store would upload the file again."""
+    return _succeeds("sync_file_range", descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
 
 def exchange_paths(first: Path, second: Path) -> bool:

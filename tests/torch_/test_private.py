@@ -67,6 +67,24 @@ def test_reinjected_parametrizations():
     assert parametrize.is_parametrized(layer) and torch.equal(layer.weight, expected)
 
 
+def test_state_dict_hooks_and_applying_a_function():
+    layer = nn.BatchNorm1d(2)
+    layer.register_state_dict_post_hook(lambda *_: None), layer.register_state_dict_pre_hook(print)
+    layer.register_load_state_dict_pre_hook(print), layer.register_load_state_dict_post_hook(print)
+    assert list(map(private.is_fsdp_hook, private.state_dict_hooks(layer))) == [False] * 4
+    private.apply_to_tensors(layer, lambda tensor: tensor + 1)
+    assert layer.bias.eq(1).all() and layer.running_mean.eq(1).all()
+
+
+@pytest.mark.slow
+def test_a_schedulers_last_learning_rates():
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(nn.Linear(2, 2).parameters(), 0.5), 1)
+    assert (
+        scheduler.state_dict()[private.LAST_LEARNING_RATES] == getattr(scheduler, private.LAST_LEARNING_RATES) == [0.5]
+    )
+
+
+@pytest.mark.slow
 def test_an_optimizers_load_hooks():
     optimizer = torch.optim.SGD(nn.Linear(2, 2).parameters())
     assert not private.has_load_hooks(optimizer)
@@ -239,7 +257,11 @@ def test_pytree_nodes():
     assert private.build_pytree_node(type(value), context, children) == value and private.open_pytree_node(1) is None
 
 
+@pytest.mark.slow
 def test_process_groups(monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     group, stack = (
         private.connect_backend("gloo", dist.HashStore(), 0, 1, "127.0.0.1", timedelta(minutes=1)),
@@ -252,5 +274,11 @@ def test_process_groups(monkeypatch):
         private.default_store().set("key", "value")
         assert private.default_store().get("key") == b"value"
         assert private.group_timeout(dist.group.WORLD) == timedelta(hours=5)
+        zero = ZeroRedundancyOptimizer(nn.Linear(2, 2).parameters(), torch.optim.SGD, lr=1)
+        assert not private.consolidated_states(zero)
+        zero.consolidate_state_dict()
+        assert len(private.consolidated_states(zero)) == 1
+        hooks = private.state_dict_hooks(fully_shard(nn.Linear(2, 2), mesh=dist.init_device_mesh("cpu", (1,))))
+        assert hooks and all(map(private.is_fsdp_hook, hooks))
     finally:
         dist.destroy_process_group()

@@ -59,6 +59,32 @@ def reinject_parametrizations(module: Any) -> None:
         parametrize._inject_property(module, name)
 
 
+def apply_to_tensors(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    """Replace each parameter and buffer as `module.to` does, which FSDP2 follows."""
+    module._apply(function)
+
+
+def state_dict_hooks(module: nn.Module) -> list[object]:
+    tables = "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
+    return [hook for table in tables for hook in getattr(module, table, {}).values()]
+
+
+def is_fsdp_hook(hook: object) -> bool:
+    """FSDP2's state_dict hooks only reshard, and pad tensors that have been replaced."""
+    homes = "torch.distributed.fsdp._fully_shard.", "torch.distributed._composable.fsdp."
+    return (getattr(hook, "__module__", None) or "").startswith(homes)
+
+
+# Optimizers and loaders
+
+LAST_LEARNING_RATES = "_last_lr"  # a scheduler's attribute, and its key in the state
+
+
+def consolidated_states(optimizer: Any) -> list[object]:
+    """Where a `ZeroRedundancyOptimizer` keeps what `consolidate_state_dict` has gathered."""
+    return optimizer._all_state_dicts
+
+
 def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks)
 

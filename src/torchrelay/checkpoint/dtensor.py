@@ -138,17 +138,12 @@ def reshard(module: nn.Module) -> None:
                 layer.reshard()
 
 
-def is_fsdp_hook(hook: object) -> bool:
-    """FSDP2's state_dict hooks only reshard, and pad tensors that have been replaced."""
-    return (getattr(hook, "__module__", None) or "").startswith(
-        ("torch.distributed.fsdp._fully_shard.", "torch.distributed._composable.fsdp.")
-    )
-
-
 def materialize(module: nn.Module) -> None:
     """Give memory to the meta tensors of a sharded module, on its mesh's kind of device."""
     meta = next((each for each in module.parameters() if is_dtensor(each) and each.is_meta), None)
     if meta is not None:
         device = meta.device_mesh.device_type
         # Not to_empty, which would also wipe the buffers that do have values.
-        module._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
+        private.apply_to_tensors(
+            module, lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor
+        )

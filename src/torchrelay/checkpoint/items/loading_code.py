@@ -42,7 +42,7 @@ def has_loading_code(module: nn.Module, *, is_root: bool) -> bool:
         return False
     # PyTorch never calls a child's load_state_dict.
     overrides = any(_overrides(module, name) for name in _METHODS if is_root or name != "load_state_dict")
-    return overrides or not all(map(dtensor.is_fsdp_hook, _state_dict_hooks(module)))
+    return overrides or not all(map(private.is_fsdp_hook, private.state_dict_hooks(module)))
 
 
 def bare_prefix(module: nn.Module, submodule: str) -> str:
@@ -166,8 +166,3 @@ def _differ(live: object, saved: object) -> bool:
 
 def _overrides(module: nn.Module, method: str) -> bool:
     return method in vars(module) or getattr(type(module), method) not in _ORDINARY
-
-
-def _state_dict_hooks(module: nn.Module) -> list[object]:
-    tables = "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
-    return [hook for table in tables for hook in getattr(module, table, {}).values()]

@@ -7,12 +7,21 @@ from typing import Any, SupportsFloat
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from torchrelay._errors import MismatchError
+from torchrelay._torch import private
 from torchrelay.checkpoint.items import stateful
 from torchrelay.checkpoint.plan import Plan
 from torchrelay.formats.native.schema import Item
 
 # What PyTorch's schedulers keep for each parameter group, in the groups' order.
-_BY_GROUP = ("base_lrs", "_last_lr", "max_lrs", "min_lrs", "lr_lambdas", "base_momentums", "max_momentums")
+_BY_GROUP = (
+    "base_lrs",
+    private.LAST_LEARNING_RATES,
+    "max_lrs",
+    "min_lrs",
+    "lr_lambdas",
+    "base_momentums",
+    "max_momentums",
+)
 _BY_PHASE = ("_milestones", "_schedule_phases")
 
 
@@ -28,7 +37,7 @@ def plan_load(plan: Plan, item: str, target: LRScheduler, saved: Item, sources: 
     if sources is not None and isinstance(saved.state, dict):
         order = [position if source is None else source for position, source in enumerate(sources)]
         # Groups that were added after the scheduler's last step have no entry in its lists yet.
-        known = len(saved.state.get("_last_lr", order))
+        known = len(saved.state.get(private.LAST_LEARNING_RATES, order))
         if None in sources[known:] or sorted(order[:known]) != list(range(known)):
             plan.misfits[item] = "saved for other parameter groups"
             return
@@ -50,7 +59,7 @@ def check_unscheduled(plan: Plan, item: str, optimizer: Any, saved: Item) -> Non
 
 
 def _disagreements(item: str, scheduler: Any, *, with_optimizer: bool) -> list[str]:
-    last = getattr(scheduler, "_last_lr", ())
+    last = getattr(scheduler, private.LAST_LEARNING_RATES, ())
     groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
     # Where the optimizer was loaded too, any difference was there in the saved run, as after a warm-up by hand.
     if not with_optimizer and (rates := _first_difference(last, [group["lr"] for group in groups])):

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torchrelay._torch import private
 from torchrelay.checkpoint.ranks import Call
 
 TOPIC = "unconsolidated"
@@ -18,7 +19,7 @@ def is_zero(value: object) -> bool:
 def consolidated(items: Mapping[str, Any], call: Call) -> Iterator[Mapping[str, Any]]:
     """The items whose state this rank has. If the script has not consolidated an optimizer, all ranks do so now."""
     spread = [name for name, value in items.items() if is_zero(value)]
-    wanting = [name for name in spread if not _consolidated_states(items[name])]
+    wanting = [name for name in spread if not private.consolidated_states(items[name])]
     if spread and call.rank == 0:
         call.announce(TOPIC, wanting)
     elif spread:
@@ -31,8 +32,4 @@ def consolidated(items: Mapping[str, Any], call: Call) -> Iterator[Mapping[str, 
         yield {name: value for name, value in items.items() if call.rank == 0 or name not in spread}
     finally:
         for name in wanting:  # or the next save would take these for current
-            _consolidated_states(items[name]).clear()
-
-
-def _consolidated_states(optimizer: Any) -> list[object]:
-    return optimizer._all_state_dicts
+            private.consolidated_states(items[name]).clear()
