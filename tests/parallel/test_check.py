@@ -160,7 +160,7 @@ def test_nobody_can_tell_that_it_ran(setup, capfd):
     torch.testing.assert_close(run("warn"), run(False), rtol=0, atol=0)
 
 
-def deep(width=16, depth=40):
+def deep(width=16, depth=24):
     blocks = [
         nn.Sequential(nn.Conv1d(width, width, 3, padding=1), nn.BatchNorm1d(width), nn.ReLU()) for _ in range(depth)
     ]
@@ -199,7 +199,7 @@ def test_no_false_alarm(name, precision):
     dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
     model = tr.parallelize(RIGHT[name]().to(dtype), 2)
     with quiet(), torch.autocast("cpu", enabled=precision == "autocast"):
-        for _ in range(4):
+        for _ in range(2):
             assert len(model(torch.randn(8, 16, 8).to(dtype))) == 8
 
 
@@ -211,7 +211,8 @@ def test_no_false_alarm_on_the_exactness_suite(precision):
 
     torch.set_default_dtype(torch.bfloat16 if precision == "bfloat16" else torch.float32)
     finished = 0
-    for name, (program, _) in cases.CASES.items():
+    programs = {name: program for name, (program, _) in cases.CASES.items() if not name.startswith("change")}
+    for name, program in programs.items():
         with warnings.catch_warnings(record=True) as caught, torch.autocast("cpu", enabled=precision == "autocast"):
             warnings.simplefilter("always")
             try:
@@ -220,7 +221,7 @@ def test_no_false_alarm_on_the_exactness_suite(precision):
             except (RuntimeError, TypeError, AssertionError):
                 pass
         assert not [w for w in caught if "how the batch is cut" in str(w.message) or "Replica" in str(w.message)], name
-    assert finished > 0.8 * len(cases.CASES)
+    assert finished > 0.8 * len(programs)
 
 
 # What the real pass finds

@@ -83,10 +83,11 @@ def test_the_digest_of_a_gpu_tells_tensors_apart(size, dtype):
     "name",
     ["allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation"],
 )
-def test_precision_switches_travel(name, monkeypatch):
+def test_precision_switches_travel(name):
     model = tr.parallelize(Lambda(lambda self, x: x + bool(getattr(torch.backends.cuda.matmul, name))), 2)
-    for value in (True, False):
-        monkeypatch.setattr(torch.backends.cuda.matmul, name, value)
+    default = getattr(torch.backends.cuda.matmul, name)
+    for value in (not default, default):
+        setattr(torch.backends.cuda.matmul, name, value)
         assert model(torch.zeros(2)).tolist() == [value, value]
 
 

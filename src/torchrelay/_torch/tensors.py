@@ -86,10 +86,15 @@ def relative_distance(found: Tensor, expected: Tensor, floor: float = 0.0) -> fl
     """The norm of the difference over that of `expected`, or over `floor` if that is more. Equal NaNs agree."""
     if found.shape != expected.shape:
         return float("inf")
-    found, expected = found.detach().to_dense(), expected.detach().to_dense()
+    found, expected = (tensor.detach().to_dense().reshape(1, tensor.numel()) for tensor in (found, expected))
+    return relative_distances(found, expected, floor)[0]
+
+
+def relative_distances(found: Tensor, expected: Tensor, floor: float = 0.0) -> list[float]:
+    """`relative_distance` for each row of two matrices."""
     same = (found == expected) | (found.isnan() & expected.isnan())
-    distance = (widened(found) - widened(expected)).masked_fill(same, 0).norm().nan_to_num(torch.inf, torch.inf).item()
-    return distance and distance / max(finite_norm(expected), floor, 1e-300)
+    distances = (widened(found) - widened(expected)).masked_fill(same, 0).norm(dim=1).nan_to_num(torch.inf, torch.inf)
+    return (distances / widened(expected).abs().nan_to_num(0, 0, 0).norm(dim=1).clamp(min=max(floor, 1e-300))).tolist()
 
 
 def finite_norm(tensor: Tensor) -> float:

@@ -5,6 +5,7 @@ whole, and as two shards: a difference means that samples mix. A difference coun
 rounding does, which is measured by running again with the sums of products disturbed in their last bits.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,10 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from torchrelay._torch import private, trees
 from torchrelay._torch.module_state import emptied
-from torchrelay._torch.tensors import finite_norm, relative_distance
+from torchrelay._torch.tensors import relative_distances, widened
 from torchrelay.parallel.batch import combine
 from torchrelay.parallel.batch.split import Batch, ShardInput
 from torchrelay.parallel.comm.lockstep import Link
@@ -32,7 +34,8 @@ _MARGIN = 8  # times the measured effect of rounding
 _LEAST_OUTPUT_ERROR, _LEAST_GRADIENT_ERROR = 1e-4, 1e-2
 _LEAST_DISTURBANCE = 2e-5
 _MOST_SAVED_BYTES = 32 << 20  # of activations, where the rows are more than a real shard has
-_MOST_DRAWS = 10_000  # With constant draws, a loop that waits for a lucky one would never end.
+_MOST_DRAWS = 3000  # With constant draws, a loop that waits for a lucky one would never end.
+_PATTERN_LENGTH = 4099  # a prime, so that no two rows are likely to get the same values
 _ROUNDING_OPERATIONS = ("mm", "conv", "norm", "attention", "rnn", "sum", "mean")
 
 
@@ -74,12 +77,33 @@ class _TooLarge(Exception):
     """Gradients would take more memory than the real pass does."""
 
 
+class _Samples(NamedTuple):
+    """A row of values for each of several tensors, in one table, since there may be thousands."""
+
+    names: list[str]
+    table: Tensor
+
+    @classmethod
+    def of(cls, samples: dict[str, Tensor]) -> "_Samples":
+        rows = [widened(sample.cpu()) for sample in samples.values()]
+        rows = [torch.view_as_real(row).sum(1) if row.is_complex() else row for row in rows]
+        return cls(
+            list(samples),
+            pad_sequence([torch.zeros(trace.SAMPLE_SIZE, dtype=torch.float64, device="cpu"), *rows], True),
+        )
+
+    def rows(self, names: list[str]) -> Tensor:
+        """Zeros for a name that is missing."""
+        positions = {name: position for position, name in enumerate(self.names, 1)}
+        return self.table[[positions.get(name, 0) for name in names]]
+
+
 class _Result(NamedTuple):
     """Samples of what one run computed."""
 
-    outputs: dict[str, Tensor]
+    outputs: _Samples
     shapes: dict[str, tuple[int, ...]]  # of the outputs that are summed or averaged
-    gradients: dict[str, Tensor]
+    gradients: _Samples
     eps: float  # of the coarsest type that any operation gave
     is_random: bool  # It drew from Python's or NumPy's generator, which cannot be held still.
     events: list[list[trace.Event]]
@@ -174,16 +198,14 @@ def _tolerance(result: _Result) -> _Distance:
     return _Distance(max(root, _LEAST_OUTPUT_ERROR), max(root, _LEAST_GRADIENT_ERROR))
 
 
-def _errors(found: dict[str, Tensor], expected: dict[str, Tensor], floor: float = 0.0) -> dict[str, float]:
-    return {
-        name: relative_distance(found.get(name, 0 * value), expected.get(name, 0 * value), floor)
-        for name, value in (found | expected).items()
-    }
+def _errors(found: _Samples, expected: _Samples, floor: float = 0.0) -> dict[str, float]:
+    names = list(dict.fromkeys(found.names + expected.names))
+    return dict(zip(names, relative_distances(found.rows(names), expected.rows(names), floor), strict=True))
 
 
 def _gradient_errors(found: _Result, expected: _Result) -> dict[str, float]:
     # A gradient that is zero on paper, like a bias's before batch norm, is all rounding. Its fellows set its scale.
-    floor = 0.01 * max(map(finite_norm, expected.gradients.values()), default=0.0)
+    floor = 0.01 * expected.gradients.table.nan_to_num(0, 0, 0).norm(dim=1).max().item()
     return _errors(found.gradients, expected.gradients, floor)
 
 
@@ -229,10 +251,10 @@ class _Prober:
         reduced = {piece.path for piece in ahead.shards[0].report.pieces if piece.is_reduced}
         coarse = self.device.type == "cuda" or torch.get_float32_matmul_precision() != "highest"  # TensorFloat-32
         return _Result(
-            outputs={path: trace.sample(tensor).cpu() for path, tensor in outputs.items()},
+            outputs=_Samples.of({path: trace.sample(tensor) for path, tensor in outputs.items()}),
             shapes={path: tuple(tensor.shape) for path, tensor in outputs.items() if path in reduced},
-            gradients={name: gradient.cpu() for name, gradient in gradients.items()},
-            eps=max(probing.eps, 1e-3 if coarse and probing.eps > 1e-10 else 0.0),
+            gradients=_Samples.of(gradients),
+            eps=max(1e-3 if coarse and dtype == torch.float32 else torch.finfo(dtype).eps for dtype in probing.dtypes),
             is_random=any(shard.report.drawn - {"torch"} for shard in ahead.shards),
             events=[shard.report.events or [] for shard in ahead.shards],
         )
@@ -313,10 +335,34 @@ def _is_torchs(hook: Callable[..., Any]) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("torch.nn.")
 
 
+@functools.cache
+def _irregular(device: torch.device) -> Tensor:
+    """Made without a random operation, which would be held still."""
+    return torch.tensor(
+        [math.sin(step**2) for step in range(1, _PATTERN_LENGTH + 1)], dtype=torch.float32, device=device
+    )
+
+
 def _pattern(like: Tensor) -> Tensor:
-    """Irregular values, without a random operation, which would be held still."""
-    steps = torch.arange(1, like.numel() + 1, dtype=torch.float64, device=like.device)
-    return steps.square_().sin_().view(like.shape).to(like.dtype)
+    repeats = -(-like.numel() // _PATTERN_LENGTH)
+    return _irregular(like.device).to(like.dtype).repeat(repeats)[: like.numel()].view(like.shape)
+
+
+class _Operator(NamedTuple):
+    is_random: bool
+    communicates: bool
+    written: list[str]
+    rounds: bool  # by an amount that depends on the order of a sum
+    normalises: bool
+
+    @staticmethod
+    @functools.cache
+    def of(func: Any) -> "_Operator":
+        name, written = func.name(), private.written_arguments(func)
+        rounds = not written and any(word in name for word in _ROUNDING_OPERATIONS)
+        return _Operator(
+            torch.Tag.nondeterministic_seeded in func.tags, "c10d" in func.namespace, written, rounds, "norm" in name
+        )
 
 
 class _Probing(trace.HeldStill):
@@ -324,27 +370,46 @@ class _Probing(trace.HeldStill):
 
     def __init__(self, constants: list[Tensor], disturbance: float) -> None:
         super().__init__()
-        self.eps = torch.finfo(torch.float64).eps
+        self.dtypes = {torch.float64}
         self._constants = {private.storage_id(tensor.untyped_storage()) for tensor in constants}
         self._disturbance = disturbance
         self._draws = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._draws += torch.Tag.nondeterministic_seeded in func.tags
-        if "c10d" in func.namespace or self._draws > _MOST_DRAWS:
+        operator = _Operator.of(func)
+        self._draws += operator.is_random
+        if operator.communicates or self._draws > _MOST_DRAWS:
             raise _Skipped(f"forward calls {func}")
-        if written := private.written_arguments(func):
+        if operator.written:
             given = dict(zip(private.argument_names(func), args, strict=False)) | (kwargs or {})
-            for tensor in trees.tensors_in([given.get(name) for name in written]):
-                if not tensor.is_sparse and private.storage_id(tensor.untyped_storage()) in self._constants:
-                    raise _Skipped("forward writes to a parameter or a large buffer")
-        result = super().__torch_dispatch__(func, types, args, kwargs)
-        first = result[0] if isinstance(result, tuple) and result else result
-        if isinstance(first, Tensor) and first.is_floating_point() and first.layout is torch.strided:
-            self.eps = max(self.eps, torch.finfo(first.dtype).eps)
-            if self._disturbance and not written and any(word in func.name() for word in _ROUNDING_OPERATIONS):
-                first.mul_(_pattern(first).mul_(self._disturbance).add_(1))
+            for target in map(given.get, operator.written):
+                for tensor in target if isinstance(target, list | tuple) else [target]:
+                    if (
+                        tensor is not None
+                        and not tensor.is_sparse
+                        and private.storage_id(tensor.untyped_storage()) in self._constants
+                    ):
+                        raise _Skipped("forward writes to a parameter or a large buffer")
+        disturbs = self._disturbance and operator.rounds
+        if disturbs and operator.normalises and _is_float(args[0]):  # Subtracting a large mean magnifies its rounding.
+            args = (self._disturbed(args[0].clone()), *args[1:])
+        result = (
+            super().__torch_dispatch__(func, types, args, kwargs)
+            if operator.is_random
+            else func(*args, **(kwargs or {}))
+        )
+        if _is_float(first := result[0] if isinstance(result, tuple) and result else result):
+            self.dtypes.add(first.dtype)
+            if disturbs:
+                self._disturbed(first)
         return result
+
+    def _disturbed(self, tensor: Tensor) -> Tensor:
+        return tensor.mul_(_pattern(tensor).mul_(self._disturbance).add_(1))
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.layout is torch.strided
 
 
 class _SampledSum(LocalSum):

@@ -1,5 +1,6 @@
 """What comparing two runs needs: random layers held still, and a summary of each layer's inputs and outputs."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,7 +19,7 @@ _CONSTANTS = {
     **dict.fromkeys(("rand", "rand_like", "randn", "randn_like", "uniform", "normal"), 0.5),
     **dict.fromkeys(("randint", "randint_like", "random", "multinomial"), 0.0),
 }
-_SAMPLE_SIZE = 256
+SAMPLE_SIZE = 256
 _ARGUMENTS = {"dropout_p": 0.0, "dropout": 0.0, "lower": 0.25, "upper": 0.25}  # attention, cuDNN's RNNs, RReLU
 
 
@@ -91,10 +92,14 @@ def sample(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     if tensor.is_sparse:
         return private.sparse_parts(tensor)[1].sum().reshape(1)
-    if tensor.numel() <= _SAMPLE_SIZE:
+    if tensor.numel() <= SAMPLE_SIZE:
         return tensor.flatten().clone()
-    positions = torch.arange(_SAMPLE_SIZE, device=tensor.device) * 2_654_435_761 % tensor.numel()
-    return tensor.take(positions)
+    return tensor.take(_sampled_positions(tensor.numel(), tensor.device))
+
+
+@functools.lru_cache(maxsize=1024)
+def _sampled_positions(size: int, device: torch.device) -> Tensor:
+    return torch.tensor([step * 2_654_435_761 % size for step in range(SAMPLE_SIZE)], device=device)
 
 
 def _summary(value: Any) -> list[float]:
