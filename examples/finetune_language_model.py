@@ -1,6 +1,6 @@
-"""Fine-tune distilgpt2 on 2 replicas, resume on 3, release in bfloat16, and load the result with transformers.
+"""Fine-tune distilgpt2 with LoRA on 2 devices, finish on 3, merge the adapter, and load the result with transformers.
 
-pip install transformers
+pip install '.[transformers]' peft
 python examples/finetune_language_model.py
 """
 
@@ -9,9 +9,19 @@ import tempfile
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from peft import LoraConfig, get_peft_model
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DataCollatorForLanguageModeling,
+    PrinterCallback,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
 
 import torchrelay as tr
+from torchrelay.integrations.transformers import Trainer
 
 SENTENCES = [
     "The relay hands the baton to the next runner.",
@@ -19,48 +29,59 @@ SENTENCES = [
     "Resume on three, and nothing changes but the speed.",
     "A checkpoint should open anywhere.",
     "The relay hands the baton on, and the race goes on.",
+    "Release to any machine.",
 ]
+STEPS = 8
 
 
-def predicted_tokens(labels, **_):
-    """The model's loss is a mean over these. Nothing predicts a row's first token."""
-    return (labels[:, 1:] != -100).sum()
+class StopHalfway(TrainerCallback):
+    """Stands in for a pre-emption."""
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == STEPS // 2:
+            control.should_save = control.should_training_stop = True
 
 
-def train(name, batch, folder, devices, until):
-    torch.manual_seed(0)
-    device = "cuda" if torch.cuda.device_count() >= devices else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(name).to(device).train()
-    tr.parallelize(model, devices, combine={"loss": tr.Mean(weight=predicted_tokens), "logits": None})
-    items = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=1e-4), "rng": tr.RandomState()}
-    run = tr.Checkpoints(folder, keep=1)
-    state = run.resume(**items)
-    for step in range(state["step"] if state else 0, until):
-        items["optimizer"].zero_grad()
-        loss = model(**batch.to(device), use_cache=False).loss
-        loss.backward()
-        items["optimizer"].step()
-        print(f"step {step + 1} on {devices} devices: loss {loss.item():.3f}", flush=True)
-    run.save(until, **items)
-    return model.config
+def train(name, folder, devices, *, resume):
+    set_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.eos_token
+    lora = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=32, fan_in_fan_out=True)
+    args = TrainingArguments(
+        folder / "run",
+        per_device_train_batch_size=2,  # the rows that a device holds at a time
+        max_steps=STEPS,
+        learning_rate=1e-2,
+        logging_steps=1,
+        disable_tqdm=True,
+        use_cpu=torch.cuda.device_count() < 3,
+    )
+    trainer = Trainer(
+        get_peft_model(AutoModelForCausalLM.from_pretrained(name), lora),
+        args,
+        train_dataset=[tokenizer(sentence) for sentence in SENTENCES],
+        data_collator=DataCollatorForLanguageModeling(tokenizer, mlm=False),
+        callbacks=[StopHalfway],
+        global_batch_size=6,  # the rows of a step, on any number of devices
+        devices=devices,
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.save_model(folder / "adapter")
+    for entry in [entry for entry in trainer.state.log_history if "loss" in entry][-STEPS // 2 :]:
+        print(f"step {entry['step']} on {devices} devices: loss {entry['loss']:.3f}", flush=True)
 
 
 def main(name, folder):
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    tokenizer.pad_token = tokenizer.eos_token
-    batch = tokenizer(SENTENCES, padding=True, return_tensors="pt")
-    batch["labels"] = batch["input_ids"].where(batch["attention_mask"] == 1, -100)
+    train(name, folder, devices=2, resume=False)
+    train(name, folder, devices=3, resume=True)
 
-    train(name, batch, folder / "run", devices=2, until=4)
-    config = train(name, batch, folder / "run", devices=3, until=8)
-
-    config.save_pretrained(folder / "base")
-    tokenizer.save_pretrained(folder / "base")
-    # torchrelay release run -o released --dtype bfloat16 --config-from base
-    print(tr.release(folder / "run", folder / "released", dtype="bfloat16", config_from=folder / "base"))
+    # torchrelay release adapter -o released --dtype bfloat16 --merge-into distilbert/distilgpt2
+    print(tr.release(folder / "adapter", folder / "released", dtype="bfloat16", merge_into=name))
 
     released = AutoModelForCausalLM.from_pretrained(folder / "released")
-    prompt = AutoTokenizer.from_pretrained(folder / "released")("The relay hands", return_tensors="pt")
+    tokenizer = AutoTokenizer.from_pretrained(folder / "released")
+    prompt = tokenizer("The relay hands", return_tensors="pt")
     tokens = released.generate(**prompt, max_new_tokens=8, pad_token_id=tokenizer.eos_token_id)
     print(f"Loaded in {released.dtype}: {tokenizer.decode(tokens[0])!r}")
 

@@ -12,6 +12,9 @@ _EXTRAS = {
     "onnx": "onnx",
     "onnxscript": "onnx",
     "onnxruntime": "onnx",
+    "transformers": "transformers",
+    "accelerate": "transformers",
+    "lightning": "lightning",
 }
 
 

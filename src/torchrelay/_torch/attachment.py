@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,10 +18,25 @@ _KEY = "_torchrelay"
 _COPY_METHODS = ("__getstate__", "__reduce_ex__", "__deepcopy__", private.REPLICATE_METHOD)
 
 
+class Adapter:
+    """Fits the modules of one library to the engine. It must not refer to the module."""
+
+    local_methods: tuple[str, ...] = ()  # those that call `forward` in a way that cannot be cut into shards
+
+    def prepare(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+        """In the caller: the keyword arguments to cut into shards, or `None` to run this call on one device."""
+        return kwargs
+
+    def on_replica(self, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """What the replicas run in place of `forward`. It travels to the workers with the module."""
+        return forward
+
+
 class ModuleRef:
     """Refers to a module from inside its own attributes, without the cycle that would keep it alive after `del`."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, adapters: Sequence[Adapter] = ()) -> None:
+        self.adapters = adapters
         self._class, self._attributes = type(module), vars(module)
         self._own_forward = self._attributes.get("forward")
         self._ref = weakref.ref(module, self._on_death)
@@ -37,6 +52,13 @@ class ModuleRef:
         return module
 
     def plain_forward(self) -> Callable[..., Any]:
+        """What each replica runs."""
+        forward = self.own_forward()
+        for adapter in self.adapters:
+            forward = adapter.on_replica(self(), forward)
+        return forward
+
+    def own_forward(self) -> Callable[..., Any]:
         """Looked up anew at each call, as the workers do."""
         if self._own_forward is not None:
             return self._own_forward
@@ -50,25 +72,39 @@ class ModuleRef:
 
 
 class _Attachment:
-    def __init__(self, module: ModuleRef, engine: Any) -> None:
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            if engine.is_bypassed():
-                return engine.run_plain(args, kwargs)  # `torch.compile` follows this.
-            return (torch.compiler.disable(engine) if torch.compiler.is_compiling() else engine)(*args, **kwargs)
+    def __init__(self, module: ModuleRef, engine: Any, may_drop_outputs: bool) -> None:
+        def spread(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            for adapter in module.adapters:
+                if (prepared := adapter.prepare(module(), args, kwargs)) is None:
+                    return module.own_forward()(*args, **kwargs)
+                kwargs = prepared
+            return engine(*args, **kwargs)
 
-        original = module().forward
-        for name in functools.WRAPPER_ASSIGNMENTS:  # Not `wraps`, whose `__wrapped__` would refer to the module.
-            if hasattr(original, name):
-                setattr(forward, name, getattr(original, name))
-        forward.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
-        self.engine = engine
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if engine.is_bypassed():  # `torch.compile` follows this.
+                own = module.own_forward()
+                return engine.run_plain(args, kwargs, own) if may_drop_outputs else own(*args, **kwargs)
+            return (torch.compiler.disable(spread) if torch.compiler.is_compiling() else spread)(args, kwargs)
+
+        self.module, self.engine = module, engine
         self.ours: dict[str, Any] = {name: functools.partial(_call_plain, module, name) for name in _COPY_METHODS}
-        self.ours["forward"] = forward
+        self.ours["forward"] = _described_as(module().forward, forward)
+        for name in (name for adapter in module.adapters for name in adapter.local_methods):
+            if callable(getattr(type(module()), name, None)):
+                self.ours[name] = _described_as(getattr(module(), name), functools.partial(_call_locally, module, name))
         self.theirs = {name: vars(module())[name] for name in self.ours if name in vars(module())}
 
 
-def attach(module: ModuleRef, engine: Any) -> None:
-    attachment = _Attachment(module, engine)
+def _described_as(original: Callable[..., Any], wrapper: Any) -> Any:
+    for name in functools.WRAPPER_ASSIGNMENTS:  # Not `wraps`, whose `__wrapped__` would refer to the module.
+        if hasattr(original, name):
+            setattr(wrapper, name, getattr(original, name))
+    wrapper.__signature__ = inspect.signature(original)
+    return wrapper
+
+
+def attach(module: ModuleRef, engine: Any, *, may_drop_outputs: bool = True) -> None:
+    attachment = _Attachment(module, engine, may_drop_outputs)
     vars(module()).update(attachment.ours | {_KEY: attachment})
 
 
@@ -102,14 +138,42 @@ def _detach(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def plain(module: nn.Module) -> Iterator[None]:
-    removed = _detach(vars(module))
+def _detached(module: nn.Module) -> Iterator[_Attachment | None]:
+    attributes = vars(module)
+    if (attachment := attributes.get(_KEY)) is None:
+        yield None
+        return
+    removed = _detach(attributes)
+    # Whoever wraps our `forward` may keep it under another name, as Accelerate does.
+    aliases = [name for name, value in attributes.items() if value is attachment.ours["forward"]]
+    removed |= {name: attributes.pop(name) for name in aliases}
     try:
-        yield
+        yield attachment
     finally:
-        vars(module).update(removed)
+        attributes.update(removed)
+
+
+@contextmanager
+def plain(module: nn.Module) -> Iterator[None]:
+    """Within the block, `module` is as a worker must have it."""
+    with _detached(module) as attachment:
+        if attachment is not None and attachment.module.adapters:
+            vars(module)["forward"] = attachment.module.plain_forward()
+        yield
 
 
 def _call_plain(reference: ModuleRef, name: str, *args: Any) -> Any:
-    with plain(module := reference()):
+    with _detached(module := reference()):
         return copy.deepcopy(module, *args) if name == "__deepcopy__" else getattr(module, name)(*args)
+
+
+def _call_locally(reference: ModuleRef, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    module = reference()
+    if (attachment := vars(module).get(_KEY)) is None:  # Somebody has kept the method.
+        return getattr(type(module), name)(module, *args, **kwargs)
+    method = attachment.theirs.get(name) or getattr(type(module), name).__get__(module)
+    attachment.engine.pause()
+    try:
+        return method(*args, **kwargs)
+    finally:
+        attachment.engine.resume()

@@ -1,5 +1,6 @@
 """Turning replication on and off."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from torchrelay._torch import attachment
 from torchrelay.parallel.context import pass_lock
 from torchrelay.parallel.engine import Engine
 from torchrelay.parallel.options import CheckPolicy, Devices, Options
+from torchrelay.parallel.state.lightning import LightningAdapter
 from torchrelay.parallel.workers.pool import pool
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -42,7 +44,8 @@ def parallelize(
             sample; or a dict of those by argument name, nested like the arguments.
         combine: Nested like the output: a dimension, `Join`, "items", "sum", "mean", `Mean`, or `None` to leave an
             output behind. Or a function from one shard's output to such rules. If it takes more, it also gets the
-            shard's arguments: `combine(output, *args, **kwargs)`.
+            shard's arguments: `combine(output, *args, **kwargs)`. A model of transformers needs no rules, and a dict
+            overrides only the outputs that it names. "transformers" treats any other module as such a model.
         sharded: Under `torchrun`, each rank passes only its own rows, which it gets from `shard`.
         micro_batch_size: Cut each batch into micro-batches of at most this many rows, whatever the devices. Results
             then have the same bits on any number of devices, dropout included, and memory follows the micro-batch.
@@ -60,6 +63,15 @@ def parallelize(
     """
     if not isinstance(module, nn.Module):
         raise UsageError(f"parallelize takes a torch.nn.Module, not a {type(module).__name__}.")
+    may_drop_outputs = type(combine) is not int and combine != "transformers"
+    adapters: list[attachment.Adapter] = []
+    if combine == "transformers" or _holds(module, "transformers.modeling_utils", "PreTrainedModel"):
+        from torchrelay.parallel.batch import huggingface  # It imports torch's compiler, as transformers has.
+
+        adapters.append(adapter := huggingface.TransformersAdapter(module, sharded=sharded))
+        split, combine = adapter.split_rules(split), adapter.combine_rules(0 if combine == "transformers" else combine)
+    if any(_holds(module, name, "LightningModule") for name in ("lightning.pytorch", "pytorch_lightning")):
+        adapters.append(LightningAdapter())
     options = Options(
         devices=devices,
         split=split,
@@ -72,9 +84,23 @@ def parallelize(
         timeout=timeout,
     )
     attachment.retire(module)
-    reference = attachment.ModuleRef(module)
-    attachment.attach(reference, Engine(reference, options))
+    reference = attachment.ModuleRef(module, adapters)
+    engine = Engine(reference, options)
+    if "_original_forward" in vars(module) and not engine.is_bypassed() and engine.job is None:
+        engine.release()
+        raise UsageError(
+            "Accelerate has wrapped this module's forward for mixed precision, and its wrapper cannot be sent to other "
+            "replicas. Parallelize first: accelerator.prepare(torchrelay.parallelize(model)). To undo an earlier "
+            "prepare, call accelerator.unwrap_model(model, keep_fp32_wrapper=False)."
+        )
+    attachment.attach(reference, engine, may_drop_outputs=may_drop_outputs)
     return module
+
+
+def _holds(module: nn.Module, library: str, name: str) -> bool:
+    """Whether any layer is of a library's class. If the library has not been imported, none is."""
+    base = getattr(sys.modules.get(library), name, None)
+    return base is not None and any(isinstance(layer, base) for layer in module.modules())
 
 
 def unparallelize(module: _Module) -> _Module:

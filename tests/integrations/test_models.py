@@ -1,0 +1,184 @@
+"""Stock models of transformers need no rules. The oracle is the same model on one device."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import torchrelay as tr
+from tests.integrations import tiny
+
+pytestmark = pytest.mark.slow
+
+FAMILIES = {
+    "CausalLM": "llama gpt2 gpt_neox opt bloom qwen3 gemma2 phi falcon mixtral mamba bart bert",
+    "MaskedLM": "bert roberta distilbert albert electra deberta-v2 modernbert",
+    "Seq2SeqLM": "t5 bart marian",
+    "SequenceClassification": "bert distilbert llama gpt2 bart",
+    "TokenClassification": "bert llama t5",
+    "QuestionAnswering": "bert distilbert llama bart",
+    "MultipleChoice": "bert",
+    "PreTraining": "bert",
+    "ImageClassification": "vit beit",
+}
+CONVOLUTIONS = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "layer_type": "basic"}
+SEGFORMER = {"num_encoder_blocks": 1, "hidden_sizes": [8], "num_attention_heads": [1], "sr_ratios": [1], "depths": [1]}
+CASES = [
+    *((head, family, {}) for head, families in FAMILIES.items() for family in families.split()),
+    ("ImageClassification", "resnet", CONVOLUTIONS),
+    ("SemanticSegmentation", "segformer", SEGFORMER | {"decoder_hidden_size": 8}),
+    ("AudioClassification", "wav2vec2", tiny.SPEECH),
+    ("CTC", "wav2vec2", tiny.SPEECH | {"ctc_loss_reduction": "mean"}),
+    ("CTC", "hubert", tiny.SPEECH | {"ctc_loss_reduction": "sum"}),
+]
+
+
+def results(model, *args, **kwargs):
+    model.zero_grad()
+    output = model(*args, **kwargs)
+    output[0].backward()
+    parts = output if isinstance(output, tuple) else output.values()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return [part for part in parts if isinstance(part, torch.Tensor)], gradients
+
+
+def assert_same(model, batch, devices=1, **options):
+    options = {"micro_batch_size": 2} | options
+    ours = tr.parallelize(copy.deepcopy(model), devices, **options)
+    for extra in {}, {"num_items_in_batch": torch.tensor(23)}:
+        torch.testing.assert_close(
+            results(ours, **batch, **extra), results(model, **batch, **extra), rtol=1e-3, atol=2e-5
+        )
+    return ours
+
+
+@pytest.mark.parametrize(("head", "family", "settings"), CASES, ids=[f"{f}-{h}" for h, f, _ in CASES])
+def test_loss_and_gradients(head, family, settings):
+    has_batch_norm = family in ("resnet", "segformer")
+    assert_same(tiny.model(head, family, **settings), tiny.batch(head), recompute=False if has_batch_norm else None)
+
+
+@pytest.mark.parametrize(
+    ("head", "family"), [("CausalLM", "llama"), ("QuestionAnswering", "bert"), ("SequenceClassification", "bert")]
+)
+def test_on_workers(head, family):
+    model, batch = tiny.model(head, family), tiny.batch(head)
+    ours = assert_same(model, batch, devices=2, micro_batch_size=None)
+    with torch.no_grad():
+        torch.testing.assert_close(ours.eval()(**batch).loss, model.eval()(**batch).loss)
+
+
+@pytest.mark.parametrize("labels", [torch.arange(7.0), torch.arange(21.0).view(7, 3) % 2], ids=["regression", "multi"])
+def test_other_problem_types(labels):
+    model = tiny.model("SequenceClassification", "bert", num_labels=labels[0].numel())
+    assert_same(model, tiny.text() | {"labels": labels})
+
+
+def test_tuples_shared_positions_and_no_trace():
+    batch = tiny.batch("CausalLM") | {"position_ids": torch.arange(tiny.LENGTH)[None], "return_dict": False}
+    stock = torch.nn.functional.cross_entropy
+    ours = assert_same(tiny.model("CausalLM", "llama"), batch)
+    assert torch.nn.functional.cross_entropy is stock
+    for plain in copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)), tr.unparallelize(ours):
+        assert not {"forward", "generate"} & vars(plain).keys()
+
+
+@pytest.mark.parametrize("method", ["lora", "prompt", "prefix"])
+def test_inside_peft(method):
+    import peft
+
+    config = {
+        "lora": peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False),
+        "prompt": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        "prefix": peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    }[method]
+    model = peft.get_peft_model(tiny.model("CausalLM", "llama"), config)
+    ours = assert_same(model, tiny.batch("CausalLM"))
+    prompt = tiny.text() | {"max_new_tokens": 3}
+    assert torch.equal(ours.eval().generate(**prompt), model.eval().generate(**prompt))
+
+
+def predicted_tokens(labels, **_):
+    return (labels[:, 1:] != -100).sum()
+
+
+def test_the_users_mean_is_right_when_the_model_divides_by_the_batchs_count():
+    assert_same(tiny.model("CausalLM", "llama"), tiny.batch("CausalLM"), combine={"loss": tr.Mean(predicted_tokens)})
+
+
+def test_the_users_rules_win():
+    model, batch = tiny.model("MaskedLM", "bert"), tiny.text(4) | {"labels": tiny.text(4)["input_ids"]}
+    halves = sum(model(**{name: value[i : i + 2] for name, value in batch.items()}).loss for i in (0, 2))
+    for rules in {"loss": "sum", "logits": None}, lambda output, labels, **_: {"loss": "sum", "logits": None}:
+        output = tr.parallelize(model, 1, micro_batch_size=2, combine=rules, check=False)(**batch)
+        torch.testing.assert_close(output.loss, halves)
+        assert output.logits is None
+
+
+@pytest.mark.parametrize(("head", "family"), [("CausalLM", "llama"), ("Seq2SeqLM", "t5")])
+@pytest.mark.parametrize("settings", [{}, {"num_beams": 2}, {"do_sample": True}, {"use_cache": False}], ids=str)
+def test_generate(head, family, settings):
+    model = tiny.model(head, family).eval()
+    tokens = []
+    for candidate in model, tr.parallelize(copy.deepcopy(model), 2):
+        torch.manual_seed(0)
+        tokens.append(candidate.generate(**tiny.text(), max_new_tokens=4, **settings))
+    assert torch.equal(*tokens)
+
+
+def test_a_decoding_loop_gets_its_cache_or_an_error():
+    model, ids = tiny.model("CausalLM", "llama").eval(), tiny.text()["input_ids"]
+    expected = model(ids).logits[:, -1:]
+    tr.parallelize(model, 1, micro_batch_size=2)
+    cache = model(ids[:, :-1], use_cache=True).past_key_values
+    torch.testing.assert_close(model(ids[:, -1:], past_key_values=cache).logits, expected)
+    with pytest.raises(tr.UsageError, match="use_cache=True"):
+        model(ids[:, -1:], past_key_values=model(ids[:, :-1]).past_key_values)
+
+
+def clip():
+    import transformers
+
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = tower | {"vocab_size": tiny.VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    config = transformers.CLIPConfig(text_config=text, vision_config=tower | {"image_size": 8, "patch_size": 4})
+    batch = tiny.text() | {"pixel_values": torch.randn(tiny.ROWS, 3, 8, 8), "return_loss": True}
+    return transformers.CLIPModel(config), batch, ["vision_model", "text_model"]
+
+
+def detr():
+    backbone = tiny.config("resnet", **CONVOLUTIONS)
+    model = tiny.model("ObjectDetection", "detr", backbone_config=backbone, num_queries=4)
+    labels = [{"class_labels": torch.zeros(n).long(), "boxes": torch.rand(n, 4) / 2 + 0.1} for n in (1, 3, 2, 1)]
+    return model, {"pixel_values": torch.randn(4, 3, 16, 16), "labels": labels}, ["model"]
+
+
+def experts():
+    return tiny.model("CausalLM", "mixtral", output_router_logits=True), tiny.batch("CausalLM"), ["model"]
+
+
+@pytest.mark.parametrize(("build", "reason"), [(clip, "similarity"), (detr, "normaliser"), (experts, "balancing")])
+def test_an_inexact_head_is_refused_and_the_remedy_is_exact(build, reason):
+    torch.manual_seed(0)
+    model, batch, bodies = build()
+    with pytest.raises(tr.UsageError, match=rf"{type(model).__name__}.*{reason}.*parallelize\(model.{bodies[0]}\)"):
+        tr.parallelize(copy.deepcopy(model), 1, micro_batch_size=2)(**batch)
+    ours = copy.deepcopy(model)
+    for name in bodies:
+        tr.parallelize(getattr(ours, name), 1, micro_batch_size=2)
+    torch.testing.assert_close(results(ours, **batch), results(model, **batch), rtol=1e-3, atol=1e-4)
+
+
+def test_accelerates_mixed_precision():
+    import accelerate
+
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    model, x = torch.nn.Linear(4, 2), torch.randn(4, 4)
+    ours, model = accelerator.prepare(tr.parallelize(copy.deepcopy(model), 2), model)
+    for _ in range(3):
+        assert torch.equal(ours(x), model(x))
+    with pytest.raises(tr.UsageError, match=r"accelerator.prepare\(torchrelay.parallelize\(model\)\)"):
+        tr.parallelize(model, 2)
+    accelerate.state.AcceleratorState._reset_state(True)

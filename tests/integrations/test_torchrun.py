@@ -1,0 +1,29 @@
+"""Runs that began without a launcher go on in a job of two ranks, with the same bits."""
+
+import pytest
+import torch
+
+from tests.integrations import runs
+from tests.support import jobs
+
+pytestmark = pytest.mark.slow
+
+
+def test_trainer_and_lightning_resume_in_a_job(tmp_path):
+    from tests.integrations import lit
+
+    alone = runs.with_dropout(tmp_path / "alone", 1)
+    alone.train()
+    logged = runs.history(alone)
+    expected = alone.model.state_dict(), alone.evaluate()["eval_loss"]
+    of_lightning = lit.with_dropout(tmp_path / "lit-alone", 1)
+    with jobs.agent(2, "-m", "tests.integrations.runs", tmp_path) as job:
+        jobs.finish(job)
+    for rank in range(2):
+        found = torch.load(tmp_path / f"rank{rank}.pt")
+        torch.testing.assert_close(found["trainer"][:2], expected, rtol=0, atol=0)
+        assert found["trainer"][2][: len(logged) - 1] == logged[:-1]
+        torch.testing.assert_close(found["lightning"], of_lightning, rtol=0, atol=0)
+    names = [{path.name for path in (tmp_path / run / "checkpoint-8").iterdir()} for run in ("alone", "job")]
+    assert names[0] == names[1]
+    assert sorted(path.name for path in (tmp_path / "lit-job").iterdir()) == ["epoch=1.ckpt", "epoch=2.ckpt"]
