@@ -59,8 +59,9 @@ def test_a_checkpoint_goes_on_with_the_same_bits_on_another_count(lit, tmp_path)
 
 
 def test_a_step_that_goes_round_the_parallelized_module_warns(lit):
-    with pytest.warns(tr.TorchrelayWarning, match=r"training_step ran on one device.*modules="):
+    with pytest.warns(tr.TorchrelayWarning) as given:
         lit.trainer(lit.RelayStrategy(2)).fit(lit.Adversaries(), lit.loader())
+    assert sum("training_step ran on one device" in str(warning.message) for warning in given) == 1
 
 
 def test_logging_inside_forward_warns(lit):
@@ -78,5 +79,5 @@ def test_logging_inside_forward_warns(lit):
 def test_mistakes_are_named(lit):
     with pytest.raises(tr.UsageError, match="micro_batch"):
         lit.RelayStrategy(micro_batch=2)
-    with pytest.raises(tr.UsageError, match="'encoder'.*generator, critic"):
+    with pytest.raises(tr.UsageError, match=r"'encoder'.*generator, critic"):
         lit.trainer(lit.RelayStrategy(modules="encoder")).fit(lit.Adversaries(), lit.loader())
