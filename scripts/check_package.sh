@@ -3,47 +3,67 @@
 # The install from git takes the last commit.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
-python=$root/.venv/bin/python
+python=${1:-$root/.venv/bin/python}  # one with the dev extra
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
-
-install() {
-    "$python" -m venv "$1"
-    "$1/bin/python" -m pip install --quiet --constraint "$root/constraints.txt" "$2"
-}
 
 echo "== Building the source package, and the wheel from it"
 "$python" -m build --outdir dist "$root" >build.log
 wheel=$(echo "$scratch"/dist/*.whl)
 "$python" -m zipfile --list "$wheel" | grep torchrelay/py.typed >/dev/null
 
+mkdir inputs
+cp "$root"/examples/{digits,train_digits}.py "$root/scripts/try_extra.py" inputs
 "$python" - <<'PYTHON'
 import torch
 from torchrelay import torch7
 
 layer = torch.nn.Linear(4, 3)
-torch.save({"model": torch.nn.DataParallel(layer).state_dict(), "epoch": 3}, "pytorch.pt")
-torch7.save("lua.t7", torch7.Object("nn.Linear", {name: value.numpy() for name, value in layer.state_dict().items()}))
+torch.save({"model": torch.nn.DataParallel(layer).state_dict(), "epoch": 3}, "inputs/pytorch.pt")
+torch7.save("inputs/lua.t7", torch7.Object("nn.Linear", {k: value.numpy() for k, value in layer.state_dict().items()}))
 PYTHON
+unset PYTHONPATH
+export PIP_DISABLE_PIP_VERSION_CHECK=1
 
-install wheel "$wheel"
-install git "git+file://$root"
-for environment in wheel git; do
-    echo "== Installed from $environment, without torch"
-    "$environment/bin/python" -c "import importlib.util; assert importlib.util.find_spec('torch') is None"
-    command=$environment/bin/torchrelay
-    "$command" --version
-    "$environment/bin/python" -m torchrelay --help | grep Examples >/dev/null
-    _TORCHRELAY_COMPLETE=bash_complete COMP_WORDS="torchrelay ins" COMP_CWORD=1 "$command" | grep inspect >/dev/null
+install() {
+    pip install --quiet --no-compile --constraint "$root/constraints.txt" "$1"
+}
+
+try_commands() {
+    python -c "import importlib.util; assert importlib.util.find_spec('torch') is None"
+    torchrelay --version
+    python -m torchrelay --help | grep Examples >/dev/null
+    _TORCHRELAY_COMPLETE=bash_complete COMP_WORDS="torchrelay ins" COMP_CWORD=1 torchrelay | grep inspect >/dev/null
     for file in pytorch.pt lua.t7; do
-        "$command" inspect --check "$file" >/dev/null
-        "$command" release --force "$file"
+        torchrelay inspect --check "$file" >/dev/null
+        torchrelay release "$file"
     done
-    "$command" diff pytorch_release.safetensors lua_release.t7
-done
+    torchrelay diff pytorch_release.safetensors lua_release.t7
+}
 
-echo "== With the torch extra"
-wheel/bin/python -m pip install --quiet --constraint "$root/constraints.txt" "${wheel}[torch]" scikit-learn
-cp "$root"/examples/{digits,train_digits}.py .
-wheel/bin/python train_digits.py
+check() (
+    name=$1 url=$2
+    cp -r inputs "$name"
+    cd "$name"
+    "$python" -m venv environment
+    PATH=$PWD/environment/bin:$PATH
+
+    echo "== From $name, with no extra"
+    install "torchrelay @ $url"
+    try_commands
+
+    for extra in torch onnx transformers lightning examples; do
+        echo "== From $name, with the $extra extra"
+        install "torchrelay[$extra] @ $url"
+        python try_extra.py "$extra"
+        # Go back to the torch extra's packages, so that no extra can lean on what another has installed.
+        pip list --format=freeze | cut -d= -f1 >"$extra.txt"
+        grep -vxFf torch.txt "$extra.txt" >added.txt || continue
+        pip uninstall --quiet --yes --requirement added.txt
+    done
+)
+
+check wheel "file://$wheel"
+check git "git+file://$root"
+echo "== All passed"
