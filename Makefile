@@ -2,13 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench package-check
+.PHONY: demo test test-quick lint docs bench comparison package-check
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/train_digits.py
 
-test: lint
+test: lint docs
 	$(BIN)/pytest
+
+test-quick: .venv/dev.installed
+	$(BIN)/pytest -m "not slow"
+
+# Builds site/index.html. A broken link or a page outside the navigation is an error.
+docs: .venv/dev.installed
+	@# mkdocstrings lays out signatures with ruff, which it looks for on the path.
+	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -18,6 +26,9 @@ lint: .venv/dev.installed
 # `make bench ONLY="training softmax"` runs some of them.
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks $(ONLY)
+
+comparison: .venv/dev.installed
+	$(BIN)/python -m benchmarks.comparison
 
 package-check: .venv/dev.installed
 	scripts/check_package.sh

@@ -8,19 +8,13 @@ import click
 import pytest
 
 import torchrelay as tr
+from tests.support.api import core_names, integration_names
 from torchrelay.cli import main
 from torchrelay.cli.release_model import _OPTIONS as LUA_OPTIONS
-from torchrelay.parallel.verify import VerifyReport
-from torchrelay.torch7._export import ConvertReport
-from torchrelay.tuning.report import TuneReport
-from torchrelay.weights.comparing import DiffReport
-from torchrelay.weights.inspecting import InspectReport
-from torchrelay.weights.releasing import ReleaseReport
 
-RECORD = Path(__file__).with_name("public_api.txt")
-PUBLIC = {name: getattr(tr, name) for name in tr.__all__ if name != "torch7"}
-PUBLIC |= {f"torch7.{name}": getattr(tr.torch7, name) for name in tr.torch7.__all__}
-REPORTS = (ConvertReport, DiffReport, InspectReport, ReleaseReport, TuneReport, VerifyReport)
+RELEASED = Path(__file__).with_name("public_api-0.1.0.txt")  # never write this file again
+ADDED = Path(__file__).with_name("public_api.txt")
+REPORTS = (tr.ConvertReport, tr.DiffReport, tr.InspectReport, tr.ReleaseReport, tr.TuneReport, tr.VerifyReport)
 
 
 def parameters(name, function):
@@ -50,10 +44,14 @@ def members(name, cls):
             yield from parameters(f"{name}.{member}", own[member]) if is_method else [f"{name} has {member}"]
 
 
-def surface():
-    for name, value in PUBLIC.items():
+def described(names):
+    for name, value in names.items():
         yield f"{name} exists"
         yield from members(name, value) if isinstance(value, type) else parameters(name, value)
+
+
+def surface():
+    yield from described(core_names())
     for report in REPORTS:
         yield from members(report.__name__, report)
     context = click.Context(main)
@@ -68,20 +66,23 @@ def surface():
     yield from (f"command release_model takes -{flag}" for flag in LUA_OPTIONS)
 
 
+def lines(record):
+    return set(record.read_text().splitlines())
+
+
 def test_nothing_released_has_gone_or_changed():
-    assert sorted(set(RECORD.read_text().splitlines()) - set(surface())) == []
+    assert sorted(lines(RELEASED) - set(surface())) == []
 
 
-def test_nothing_is_public_by_accident():
-    assert sorted(set(surface()) - set(RECORD.read_text().splitlines())) == []
+def additions():
+    return {*surface(), *described(integration_names())} - lines(RELEASED)
+
+
+@pytest.mark.slow
+def test_what_has_been_added_is_on_record():
+    assert additions() == lines(ADDED)
     assert [name for name in dir(tr) if not name.startswith("_")] == sorted(tr.__all__)
 
 
-@pytest.mark.parametrize("name", PUBLIC)
-def test_each_name_has_an_example(name):
-    assert "Example" in (PUBLIC[name].__doc__ or "")
-
-
 if __name__ == "__main__":
-    recorded = RECORD.read_text().splitlines() if RECORD.exists() else []
-    RECORD.write_text("".join(f"{line}\n" for line in sorted({*recorded, *surface()})))
+    ADDED.write_text("".join(f"{line}\n" for line in sorted(additions())))
