@@ -65,5 +65,5 @@ check() (
 )
 
 check wheel "file://$wheel"
-check git "git+file://$root"
+check git "git+file://localhost$root"  # Older versions of pip want a host in this URL.
 echo "== All passed"
