@@ -38,7 +38,7 @@ ENGINE_LEVELS = [
     {"workers", "torchrun"},
     {"engine"},
     {"api"},
-    {"verify"},
+    {"verification"},
 ]
 
 

@@ -19,7 +19,6 @@ MOVED = {
     "torchrelay.ops.tuning.choices": "torchrelay.tuning.choices",
     "torchrelay.ops.tuning.report": "torchrelay.tuning.report",
     "torchrelay.parallel.combine": "torchrelay.parallel",
-    "torchrelay.parallel.verification": "torchrelay.parallel",
     "torchrelay.weights.checking": "torchrelay.weights.report.checking",
     "torchrelay.weights.parts": "torchrelay.weights.report.parts",
 }

@@ -259,6 +259,22 @@ def the_check_and_verify_on_sharded_rows():
 
 
 @check
+def statistics_refreshed_from_a_sharded_loader():
+    model, loader = normed(), DataLoader(TensorDataset(torch.randn(14, 4)), batch_size=7)
+    torch.optim.swa_utils.update_bn(loader, expected := copy.deepcopy(model))
+    averaged = torch.optim.swa_utils.AveragedModel(tr.parallelize(model, sharded=True))
+    for each in (averaged, model):
+        torch.optim.swa_utils.update_bn(tr.shard(loader), each)
+    torch.testing.assert_close(state(averaged.module, model), state(expected, expected))
+
+
+@check
+def a_gathered_mean_is_weighted_by_rows():
+    for rows in tr.shard(DataLoader(torch.arange(7.0), batch_size=7)):
+        torch.testing.assert_close(tr.gather(rows.mean(), combine="mean"), torch.tensor(3.0))
+
+
+@check
 def the_users_own_all_reduce():
     def forward(self, x):
         dist.all_reduce(total := x.sum(0))

@@ -90,6 +90,7 @@ def test_an_optimizers_load_hooks():
     assert not private.has_load_hooks(optimizer)
     optimizer.register_load_state_dict_post_hook(print)
     assert private.has_load_hooks(optimizer)
+    assert [name for name in vars(optimizer) if "hooks" in name and not private.is_optimizer_hook_table(name)] == []
 
 
 def test_only_the_next_iterator_is_made_inside_the_context():
@@ -204,6 +205,8 @@ def test_modes():
     with torch.device("cpu"), Noting() as mode:
         torch.ones(1).add_(1)
         assert private.active_modes() == [mode] and private.has_dispatch_mode()
+        with private.dispatch_modes_paused():
+            torch.ones(1)
     assert mode.names == (["self", "other", "alpha"], ["self"]) and not private.has_dispatch_mode()
 
 

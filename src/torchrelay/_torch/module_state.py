@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import is_dataclass
 from functools import partial
 from types import CellType, SimpleNamespace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 from torchrelay._torch import private, rng
 from torchrelay._torch.tensors import digests, is_dense
 
-RESTORABLE = dict | list | set | deque | CellType | np.ndarray | bytearray | rng.Generator
+RESTORABLE = (dict, list, set, deque, CellType, np.ndarray, bytearray, *get_args(rng.Generator))
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
@@ -104,14 +104,11 @@ class ModuleSnapshot:
         self._values = [(tensor.data, tensor.detach().to("cpu", copy=True)) for tensor in self.tensors]
         self._generators = rng.get_states()
 
-    def restore(self, *, keep_layouts: bool = False) -> None:
-        """Go back. With `keep_layouts`, a tensor that has been given other strides keeps those."""
+    def restore(self) -> None:
         for holder, contents in self._holders:
             put_back(holder, contents)
         for tensor, (memory, values) in zip(self.tensors, self._values, strict=True):
-            relaid = tensor.shape == memory.shape and tensor.stride() != memory.stride()
-            if not (keep_layouts and relaid):
-                tensor.data = memory  # which others may refer to
+            tensor.data = memory  # which others may refer to
             # Writing only what has changed spares tensors that cannot be written, such as expanded ones.
             if len(set(digests([tensor.detach().cpu(), values]))) > 1:
                 tensor.data.copy_(values)

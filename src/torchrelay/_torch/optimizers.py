@@ -43,7 +43,7 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
 def bare_parameter_names(module: nn.Module) -> Names:
     """A tied parameter has several, in the order of `state_dict`."""
     parameters = dict(module.named_parameters(remove_duplicate=False))
-    names = defaultdict(list)
+    names: defaultdict[Any, list[Any]] = defaultdict(list)
     for name, bare in bare_module_names(module, parameters).items():
         names[id(parameters[name])].append(bare)
     return dict(names)
@@ -53,7 +53,7 @@ def parameter_names(items: Mapping[str, object]) -> Names:
     """The parameters of the modules among a checkpoint's items, as `item.name`."""
     wrappers = [each for each in items.values() if is_optimizer(each) and isinstance(each, TrainsOnStore)]
     models = {id(store): model for store, model in (each.__torchrelay_stand_in__() for each in wrappers)}
-    names = defaultdict(list)
+    names: defaultdict[Any, list[Any]] = defaultdict(list)
     for item, value in items.items():
         if isinstance(module := models.get(id(value), value), nn.Module):
             for key, aliases in bare_parameter_names(module).items():

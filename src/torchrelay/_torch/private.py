@@ -11,12 +11,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
+from torch._library.custom_ops import CustomOpDef
 from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.autograd.graph import Node
 from torch.nn.utils import parametrize
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 HookTable = dict[Any, Callable[..., Any]]
 SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
@@ -83,6 +84,10 @@ LAST_LEARNING_RATES = "_last_lr"  # a scheduler's attribute, and its key in the 
 def consolidated_states(optimizer: Any) -> list[object]:
     """Where a `ZeroRedundancyOptimizer` keeps what `consolidate_state_dict` has gathered."""
     return optimizer._all_state_dicts
+
+
+def is_optimizer_hook_table(attribute: str) -> bool:
+    return attribute.startswith("_optimizer_")
 
 
 def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
@@ -261,6 +266,10 @@ def subclasses_ignored() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def dispatch_modes_paused() -> AbstractContextManager[Any]:
+    return _disable_current_modes() if has_dispatch_mode() else nullcontext()
+
+
 def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
@@ -299,7 +308,7 @@ def compiler_paused() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
-CustomOp: TypeAlias = torch.library.CustomOpDef
+CustomOp: TypeAlias = CustomOpDef
 _CUSTOM_OP_FUNCTIONS = ("_init_fn", "_abstract_fn", "_setup_context_fn", "_backward_fn", "_vmap_fn")
 
 
@@ -320,7 +329,8 @@ def _declare_op(namespace: str, name: str, schema: str) -> CustomOp:
 
 
 def _implement_op(op: CustomOp, state: tuple[dict[str, Any], dict[Any, Any]]) -> None:
-    vars(op).update(state[0])
+    for name, function in state[0].items():
+        setattr(op, name, function)
     for device_type, kernel in state[1].items():
         op.register_kernel(device_type, kernel)
 

@@ -2,7 +2,7 @@
 
 import pickle
 import random
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -134,6 +134,7 @@ def positions(device: torch.device) -> Seeds:
 
 def advance(names: Iterable[str]) -> None:
     """Draw once from each named generator, so that the next seeds differ."""
+    draws: dict[str, Callable[[], object]]
     draws = {"torch": lambda: torch.rand((), device="cpu"), "python": random.random, "numpy": np.random.random}
     for name in set(names):
         draws[name]()

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import numbers
-import operator
 import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -13,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
+from torchrelay._arguments import whole_number
 from torchrelay._errors import DamagedFileError, Preempted, TorchrelayError, UsageError, warn
 from torchrelay._paths import StrPath, as_path
 from torchrelay.checkpoint import ranks
@@ -61,7 +61,7 @@ class Checkpoints:
     ) -> None:
         self._given = as_path(folder)  # which ranks agree on, even if they work in different directories
         self._folder = self._given.absolute()
-        self._keep = None if keep is None else _whole_number("keep", keep, least=1)
+        self._keep = None if keep is None else whole_number("keep", keep, least=1)
         self._background = background
         self._every = _interval(every)
         self._best = _criterion(best)
@@ -116,7 +116,7 @@ class Checkpoints:
             run = tr.Checkpoints("run", every=500)
             assert run.should_save(1000) and not run.should_save(1001)
         """
-        step = _whole_number("step", step, least=0)
+        step = whole_number("step", step, least=0)
         is_due = isinstance(self._every, int) and step > 0 and step % self._every == 0
         if self._listener or isinstance(self._every, timedelta):
             is_due |= self._vote(step)
@@ -131,8 +131,8 @@ class Checkpoints:
         Example:
             tr.Checkpoints("run").save(1000, model=torch.nn.Linear(4, 2), rng=tr.RandomState())
         """
-        step = _whole_number("step", step, least=0)
-        if "step" in items and _whole_number("the item 'step'", items["step"], least=0) != step:
+        step = whole_number("step", step, least=0)
+        if "step" in items and whole_number("the item 'step'", items["step"], least=0) != step:
             raise UsageError(f"The item 'step' would hide the step, {step}, that resume returns. Rename the item.")
         signal = self._signal_at(step)
         try:
@@ -267,18 +267,11 @@ class Checkpoints:
                 warn(f"An old checkpoint cannot be deleted: {error}. Delete it yourself.")
 
 
-def _whole_number(name: str, value: Any, *, least: int) -> int:
-    with contextlib.suppress(TypeError):
-        if not isinstance(value, bool) and (number := operator.index(value)) >= least:
-            return number
-    raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-
-
 def _interval(every: object) -> int | timedelta | None:
     if every is None or (isinstance(every, timedelta) and every > timedelta(0)):
         return every
     with contextlib.suppress(UsageError):
-        return _whole_number("every", every, least=1)
+        return whole_number("every", every, least=1)
     raise UsageError(f"every must be a whole number of steps, 1 or more, or a positive timedelta, not {every!r}.")
 
 

@@ -50,7 +50,7 @@ def gather(value: _Value, *, combine: Any = 0) -> _Value:
                 raise UsageError("gather is for labels, and carries no gradient. A module's output is whole already.")
             if feed.is_empty(tensors) or not everything.leaves:
                 return None, link.transport.pack([])
-            spec, pieces, values = combining.take_apart(value, combine, None, loose_lists=True)
+            spec, pieces, values = combining.take_apart(value, combine, feed.rows, is_data=True)
             template, parts = trees.extract(values)
             own.extend(parts)
             return link.dumps((spec, pieces, template)), link.transport.pack([part.cpu() for part in parts])

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Iterator, Mapping, Sized
 from dataclasses import asdict, dataclass, fields
 from functools import partial
-from numbers import Integral
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
+from torchrelay._arguments import whole_number
 from torchrelay._errors import MismatchError, UsageError
 from torchrelay.data.fetching import Fetcher, Task
 from torchrelay.data.order import Fingerprint, Order
@@ -62,7 +62,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         self._seed_was_drawn = seed is None
         if seed is None:
             seed = int(torch.randint(2**63 - 1, (), generator=self.generator, device="cpu"))
-        self._position = _Position(_whole("seed", seed))
+        self._position = _Position(whole_number("seed", seed))
         self._fingerprint: Fingerprint | None = None  # of the last epoch begun
         self._unverified = False  # whether that came from a saved state, and the sampler has yet to match it
         self._tasks: Iterator[Task] | None = None  # those left in the epoch, once it has begun in this process
@@ -85,7 +85,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. A loader that has just been resumed in that epoch keeps its place."""
-        if _whole("epoch", epoch) != self.epoch or self._tasks is not None:
+        if whole_number("epoch", epoch) != self.epoch or self._tasks is not None:
             self._position.epoch, self._position.batch, self._tasks = int(epoch), 0, None
             self._fingerprint, self._unverified = None, False
 
@@ -112,7 +112,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
                     f"The loader cannot resume: its {name} is {size}, and was {state_dict[name]} when saved. Build it "
                     "as it was, or leave it out of the resume and call loader.set_epoch to start a new epoch."
                 )
-        self._position = _Position(*(_whole(field.name, state_dict[field.name]) for field in fields(_Position)))
+        self._position = _Position(*(whole_number(field.name, state_dict[field.name]) for field in fields(_Position)))
         self._fingerprint = state_dict["order"] and Fingerprint(*state_dict["order"])
         self._unverified, self._tasks = True, None
 
@@ -144,7 +144,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         yield from self._rest_of_epoch(workers)
 
     def _steps(self, n: int, workers: Workers) -> Iterator[tuple[int, Any]]:
-        n = _whole("n", n)
+        n = whole_number("n", n)
         while self.step < n:
             from_start, before = self._position.batch == 0, self.step
             for batch in itertools.islice(self._rest_of_epoch(workers), n - self.step):
@@ -184,9 +184,3 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
 
     def _end_epoch(self) -> None:
         self._position.epoch, self._position.batch, self._tasks = self.epoch + 1, 0, None
-
-
-def _whole(name: str, value: object) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 0:
-        raise UsageError(f"{name} is {value!r}. Give a whole number, 0 or more.")
-    return int(value)

@@ -1,5 +1,6 @@
 """Under `torchrun`, gives each rank its own rows of a loader's batches."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, Literal, TypeVar, get_args
@@ -61,6 +62,17 @@ def shard(loader: _Loader, model: nn.Module | None = None, *, collate: Collate =
     return kind(loader, job, dealer, collate)
 
 
+def _is_read_for_a_plain_model() -> bool:
+    """`swa_utils.update_bn` feeds an averaged copy, which is not parallelized, and so needs the whole batches."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") != "torch.optim.swa_utils":
+        frame = frame.f_back
+    model = frame and frame.f_locals.get("model")
+    if not isinstance(model, nn.Module):
+        return False
+    return not any(engine.options.sharded for layer in model.modules() if (engine := attachment.engine_of(layer)))
+
+
 class _Shards:
     """Stands in for the loader: its length and its attributes are the loader's."""
 
@@ -110,6 +122,9 @@ class _PlainShards(_Shards):
 
     def __iter__(self) -> Iterator[Any]:
         self._job.adopt_generators(getattr(self._loader, "generator", None))
+        if _is_read_for_a_plain_model():
+            yield from self._loader
+            return
         parts = (part_of(whole, self._dealer) for whole in self._loader) if self._parts is None else self._parts
         yield from map(self._hand_out, parts)
 
@@ -126,6 +141,9 @@ class _ResumableShards(_Shards):
 
     def __iter__(self) -> Iterator[Any]:
         self._agree_on_seed()
+        if _is_read_for_a_plain_model():
+            yield from self._loader
+            return
         yield from map(self._hand_out_any, self._loader._iterate(self._workers) if self._workers else self._loader)
 
     def steps(self, n: int) -> Iterator[tuple[int, Any]]:

@@ -3,6 +3,6 @@
 from torchrelay.parallel.api import local, parallelize, shutdown, unparallelize
 from torchrelay.parallel.batch.combine import Join, Mean
 from torchrelay.parallel.replica.collectives import all_sum
-from torchrelay.parallel.verify import VerifyReport, verify
+from torchrelay.parallel.verification import VerifyReport, verify
 
 __all__ = ["Join", "Mean", "VerifyReport", "all_sum", "local", "parallelize", "shutdown", "unparallelize", "verify"]

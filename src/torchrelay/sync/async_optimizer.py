@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchrelay._arguments import whole_number
 from torchrelay._errors import UsageError, warn
-from torchrelay.sync.arguments import whole
 from torchrelay.sync.binding import Baseline
 from torchrelay.sync.folder import Word
 from torchrelay.sync.group_state import GroupState
@@ -67,7 +67,7 @@ class AsyncOptimizer(Wrapper):
         max_staleness: int | None = None,
     ) -> None:
         if max_staleness is not None:
-            whole("max_staleness", max_staleness)
+            whole_number("max_staleness", max_staleness)
         if not locked and isinstance(optimizer, torch.optim.LBFGS):
             raise UsageError("LBFGS evaluates the model within its step, so it needs the lock. Use locked=True.")
         super().__init__(optimizer, model, store)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchrelay._arguments import check_timeout, whole_number
 from torchrelay._errors import UsageError, warn
-from torchrelay.sync.arguments import check_timeout, whole
 from torchrelay.sync.barrier import Barrier, Rendezvous
 from torchrelay.sync.locks import LockFile, Mutex, Region, held_by_this_thread
 from torchrelay.sync.master import Master, ledger_key
@@ -58,7 +58,7 @@ class LocalSGD(Wrapper):
         block_momentum: float = 0.0,
         timeout: float | None = None,
     ) -> None:
-        whole("every", every, least=1)
+        whole_number("every", every, least=1)
         if not isinstance(block_momentum, int | float) or not 0 <= block_momentum < 1:
             raise UsageError(f"block_momentum is {block_momentum!r}. Give a number from 0 up to, but less than, 1.")
         check_timeout(timeout)
@@ -84,7 +84,7 @@ class LocalSGD(Wrapper):
         return loss
 
     def average(self) -> None:
-        """End this worker's block now, as after the last batch. If it has taken no step, it only receives the result."""
+        """End this worker's block now, as after the last batch. If it has taken no step, it just gets the result."""
         master = self._store._attach()
         if held_by_this_thread(master.folder.locks, Region.WRITE):
             raise UsageError("LocalSGD cannot average while this thread has the store's lock. Step outside it.")

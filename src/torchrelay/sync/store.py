@@ -11,8 +11,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from torchrelay._arguments import check_timeout, whole_number
 from torchrelay._errors import MismatchError, UsageError, WaitTimeoutError
-from torchrelay.sync.arguments import check_timeout, whole
 from torchrelay.sync.barrier import Barrier
 from torchrelay.sync.folder import Folder, Word, store_path
 from torchrelay.sync.layout import Layout, bare_tensors
@@ -91,7 +91,7 @@ class ModelSync:
         With `newer_than`, `model` is left as it is unless the store has a later version than that.
         """
         master = self._attach()
-        if newer_than is not None and (version := master.version) <= whole("newer_than", newer_than, least=-1):
+        if newer_than is not None and (version := master.version) <= whole_number("newer_than", newer_than, least=-1):
             return version
         binding = master.binding(model)
         version = master.read(binding.tensors(model))
@@ -102,7 +102,7 @@ class ModelSync:
 
     def wait(self, version: int, *, timeout: float | None = None) -> int:
         """Wait for a later version than `version`, and return it. Raises a TimeoutError after `timeout` seconds."""
-        whole("version", version, least=-1)
+        whole_number("version", version, least=-1)
         check_timeout(timeout)
         for _ in attempts(timeout):
             master = self._attach()
@@ -139,7 +139,7 @@ class ModelSync:
         check_timeout(timeout)
         if self._observer:
             raise UsageError(f"An observer of the store {self._name!r} takes no part in the barrier. Use a worker.")
-        Barrier(self._attach().folder, whole("workers", workers)).wait(timeout)
+        Barrier(self._attach().folder, whole_number("workers", workers)).wait(timeout)
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the last complete version, by bare name, which a plain model can load. Empty at version 0."""

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchrelay._errors import MismatchError, UsageError
+from torchrelay._torch import private
 from torchrelay._torch.optimizers import parameters_of
 from torchrelay.sync.store import ModelSync
 
@@ -29,7 +30,7 @@ class Wrapper(Optimizer):
 
     def __getattr__(self, name: str) -> Any:
         # Not every name: a GradScaler that saw a fused optimizer's flag would leave the unscaling to this object.
-        if name in ("param_groups", "state", "defaults") or name.startswith("_optimizer_"):
+        if name in ("param_groups", "state", "defaults") or private.is_optimizer_hook_table(name):
             return getattr(self._optimizer, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 

@@ -99,26 +99,26 @@ def without_dropped(output: Any, rules: Any, args: Sequence[Any], kwargs: Mappin
 def take_apart(
     output: Any,
     rules: Any,
-    rows: int | None,
+    rows: int,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
-    loose_lists: bool = False,
+    is_data: bool = False,
 ) -> tuple[TreeSpec | None, list[Piece], list[Any]]:
-    """One replica's output as pieces and their values. `rows` is its shard's size, if the output must match that.
+    """The output of a shard of `rows`, as pieces and their values.
 
-    With `loose_lists`, a list of plain values is taken to have one entry a sample.
+    If it `is_data` from a loader, its lengths are free, and a list of plain values has one entry a sample.
     """
-    spec, leaves = _flatten(output, _rules_for(output, rules, args, kwargs or {}), loose_lists)
+    spec, leaves = _flatten(output, _rules_for(output, rules, args, kwargs or {}), is_data)
     pieces, values = [], []
     for path, value, rule in leaves:
-        weight = float(rows or 0)
+        weight = float(rows)
         if rule is None:
             value = None
         elif isinstance(value, PackedSequence):
             value, rule = (*pad_packed_sequence(value), value.sorted_indices is None), "packed"
         elif value is not None:
-            _check_leaf(path, value, rule, rows)
+            _check_leaf(path, value, rule, None if is_data else rows)
         if isinstance(rule, Mean):
             weight, rule = _weight(path, rule, args, kwargs or {}) if value is not None else 0.0, "mean"
         if rule == "mean" and weight == 0 and value is not None:

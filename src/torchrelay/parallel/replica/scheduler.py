@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from torchrelay._job import replica
-from torchrelay._torch import rng
+from torchrelay._torch import private, rng
 from torchrelay.parallel.comm.lockstep import Link, mismatch
 from torchrelay.parallel.context import Gathered, RunningShard, current, no_grad_no_inference
 from torchrelay.parallel.replica import layers, modes
@@ -188,7 +188,7 @@ class Scheduler:
         if self._rounds == 1:
             return self._gather([request])
         requests = [request]
-        with no_grad_no_inference():
+        with no_grad_no_inference(), private.dispatch_modes_paused():
             generators = rng.get_states()
             try:
                 for other in [*self._jobs, None][1 : self._rounds]:

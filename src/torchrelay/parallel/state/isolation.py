@@ -70,6 +70,7 @@ class Isolation:
         self._backups: dict[int, tuple[Tensor, int]] = {}
         self._touched: Callable[[], Iterable[Tensor]] = tuple
         self._contents: _Contents | None = None
+        self._in_force: dict[int, tuple[Tensor, int]] = {}
         self._initial = self.copy_of_current()
 
     def fork(self) -> State:
@@ -91,6 +92,7 @@ class Isolation:
             incoming.memory[key] = data.clone(), version
         for key, tensor in self._writable.items():
             _DATA.__set__(tensor, incoming.memory[key][0])
+        self._in_force = incoming.memory
         private.set_versions(list(self._writable.values()), [incoming.memory[key][1] for key in self._writable])
         return outgoing
 
@@ -120,11 +122,15 @@ class Isolation:
     def _current(self) -> State:
         if self._backups:
             self._promote_written()
-        tensors = list(self._writable.values())
-        memory = dict(
-            zip(self._writable, zip(map(_DATA.__get__, tensors), private.versions(tensors), strict=True), strict=True)
-        )
+        versions = private.versions(list(self._writable.values()))
+        memory = {key: (self._data_of(key), version) for key, version in zip(self._writable, versions, strict=True)}
         return State(self._look(), list(map(contents_of, self._valued)), memory)
+
+    def _data_of(self, key: int) -> Tensor:
+        """The alias that was swapped in, unless the tensor has been given other memory. A new alias is slow to make."""
+        tensor, (data, _) = self._writable[key], self._in_force.get(key, (None, 0))
+        is_same = data is not None and data.data_ptr() == tensor.data_ptr() and data.shape == tensor.shape
+        return data if is_same else _DATA.__get__(tensor)  # type: ignore[return-value]
 
     def _look(self) -> _Contents:
         variables = [namespace.get(name, _UNSET) for namespace, name in self._variables]
