@@ -75,7 +75,10 @@ def test_nothing_released_has_gone_or_changed():
 
 
 def additions():
-    return {*surface(), *described(integration_names())} - lines(RELEASED)
+    """Of the integrations only the constructors count, since their members are the frameworks' own hooks."""
+    names = integration_names()
+    constructors = {line for line in described(names) if line.split()[0] in names and " has " not in line}
+    return {*surface(), *constructors} - lines(RELEASED)
 
 
 @pytest.mark.slow
