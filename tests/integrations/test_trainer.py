@@ -124,6 +124,25 @@ def test_resuming_on_another_count_keeps_the_bits(tmp_path, step):
     assert whole.evaluate()["eval_loss"] == whole.state.best_metric
 
 
+def masked_at_random(rows):
+    batch = torch.utils.data.default_collate(rows)
+    return batch | {"labels": batch["input_ids"].where(torch.rand(batch["input_ids"].shape) < 0.7, -100)}
+
+
+def test_random_order_and_masks_are_the_stock_trainers_and_survive_a_resume(tmp_path):
+    def build(devices, folder="whole"):
+        settings = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "epoch"}
+        given = {"data_collator": masked_at_random}
+        return runs.trainer(tmp_path / folder, devices, given=given, train_sampling_strategy="group_by_length", **settings)
+
+    whole = trained(build(1))
+    torch.testing.assert_close(whole, trained(build(None, "stock")), rtol=1e-4, atol=1e-4)
+    for step in 1, 2, 3:  # at the start of an epoch, before its last batch, and at its end
+        resumed = build(1, f"from-{step}")
+        resumed.train(str(tmp_path / f"whole/checkpoint-{step}"))
+        torch.testing.assert_close(resumed.model.state_dict(), whole[0], rtol=0, atol=0)
+
+
 def test_the_mixin_serves_trl(tmp_path):
     import datasets
     import tokenizers

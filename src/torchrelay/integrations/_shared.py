@@ -1,6 +1,7 @@
 """What the integrations have in common."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import distributed, nn
 
@@ -9,6 +10,14 @@ import torchrelay as tr
 
 def in_job() -> bool:
     return distributed.is_available() and distributed.is_initialized()
+
+
+def generator_states() -> dict[str, Any]:
+    """A state for `RandomState`, without the NumPy array that `torch.load` would refuse."""
+    states = tr.RandomState().state_dict()
+    numpy = states["numpy"]["state"]
+    numpy.update({name: value.tolist() for name, value in numpy.items() if hasattr(value, "tolist")})
+    return states
 
 
 def chosen(module: nn.Module, names: str | Sequence[str] | None) -> list[nn.Module]:

@@ -19,7 +19,7 @@ with needs_extra(__name__):
     from torch import distributed, nn
     from torchmetrics import Metric
 
-    from torchrelay.integrations._shared import chosen, in_job
+    from torchrelay.integrations._shared import chosen, generator_states, in_job
 
 __all__ = ["RelayStrategy"]
 
@@ -146,10 +146,7 @@ class RelayStrategy(SingleDeviceStrategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if "optimizer_states" in checkpoint:
-            generators = tr.RandomState().state_dict()
-            numpy = generators["numpy"]["state"]  # Its array would keep the file from loading with weights_only.
-            numpy.update({name: value.tolist() for name, value in numpy.items() if hasattr(value, "tolist")})
-            checkpoint = checkpoint | {_GENERATORS: generators}
+            checkpoint = checkpoint | {_GENERATORS: generator_states()}
         super().save_checkpoint(checkpoint, *args, **kwargs)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torchrelay as tr
@@ -14,14 +15,17 @@ with needs_extra(__name__):
     import transformers
     from accelerate import DistributedType
     from torch import distributed, nn
+    from torch.utils.data import BatchSampler
     from transformers.trainer_pt_utils import find_batch_size
     from transformers.trainer_utils import seed_worker
 
+    from torchrelay.integrations._replay import ReplayedBatches
     from torchrelay.integrations._shared import chosen, in_job
 
 __all__ = ["RelayMixin", "Seq2SeqTrainer", "Trainer"]
 
 _Base = transformers.Trainer if TYPE_CHECKING else object
+_LOADER_STATES = "rng_state_loader.pth"
 
 
 class RelayMixin(_Base):  # type: ignore[misc, valid-type]
@@ -67,6 +71,8 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
             )
         self._is_relaying = False
         self._loss_only = _LossOnly()
+        self._batches: ReplayedBatches | None = None
+        self._last_saved: tuple[int, str] | None = None  # a step, and the folder with its generators
         super().__init__(*args, **kwargs)
         self._train_batch_size = self.global_batch_size
         if self.is_model_parallel:
@@ -157,6 +163,10 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
         inner = getattr(loader, "base_dataloader", loader)
         if getattr(seeding := getattr(inner, "worker_init_fn", None), "func", None) is seed_worker:
             inner.worker_init_fn = partial(seeding, rank=0)  # Every rank must draw the same augmentations.
+        self._batches = self._last_saved = None
+        if type(getattr(inner, "batch_sampler", None)) is BatchSampler:
+            self._batches = ReplayedBatches(inner.batch_sampler, loads_here=not inner.num_workers)
+            vars(inner)["batch_sampler"] = self._batches
         return loader
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -185,6 +195,27 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
     def _save_rng_state(self, output_dir: str) -> None:
         if self.args.should_save:
             super()._save_rng_state(output_dir)
+            self._last_saved = self.state.global_step, output_dir
+            if self._batches is not None and not float(self.state.epoch or 0).is_integer():
+                torch.save(self._batches.noted, Path(output_dir, _LOADER_STATES))
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """An evaluation at the end of an epoch draws random numbers after its last step has been saved."""
+        step, folder = self._last_saved or (None, "")
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if step == self.state.global_step and float(self.state.epoch or 0).is_integer() and Path(folder).is_dir():
+            self._save_rng_state(folder)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is None or self._batches is None or self.args.ignore_data_skip:
+            return
+        if (path := Path(checkpoint, _LOADER_STATES)).exists():
+            self._batches.resume(torch.load(path, weights_only=True), partial(super()._load_rng_state, checkpoint))
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if self._batches is None or not self._batches.has_caught_up:
+            super()._load_rng_state(checkpoint)
 
 
 class Trainer(RelayMixin, transformers.Trainer):
