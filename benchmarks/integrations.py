@@ -1,9 +1,10 @@
 """A step of transformers' Trainer: a Llama of 4 layers and width 256, with AdamW, on 32 rows of 64 tokens.
 
-The peer is the stock Trainer in a `torchrun` job of two ranks, on gloo over loopback with one thread each, with 4 rows
-a device and 4 steps of gradient accumulation. Ours has `global_batch_size=32` and the same 4 rows at a time, in the
-same job, and then with `devices=2` and no launcher. Each figure is a run's mean over steps 3 to 6, and so includes one
-of our self-checks. In the job the contenders take turns.
+The peer is the stock Trainer in a `torchrun` job of two ranks, on gloo over loopback with one thread each, and with
+`ddp_find_unused_parameters=False`. It holds 16 rows a device, or 4 with gradient accumulation. Ours has
+`global_batch_size=32` and as many rows at a time, in the same job, and then with `devices=2` and no launcher. The
+figures are steps 9 to 14 of one run. They leave out the self-checks at steps 1, 2, 4, 8, 16 and so on, each of which
+costs about one step more.
 """
 
 import json
@@ -13,16 +14,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.harness import Row, in_turn
+from benchmarks.harness import Row
 
-ROUNDS = 3
-GLOBAL, MICRO, LENGTH = 32, 4, 64
-WARM_UP, STEPS = 2, 6
+GLOBAL, MICRO_BATCHES, LENGTH = 32, (16, 4), 64
+WARM_UP, STEPS = 8, 14
 
 
-def seconds_per_step(*, relayed):
+def step_seconds(micro, *, relayed):
     import torch
     import transformers
 
@@ -40,8 +41,8 @@ def seconds_per_step(*, relayed):
     with tempfile.TemporaryDirectory() as folder:
         args = transformers.TrainingArguments(
             folder,
-            per_device_train_batch_size=MICRO,
-            gradient_accumulation_steps=1 if relayed else GLOBAL // MICRO // 2,
+            per_device_train_batch_size=micro,
+            gradient_accumulation_steps=1 if relayed else GLOBAL // micro // 2,
             max_steps=STEPS,
             ddp_find_unused_parameters=False,
             save_strategy="no",
@@ -54,7 +55,7 @@ def seconds_per_step(*, relayed):
         trainer = kind(model, args, train_dataset=data, callbacks=[Clock], **options)
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
-    return (times[-1] - times[WARM_UP - 1]) / (STEPS - WARM_UP)
+    return [end - start for start, end in pairwise(times[WARM_UP - 1 :])]
 
 
 def rows():
@@ -66,13 +67,13 @@ def rows():
         environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
         subprocess.run([*torchrun, "-m", "benchmarks.integrations", results], env=environment, check=True)
         costs = json.loads(results.read_text())
-    yield Row("Trainer under torchrun, 2 ranks", costs["ours"], "stock Trainer", costs["stock"])
-    alone = [seconds_per_step(relayed=True) for _ in range(ROUNDS)]
-    yield Row("Trainer with devices=2, no launcher", alone, "stock Trainer under torchrun", costs["stock"])
+    for micro, (ours, stock) in zip(MICRO_BATCHES, costs, strict=True):
+        yield Row(f"Trainer under torchrun, {micro} rows at a time", ours, "stock Trainer", stock)
+    alone = step_seconds(MICRO_BATCHES[0], relayed=True)
+    yield Row(f"Trainer without a launcher, {MICRO_BATCHES[0]} rows at a time", alone, "stock Trainer", costs[0][1])
 
 
 if __name__ == "__main__":
-    contenders = {"ours": lambda: seconds_per_step(relayed=True), "stock": lambda: seconds_per_step(relayed=False)}
-    found = in_turn(contenders, ROUNDS)
+    found = [[step_seconds(micro, relayed=relayed) for relayed in (True, False)] for micro in MICRO_BATCHES]
     if os.environ["RANK"] == "0":
         Path(sys.argv[1]).write_text(json.dumps(found))

@@ -133,7 +133,9 @@ def test_random_order_and_masks_are_the_stock_trainers_and_survive_a_resume(tmp_
     def build(devices, folder="whole"):
         settings = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "epoch"}
         given = {"data_collator": masked_at_random}
-        return runs.trainer(tmp_path / folder, devices, given=given, train_sampling_strategy="group_by_length", **settings)
+        return runs.trainer(
+            tmp_path / folder, devices, given=given, train_sampling_strategy="group_by_length", **settings
+        )
 
     whole = trained(build(1))
     torch.testing.assert_close(whole, trained(build(None, "stock")), rtol=1e-4, atol=1e-4)

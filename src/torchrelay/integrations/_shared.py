@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import distributed, nn
+from torch import device, distributed, nn
 
 import torchrelay as tr
+
+Devices = int | str | Sequence[int | str | device]
 
 
 def in_job() -> bool:

@@ -19,7 +19,7 @@ with needs_extra(__name__):
     from torch import distributed, nn
     from torchmetrics import Metric
 
-    from torchrelay.integrations._shared import chosen, generator_states, in_job
+    from torchrelay.integrations._shared import Devices, chosen, generator_states, in_job
 
 __all__ = ["RelayStrategy"]
 
@@ -49,7 +49,7 @@ class RelayStrategy(SingleDeviceStrategy):
 
     def __init__(
         self,
-        devices: int | str | Sequence[int | str | torch.device] = "auto",
+        devices: Devices = "auto",
         modules: str | Sequence[str] | None = None,
         **options: Any,
     ) -> None:
@@ -136,11 +136,11 @@ class RelayStrategy(SingleDeviceStrategy):
             self._calls += 1
             return parallel(*args, **kwargs)
 
-        module.forward = forward  # type: ignore[method-assign]
+        module.forward = forward
         try:
             yield
         finally:
-            module.forward = parallel  # type: ignore[method-assign]
+            module.forward = parallel
 
     # Checkpoints carry the generators, so that dropout and shuffling go on as they would have.
 

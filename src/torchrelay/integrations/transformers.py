@@ -13,14 +13,14 @@ from torchrelay._optional import needs_extra
 with needs_extra(__name__):
     import torch
     import transformers
-    from accelerate import DistributedType
+    from accelerate import DistributedType  # type: ignore[import-untyped, unused-ignore]
     from torch import distributed, nn
     from torch.utils.data import BatchSampler
     from transformers.trainer_pt_utils import find_batch_size
     from transformers.trainer_utils import seed_worker
 
     from torchrelay.integrations._replay import ReplayedBatches
-    from torchrelay.integrations._shared import chosen, in_job
+    from torchrelay.integrations._shared import Devices, chosen, in_job
 
 __all__ = ["RelayMixin", "Seq2SeqTrainer", "Trainer"]
 
@@ -49,11 +49,19 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
             pass
     """
 
+    global_batch_size: int
+    devices: Devices
+    parallel_modules: str | Sequence[str] | None
+    parallel_options: dict[str, Any]
+    _is_relaying: bool
+    _loss_only: "_LossOnly"
+    _train_batch_size: int
+
     def __init__(
         self,
         *args: Any,
         global_batch_size: int,
-        devices: int | str | Sequence[int | str | torch.device] = "auto",
+        devices: Devices = "auto",
         modules: str | Sequence[str] | None = None,
         parallel_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
@@ -130,7 +138,7 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
     def _unprepare(self) -> None:
         """Take off Accelerate's wrappers, which belong around the parallelized `forward`. Trainer puts them back."""
         self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
-        vars(self.model).pop("_is_accelerate_prepared", None)
+        self.model.__dict__.pop("_is_accelerate_prepared", None)
         self.accelerator._models.clear()
         self.model_wrapped = self.model
 
@@ -161,7 +169,7 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
     def get_train_dataloader(self) -> Any:
         loader = super().get_train_dataloader()
         inner = getattr(loader, "base_dataloader", loader)
-        if getattr(seeding := getattr(inner, "worker_init_fn", None), "func", None) is seed_worker:
+        if isinstance(seeding := getattr(inner, "worker_init_fn", None), partial) and seeding.func is seed_worker:
             inner.worker_init_fn = partial(seeding, rank=0)  # Every rank must draw the same augmentations.
         self._batches = self._last_saved = None
         if type(getattr(inner, "batch_sampler", None)) is BatchSampler:
