@@ -1,4 +1,7 @@
-"""Runs the benchmarks named on the command line, or all of them, and updates docs/benchmarks.md."""
+"""Runs the benchmarks named on the command line, and updates docs/benchmarks.md.
+
+With no name it runs those that depend on the machine's devices, and with `all` every one.
+"""
 
 import importlib
 import subprocess
@@ -6,11 +9,12 @@ import sys
 
 from benchmarks import page
 
-NAMES = ["training", "torchrun", "release", "checkpoint", "torch7", "sync", "softmax", "tune"]
+OF_DEVICES = ["training", "micro_batches", "softmax"]
+NAMES = [*OF_DEVICES, "overheads", "integrations", "loader", "release", "checkpoint", "fsdp", "torch7", "sync", "tune"]
 
-names = sys.argv[1:] or NAMES
+names = NAMES if sys.argv[1:] == ["all"] else sys.argv[1:] or OF_DEVICES
 if unknown := set(names) - set(NAMES):
-    sys.exit(f"There is no benchmark called {min(unknown)!r}. Choose from: {' '.join(NAMES)}")
+    sys.exit(f"There is no benchmark called {min(unknown)!r}. Choose from: all {' '.join(NAMES)}")
 if len(names) > 1:
     for name in names:  # each in a process of its own, so that none inherits another's heap or threads
         subprocess.run([sys.executable, "-m", "benchmarks", name], check=True)
@@ -20,4 +24,3 @@ else:
         print(page.table_line(row), flush=True)
         rows.append(row)
     page.record(names[0], benchmark, rows)
-    page.draw_chart()

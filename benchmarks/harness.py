@@ -17,7 +17,7 @@ class Row:
     peer_name: str
     peer: Sequence[float]
     unit: str = "s"  # or "B"
-    limit: Sequence[float] | None = None  # the least that the work could cost, such as a plain copy
+    limit: Sequence[float] | None = None  # a simpler job that does the bulk of the work, such as a plain copy
     group: str = ""  # rows that share a group also get a geometric mean
 
     @property

@@ -63,7 +63,7 @@ def _print_peak(kind, replicas):
         return 1024 * int(Path("/proc/self/status").read_text().partition(field)[2].split()[0])
 
     device = machine()[0]
-    width, rows, length = (128, 256, 256) if kind == "activations" else (2048, 32, 1)
+    width, rows, length = (128, 256, 64) if kind == "activations" else (1024, 32, 1)
     layers = [layer for _ in range(16) for layer in (nn.Linear(width, width), nn.GELU())]
     model = nn.Sequential(nn.Linear(4, width), *layers, nn.Linear(width, 4)).to(device)
     x = torch.randn(rows, length, 4, device=device)

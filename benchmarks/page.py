@@ -1,4 +1,4 @@
-"""Writes results into docs/benchmarks.md, the one place that holds them, and draws the chart from that page."""
+"""Writes results into docs/benchmarks.md, the one place that holds them."""
 
 import inspect
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 _HEADER = "| Case | Ours | Limit | Peer | Peer's cost | Ratio | Range |\n| --- | --: | --: | --- | --: | --: | --: |"
-_CHART_END = 16
+_MOST_ROWS = 24  # A longer table keeps only the worst row of each group. The command prints them all.
 _SCALES = {"s": (("s", 1), ("ms", 1e-3), ("µs", 1e-6)), "B": (("MiB", 2**20),)}
 
 
@@ -29,40 +29,19 @@ def record(name, benchmark, rows):
     if on_gpu:
         import torch
 
-        _replace(f"{name} on a GPU", f"On one {torch.cuda.get_device_name()}, torch {version('torch')}:", on_gpu)
-
-
-def draw_chart():
-    """A dot for each row's ratio, and a line for each benchmark."""
-    import matplotlib
-
-    matplotlib.use("svg")
-    matplotlib.rcParams |= {"svg.hashsalt": "torchrelay", "svg.fonttype": "none"}
-    from matplotlib import pyplot
-
-    lines = {}
-    for name, body in re.findall(r"<!-- ([^/].*?) -->(.*?)<!-- /\1 -->", PAGE.read_text(), re.DOTALL):
-        for cells in (line.split(" | ") for line in body.splitlines()):
-            if len(cells) == 7 and cells[1].endswith("s") and cells[1][0].isdigit():
-                lines.setdefault(f"{name}: {cells[3]}", []).append(min(float(cells[5]), _CHART_END))
-    figure, axes = pyplot.subplots(figsize=(9, 1 + 0.3 * len(lines)), layout="constrained")
-    for position, ratios in enumerate(lines.values()):
-        colours = ["#1b6ca8" if ratio >= 1 else "#d1603d" for ratio in ratios]
-        axes.scatter(ratios, [position] * len(ratios), c=colours, alpha=0.7, linewidths=0, clip_on=False)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlabel=f"The peer's time over ours, cut off at {_CHART_END}. Each dot is a row.")
-    axes.set_xticks([0.5, 1, 2, 4, 8, _CHART_END])
-    axes.minorticks_off()
-    axes.set_yticks(range(len(lines)), list(lines))
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.grid(axis="y", alpha=0.3)
-    axes.invert_yaxis()
-    figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None})
+        _replace(
+            f"{name} on a GPU",
+            f"On {torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {version('torch')}:",
+            on_gpu,
+        )
 
 
 def _replace(section, introduction, rows):
-    parts = [introduction, "\n".join([_HEADER, *map(table_line, rows)])]
     groups = {row.group: [other.ratio for other in rows if other.group == row.group] for row in rows if row.group}
+    shown = [row for row in rows if len(rows) <= _MOST_ROWS or not row.group or row.ratio == min(groups[row.group])]
+    parts = [introduction, "\n".join([_HEADER, *map(table_line, shown)])]
+    if len(shown) < len(rows):
+        parts.append("The table has the worst row of each group.")
     if means := [f"{group} {statistics.geometric_mean(ratios):.2f}" for group, ratios in groups.items()]:
         parts.append(f"Geometric means: {'; '.join(means)}.")
     opening, closing = f"<!-- {section} -->", f"<!-- /{section} -->"

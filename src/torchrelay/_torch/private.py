@@ -217,7 +217,7 @@ def backward_accumulates() -> bool:
 
 
 def backward_retains_graph() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def backward_needs(node: Node) -> bool:
