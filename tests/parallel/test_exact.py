@@ -9,9 +9,15 @@ import torchrelay as tr
 from tests.parallel import cases
 from tests.parallel.models import Lambda, normed, state
 
+SLOW = ("transformers", "change-", "optimizer_that_steps")
 
-@pytest.mark.parametrize("devices", [2, 3])
-@pytest.mark.parametrize("name", cases.CASES)
+
+@pytest.mark.parametrize(
+    ("devices", "transport"),
+    [(2, "shared-memory"), *(pytest.param(3, name, marks=pytest.mark.slow) for name in ("shared-memory", "gloo"))],
+    indirect=["transport"],
+)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * n.startswith(SLOW)) for n in cases.CASES])
 def test_equals_one_device(name, devices, transport):
     cases.check(name, devices)
 
@@ -20,6 +26,7 @@ def test_equals_one_device(name, devices, transport):
 UNVERIFIABLE = ("function_transforms", "parallelized_inside_parallelized", "checkpoint_around", "lazy_layers")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in cases.CASES if not name.startswith(UNVERIFIABLE)])
 def test_verify_agrees(name):
     """Before each top-level call of each program, on that call's arguments."""
@@ -57,6 +64,7 @@ def mapped(function, value):
     return type(value)(mapped(function, item) for item in value) if isinstance(value, list | tuple) else function(value)
 
 
+@pytest.mark.slow
 @given(rows=st.integers(1, 9), devices=st.integers(1, 3), dim=st.integers(0, 1), structure=STRUCTURES)
 def test_any_batch_size_replica_count_and_structure(rows, devices, dim, structure):
     def forward(self, first, *, rest):

@@ -157,6 +157,7 @@ def test_a_parametrized_copy_uses_its_own_weights():
     torch.testing.assert_close(twin(x), expected)
 
 
+@pytest.mark.slow
 def test_compile_and_export():
     reference, x = normed(), torch.randn(5, 4)
     outer = torch.compile(tr.parallelize(copy.deepcopy(reference), 2), backend="eager")
@@ -168,6 +169,7 @@ def test_compile_and_export():
     torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
 
 
+@pytest.mark.slow
 def test_a_compiler_that_first_looks_at_torch_inside_a_replica():
     def compile_afresh(self, x):
         torch.compiler.reset()

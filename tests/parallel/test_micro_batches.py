@@ -11,12 +11,14 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional as F
 
 import torchrelay as tr
 from tests.parallel import cases, same_bits
 from tests.parallel.models import Lambda, convnet, mlp, normed, refused, state, step
+from torchrelay._torch import private
 from torchrelay.parallel.batch.plan import ShardPlan
 
 pytestmark = pytest.mark.filterwarnings("ignore:micro_batch_size saves no memory")
@@ -52,6 +54,18 @@ def test_the_same_bits_when_resumed_on_other_counts(name, tmp_path, float32):
 def test_equals_one_device(name, devices, backend, monkeypatch):
     monkeypatch.setattr("torchrelay.parallel.workers.rendezvous.choose_backend", lambda devices: backend)
     cases.check(name, devices, micro_batch_size=2, recompute=False if name.startswith(cases.NEED_A_GRAPH) else None)
+
+
+@pytest.mark.skipif(not private.CAN_SWAP_MEMORY, reason="this torch cannot move a storage")
+def test_the_same_bits_from_weights_that_are_mapped_from_a_file(tmp_path, float32):
+    save_file(mlp(67, 5).state_dict(), tmp_path / "weights")
+    x, results = torch.randn(5, 67), []
+    for devices in (1, 2):
+        model = mlp(67, 5)
+        model.load_state_dict(load_file(tmp_path / "weights"), assign=True)
+        results.append(step(tr.parallelize(model, devices, micro_batch_size=1), x))
+        assert [parameter.data_ptr() % 64 for parameter in model.parameters()] == [0] * 4
+    same_bits.assert_same_bits(*results)
 
 
 @pytest.mark.parametrize("rows", range(12))

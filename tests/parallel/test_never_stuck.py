@@ -41,6 +41,7 @@ def works(model):
     return tr.verify(model, torch.randn(6, 4)).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("net", [mlp, normed])
 @pytest.mark.parametrize("row", [0, 5])
 def test_an_exception_reaches_the_caller(row, net, transport):
@@ -68,6 +69,7 @@ def test_different_branches_around_batch_norm(other, transport):
     assert tr.verify(model, torch.rand(6, 4)).ok
 
 
+@pytest.mark.slow
 def test_a_killed_worker(transport):
     def forward(self, x):
         y = self.net(x)
@@ -89,6 +91,7 @@ def test_a_killed_worker(transport):
         pending.sum().backward()
 
 
+@pytest.mark.slow
 def test_beside_data_loader_workers(transport):
     step(tr.parallelize(mlp(), 3), torch.randn(4, 4))  # a team that only the pool refers to
     gc.collect()
@@ -102,6 +105,7 @@ def test_beside_data_loader_workers(transport):
         torch.testing.assert_close(step(model, data)[0], from_child)
 
 
+@pytest.mark.slow
 def test_memory_and_descriptors_stay_flat(transport):
     model = tr.parallelize(nn.Sequential(nn.Linear(4, 256), nn.BatchNorm1d(256), nn.Tanh()), 2)
     losses = []
@@ -182,6 +186,7 @@ print("ran once")
 """
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_that_changes_what_it_imports(tmp_path):
     (tmp_path / "library.py").write_text("FACTOR = 1\ndef helper(x):\n    return x * FACTOR")
     (tmp_path / "settings.py").write_text("SCALE = 1")
@@ -190,6 +195,7 @@ def test_a_script_with_no_main_guard_that_changes_what_it_imports(tmp_path):
     assert (result.stdout, result.stderr) == ("ran once\n", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_outlives_the_caller(blow):
     """Under `python -c`, and with the worker in the middle of a long pass."""
@@ -209,6 +215,7 @@ def test_nothing_outlives_the_caller(blow):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_in_a_jupyter_kernel(tmp_path, monkeypatch):
     from jupyter_client.manager import KernelManager
 
@@ -237,6 +244,7 @@ def test_in_a_jupyter_kernel(tmp_path, monkeypatch):
         manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.slow
 def test_gloo_listens_on_loopback_only(monkeypatch):
     monkeypatch.setattr("torchrelay.parallel.workers.rendezvous.choose_backend", lambda devices: "gloo")
     step(tr.parallelize(mlp(), 2), torch.randn(4, 4))

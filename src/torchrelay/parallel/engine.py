@@ -14,7 +14,7 @@ from torchrelay import _os
 from torchrelay._errors import TorchrelayError, warn
 from torchrelay._torch import private, trees
 from torchrelay._torch.attachment import ModuleRef
-from torchrelay._torch.tensors import is_dense
+from torchrelay._torch.tensors import ALIGNMENT, is_dense
 from torchrelay.parallel.batch import combine
 from torchrelay.parallel.batch.plan import ShardPlan
 from torchrelay.parallel.batch.split import Splitter
@@ -23,9 +23,11 @@ from torchrelay.parallel.driver import Driver, LocalDriver, Notices, Request
 from torchrelay.parallel.options import Options
 from torchrelay.parallel.replica.trace import HeldStill
 from torchrelay.parallel.state.tracker import ModuleTracker
+from torchrelay.parallel.state.watch import Inventory
 from torchrelay.parallel.torchrun.driver import JobDriver
 from torchrelay.parallel.torchrun.group import current_job, in_job
 from torchrelay.parallel.torchrun.state import join_job
+from torchrelay.parallel.workers import arena
 from torchrelay.parallel.workers.driver import PoolDriver
 from torchrelay.parallel.workers.serialize import take_inventory
 
@@ -94,7 +96,7 @@ class Engine:
 
     def _new_driver(self, devices: tuple[torch.device, ...]) -> Driver:
         has_workers = len(devices) > 1
-        tracker = ModuleTracker(self._module, partial(take_inventory, combine=self.options.combine, send=has_workers))
+        tracker = ModuleTracker(self._module, partial(_inventory, options=self.options, send=has_workers))
         if devices[0].type == "cpu":
             _os.keep_freed_memory()
         if self.job is not None:
@@ -160,6 +162,15 @@ class Engine:
         if self._unused is not None:
             self._unused[1].remove()
             self._unused = None
+
+
+def _inventory(module: torch.nn.Module, options: Options, *, send: bool) -> Inventory:
+    inventory = take_inventory(module, options.combine, send=send)
+    if options.micro_batch_size:
+        # Weights that are mapped from a file are not aligned as a worker's are, and matrix products round by that.
+        storages = (tensor.untyped_storage() for tensor in inventory.tensors)
+        arena.share(list({private.storage_id(s): s for s in storages if s.data_ptr() % ALIGNMENT}.values()))
+    return inventory
 
 
 def _interceptor() -> str | None:
