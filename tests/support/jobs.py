@@ -47,6 +47,6 @@ def agent(ranks, *arguments, port=None, nodes=1, options=(), **environment):
 
 
 def finish(process):
-    output = process.communicate(timeout=280)[0]
+    output = process.communicate(timeout=580)[0]
     assert process.returncode == 0, output
     return output

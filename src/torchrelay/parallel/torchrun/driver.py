@@ -190,6 +190,8 @@ class JobDriver(Driver):
                 else "Give every rank the same whole batch (no DistributedSampler, no seed that depends on the rank, "
                 "and one seed for layers outside the module), or use sharded=True with torchrelay.shard(loader)."
             )
+            if "transformers.trainer" in sys.modules:
+                remedy += " With transformers' Trainer, write: from torchrelay.integrations.transformers import Trainer"
             raise MismatchError(f"Rank {found[0]} passed a different batch than rank 0. {remedy}")
 
 
@@ -224,6 +226,7 @@ def _warn_of_synchronised_metrics(notices: Notices) -> None:
     """torchmetrics adds up the ranks' states whenever there is a process group, but here each has seen every row."""
     if (metrics := sys.modules.get("torchmetrics")) and notices.is_first_time("metrics"):
         found = (item for item in gc.get_objects() if issubclass(type(item), metrics.Metric))
+        found = (item for item in found if "lightning" not in type(item).__module__)  # Its own are never summed.
         if metric := next((type(item).__name__ for item in found if getattr(item, "sync_on_compute", False)), None):
             warn(
                 f"Every rank gets the whole batch's outputs, so a torchmetrics {metric} that is updated with them "
