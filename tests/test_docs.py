@@ -32,8 +32,6 @@ def blocks_of(page):
 
 def case(name, blocks):
     marks = [pytest.mark.slow] if HEAVY.search("".join(blocks)) else []
-    if name in ("Join", "Mean"):
-        marks.append(pytest.mark.xfail(raises=NameError, reason="the example uses a model that it does not build"))
     return pytest.param(blocks, id=name, marks=marks)
 
 

@@ -10,7 +10,7 @@ from tests.parallel import cases, job_cases, restartable, same_bits
 from tests.parallel.models import normed
 from tests.support.jobs import agent, finish, free_port
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -19,12 +19,17 @@ from torchrelay._torch.trees import Leaf, TreeSpec
 
 @dataclass(frozen=True)
 class Join:
-    """A `combine` rule: join along `dim`, whatever length each replica's output has there.
+    """A `combine` rule: join along `dim`, whatever length each shard's output has there.
 
-    With `pad`, the other dimensions are first filled at their ends to the largest replica's size.
+    With `pad`, the other dimensions are first filled at their ends to the largest shard's size.
 
     Example:
-        tr.parallelize(tagger, combine=tr.Join(0, pad=0.0))  # each replica pads to its own longest sentence
+        class Positives(torch.nn.Module):
+            def forward(self, x):
+                return x[x > 0]
+
+        model = tr.parallelize(Positives(), devices=2, combine=tr.Join(0))
+        assert model(torch.tensor([1, -2, 3, 4])).tolist() == [1, 3, 4]
     """
 
     dim: int = 0
@@ -34,13 +39,14 @@ class Join:
 
 @dataclass(frozen=True)
 class Mean:
-    """A `combine` rule: the mean over replicas, weighted by `weight(*args, **kwargs)` of each one's arguments.
+    """A `combine` rule: the mean over shards, weighted by `weight(*args, **kwargs)` of each one's arguments.
 
-    A replica of weight zero counts for nothing, even if its own value is NaN.
+    A shard of weight zero counts for nothing, even if its own value is NaN.
 
     Example:
-        tokens = lambda labels, **_: (labels[:, 1:] != -100).sum()
-        tr.parallelize(language_model, combine={"loss": tr.Mean(weight=tokens), "logits": None})
+        labelled = tr.Mean(weight=lambda scores, labels: (labels != -100).sum())
+        criterion = tr.parallelize(torch.nn.CrossEntropyLoss(), devices=2, combine=labelled)
+        loss = criterion(torch.randn(4, 3), torch.tensor([0, 2, 1, -100]))
     """
 
     weight: Callable[..., Any]
