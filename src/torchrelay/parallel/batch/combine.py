@@ -96,7 +96,7 @@ def check_rules(rule: Any, *, top: bool = True) -> None:
 
 def without_dropped(output: Any, rules: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """What a lone replica returns: its output, less the parts that several replicas would leave behind."""
-    spec, leaves = _flatten(output, _rules_for(output, rules, args, kwargs))
+    spec, leaves = _flatten(output, rules_for(output, rules, args, kwargs))
     if all(leaf.rule is not None for leaf in leaves):
         return output
     return trees.unflatten(spec, (None if leaf.rule is None else leaf.value for leaf in leaves))
@@ -115,7 +115,7 @@ def take_apart(
 
     If it `is_data` from a loader, its lengths are free, and a list of plain values has one entry a sample.
     """
-    spec, leaves = _flatten(output, _rules_for(output, rules, args, kwargs or {}), is_data)
+    spec, leaves = _flatten(output, rules_for(output, rules, args, kwargs or {}), is_data)
     pieces, values = [], []
     for path, value, rule in leaves:
         weight = float(rows)
@@ -148,7 +148,7 @@ def put_together(spec: TreeSpec | None, pieces: list[list[Piece]], values: list[
     return trees.unflatten(spec, [_merge(*column) for column in columns])
 
 
-def _rules_for(output: Any, rules: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def rules_for(output: Any, rules: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """A function that can take more than the output gets the call's arguments after it."""
     if not callable(rules):
         return rules

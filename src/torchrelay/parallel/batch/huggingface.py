@@ -145,7 +145,7 @@ class _Rules:
 
     def __call__(self, output: Any, /, *args: Any, **kwargs: Any) -> Any:
         kwargs.pop(_TOTALS, None)
-        given = combine._rules_for(output, self._given, args, kwargs)
+        given = combine.rules_for(output, self._given, args, kwargs)
         if current.shard is None:
             return given
         if not isinstance(output, Mapping | tuple):
