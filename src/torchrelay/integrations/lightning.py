@@ -192,5 +192,4 @@ def _unsynchronised_metrics(module: nn.Module) -> Iterator[None]:
             metric.sync_on_compute, metric.distributed_available_fn = False, bool
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "It is recommended to use `self.log.*sync_dist=True")
-        warnings.filterwarnings("ignore", ".*a torchmetrics _ResultMetric ")  # Lightning's own, which it never syncs
         yield
