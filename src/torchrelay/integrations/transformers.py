@@ -128,8 +128,9 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
             stack.callback(tr.unparallelize, model)
             for module in chosen(model, self.parallel_modules):
                 is_stock = any(isinstance(layer, transformers.PreTrainedModel) for layer in module.modules())
-                rules = {"combine": self._loss_only if is_stock and module is model else "transformers"}
-                tr.parallelize(module, self.devices, micro_batch_size=size, **rules | self.parallel_options)
+                rules = self._loss_only if is_stock and module is model else "transformers"
+                options: dict[str, Any] = {"combine": rules, **self.parallel_options}
+                tr.parallelize(module, self.devices, micro_batch_size=size, **options)
             stack.callback(self._unprepare)
             stack.enter_context(_changed(self, _is_relaying=True))
             stack.enter_context(self._as_one_process())

@@ -8,8 +8,8 @@ rounding does, which is measured by running again with the sums of products dist
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -120,7 +120,9 @@ class _Distance(NamedTuple):
 def run(link: Link, call: Call, program: Program, probes: Probes, shard_rows: int) -> list[Finding]:
     """Every replica calls this, before its shards."""
     prober = _Prober(call, program, link.transport.device, shard_rows)
-    findings = _compare_replicas(link, prober, probes.repeated) if probes.repeated else []
+    # After the first call, the outputs are enough to tell the replicas apart.
+    repeater = prober if call.trial else prober.without_gradients()
+    findings = _compare_replicas(link, repeater, probes.repeated) if probes.repeated else []
     if probes.whole:
         with _failures_logged():
             findings += _compare_halves(prober, probes.whole, probes.halves)
@@ -166,7 +168,7 @@ def _compare_halves(prober: "_Prober", whole: list[ShardInput], halves: list[Sha
     try:
         expected = prober.run(whole)
     except _TooLarge:
-        prober.call = prober.call._replace(modes=prober.call.modes._replace(grad=False))
+        prober = prober.without_gradients()
         expected = prober.run(whole)
     found = prober.run(halves)
     if odd := sorted(path for path, _ in set(expected.shapes.items()) ^ set(found.shapes.items())):
@@ -221,6 +223,9 @@ class _Prober:
     device: torch.device
     shard_rows: int
 
+    def without_gradients(self) -> "_Prober":
+        return replace(self, call=self.call._replace(modes=self.call.modes._replace(grad=False)))
+
     def limit(self, shards: list[ShardInput], undisturbed: _Result) -> _Distance:
         """The largest distance that rounding could explain. Opposite disturbances flip any near tie between them."""
         size = max(2 * undisturbed.eps, _LEAST_DISTURBANCE)
@@ -245,9 +250,13 @@ class _Prober:
         call = Call(modes, self.call.rng_seeds, sum(shard.rows for shard in shards), rounds=len(shards))
         call = call._replace(sync_batch_norm=len(shards) > 1, written=self.call.written, traced=traced, dry=True)
         program = self.program._replace(saved_tensor_hooks=self._budget() if call.rows > self.shard_rows else None)
-        with self._unnoticed(), _Probing(self._constants(), disturbance) as probing:
-            ahead = forward.run(Link(_Sampling(self.device)), call, lambda: forward.Task(program, shards))
-            outputs, gradients = self._finish(ahead)
+        probing = _Probing(self._constants(), disturbance)
+        with self._unnoticed():
+            with probing:
+                ahead = forward.run(Link(_Sampling(self.device)), call, lambda: forward.Task(program, shards))
+            # The mode is slow. Backward needs it only to be disturbed, or to draw as forward did when it checkpoints.
+            with probing if disturbance or probing.draws else nullcontext():
+                outputs, gradients = self._finish(ahead)
         reduced = {piece.path for piece in ahead.shards[0].report.pieces if piece.is_reduced}
         coarse = self.device.type == "cuda" or torch.get_float32_matmul_precision() != "highest"  # TensorFloat-32
         return _Result(
@@ -373,12 +382,12 @@ class _Probing(trace.HeldStill):
         self.dtypes = {torch.float64}
         self._constants = {private.storage_id(tensor.untyped_storage()) for tensor in constants}
         self._disturbance = disturbance
-        self._draws = 0
+        self.draws = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator = _Operator.of(func)
-        self._draws += operator.is_random
-        if operator.communicates or self._draws > _MOST_DRAWS:
+        self.draws += operator.is_random
+        if operator.communicates or self.draws > _MOST_DRAWS:
             raise _Skipped(f"forward calls {func}")
         if operator.written:
             given = dict(zip(private.argument_names(func), args, strict=False)) | (kwargs or {})
