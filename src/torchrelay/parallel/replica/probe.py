@@ -1,0 +1,269 @@
+"""Runs a few rows through the engine without a trace, and keeps samples of what they give."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from torchrelay._torch import private, trees
+from torchrelay._torch.module_state import emptied
+from torchrelay._torch.tensors import widened
+from torchrelay.parallel.batch import combine
+from torchrelay.parallel.batch.split import ShardInput
+from torchrelay.parallel.comm.lockstep import Link
+from torchrelay.parallel.comm.sums import GradientSum, Key, LocalSum
+from torchrelay.parallel.comm.transport import Local, SumLayout
+from torchrelay.parallel.replica import backward, forward, trace
+from torchrelay.parallel.replica.graph import Call
+from torchrelay.parallel.replica.runner import Program
+from torchrelay.parallel.state.writes import is_presumed_constant
+
+_MOST_SAVED_BYTES = 32 << 20  # of activations, where the rows are more than a real shard has
+_MOST_DRAWS = 3000  # With constant draws, a loop that waits for a lucky one would never end.
+_PATTERN_LENGTH = 4099  # a prime, so that no two rows are likely to get the same values
+_ROUNDING_OPERATIONS = ("mm", "conv", "norm", "attention", "rnn", "sum", "mean")
+
+
+class _Skipped(Exception):
+    """The check cannot tell anything about this module, or not without being noticed."""
+
+
+class TooLarge(Exception):
+    """Gradients would take more memory than the real pass does."""
+
+
+class Samples(NamedTuple):
+    """A row of values for each of several tensors, in one table, since there may be thousands."""
+
+    names: list[str]
+    table: Tensor
+
+    @classmethod
+    def of(cls, samples: dict[str, Tensor]) -> "Samples":
+        rows = [widened(sample.cpu()) for sample in samples.values()]
+        rows = [torch.view_as_real(row).sum(1) if row.is_complex() else row for row in rows]
+        return cls(
+            list(samples),
+            pad_sequence([torch.zeros(trace.SAMPLE_SIZE, dtype=torch.float64, device="cpu"), *rows], True),
+        )
+
+    def rows(self, names: list[str]) -> Tensor:
+        """Zeros for a name that is missing."""
+        positions = {name: position for position, name in enumerate(self.names, 1)}
+        return self.table[[positions.get(name, 0) for name in names]]
+
+
+class ProbeResult(NamedTuple):
+    """Samples of what one run computed."""
+
+    outputs: Samples
+    shapes: dict[str, tuple[int, ...]]  # of the outputs that are summed or averaged
+    gradients: Samples
+    eps: float  # of the coarsest type that any operation gave
+    is_random: bool  # It drew from Python's or NumPy's generator, which cannot be held still.
+    events: list[list[trace.Event]]
+
+
+@dataclass
+class Prober:
+    call: Call
+    program: Program
+    device: torch.device
+    shard_rows: int
+
+    def without_gradients(self) -> "Prober":
+        return replace(self, call=self.call._replace(modes=self.call.modes._replace(grad=False)))
+
+    def run(self, shards: list[ShardInput], *, disturbance: float = 0.0, traced: bool = False) -> ProbeResult:
+        """A forward and a backward pass of their own, which leave no trace."""
+        modes = self.call.modes._replace(inference=False)
+        call = Call(modes, self.call.rng_seeds, sum(shard.rows for shard in shards), rounds=len(shards))
+        call = call._replace(sync_batch_norm=len(shards) > 1, written=self.call.written, traced=traced, dry=True)
+        program = self.program._replace(saved_tensor_hooks=self._budget() if call.rows > self.shard_rows else None)
+        probing = _Probing(self._constants(), disturbance)
+        with self._unnoticed():
+            with probing:
+                ahead = forward.run(Link(_Sampling(self.device)), call, lambda: forward.Task(program, shards))
+            # The mode is slow. Backward needs it only to be disturbed, or to draw as forward did when it checkpoints.
+            with probing if disturbance or probing.draws else nullcontext():
+                outputs, gradients = self._finish(ahead)
+        reduced = {piece.path for piece in ahead.shards[0].report.pieces if piece.is_reduced}
+        coarse = self.device.type == "cuda" or torch.get_float32_matmul_precision() != "highest"  # TensorFloat-32
+        return ProbeResult(
+            outputs=Samples.of({path: trace.sample(tensor) for path, tensor in outputs.items()}),
+            shapes={path: tuple(tensor.shape) for path, tensor in outputs.items() if path in reduced},
+            gradients=Samples.of(gradients),
+            eps=max(1e-3 if coarse and dtype == torch.float32 else torch.finfo(dtype).eps for dtype in probing.dtypes),
+            is_random=any(shard.report.drawn - {"torch"} for shard in ahead.shards),
+            events=[shard.report.events or [] for shard in ahead.shards],
+        )
+
+    def _finish(self, ahead: forward.Outcome) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The joined outputs by path, and samples of the gradients of a random function of them, by name."""
+        leaves = [
+            [
+                t if t is None else t.requires_grad_(flag)
+                for t, flag in zip(s.outputs, s.report.differentiable, strict=True)
+            ]
+            for s in ahead.shards
+        ]
+        with torch.enable_grad():
+            values = [shard.values.fill(own) for shard, own in zip(ahead.shards, leaves, strict=True)]
+            whole = combine.put_together(ahead.spec, [shard.report.pieces for shard in ahead.shards], values)
+            outputs = trees.named_tensors(whole, "output")
+            roots = [tensor for tensor in outputs.values() if tensor.requires_grad]
+        if not roots:
+            return outputs, {}
+        torch.autograd.backward(roots, [_pattern(root) for root in roots])
+        modes = self.call.modes._replace(grad=False, inference=False, autocast=())
+        options = backward.BackwardOptions(
+            list(ahead.graph.shared), accumulate=True, keep_graph=True, modes=modes, rng_seeds=self.call.rng_seeds
+        )
+        grad_outputs = [[leaf if leaf is None else leaf.grad for leaf in own] for own in leaves]
+        back = backward.run(Link(_Sampling(self.device)), options, ahead.graph, grad_outputs)
+        names = {id(tensor): str(slot) for slot, tensor in self.program.watch.tensors.items()}
+        gradients = {names.get(id(ahead.graph.shared[key]), str(key)): total for key, total in back.totals.items()}
+        # However the arguments were cut, the values of their gradients add up alike.
+        of_inputs = [g.to_dense().sum() for own in back.input_grads.values() for g in own if g is not None]
+        if of_inputs:
+            gradients["the arguments"] = sum(of_inputs).reshape(1)  # type: ignore[union-attr]
+        return outputs, gradients
+
+    def _constants(self) -> list[Tensor]:
+        tensors = self.program.watch.tensors.items()
+        return [t for slot, t in tensors if is_presumed_constant(slot, t) and slot not in self.call.written]
+
+    def _budget(self) -> private.SavedTensorHooks:
+        seen = {private.storage_id(tensor.untyped_storage()) for tensor in self.program.tensors}
+        saved = 0
+
+        def pack(tensor: Tensor) -> Tensor:
+            nonlocal saved
+            if tensor.layout is torch.strided and private.storage_id(tensor.untyped_storage()) not in seen:
+                saved += tensor.nbytes
+            if saved > _MOST_SAVED_BYTES:
+                raise TooLarge
+            return tensor.detach()
+
+        return pack, lambda tensor: tensor
+
+    @contextmanager
+    def _unnoticed(self) -> Iterator[None]:
+        """Set aside the hooks on the layers, except torch's own, which compute weights."""
+        tables = [t for layer in self.program.watch.layers.values() for t in private.call_hook_tables(layer) if t]
+        torchs = [(table, {key: hook for key, hook in table.items() if _is_torchs(hook)}) for table in tables]
+        data = [(tensor, tensor.data) for tensor in self._constants()]
+        flags = [(tensor, tensor.requires_grad) for tensor in self.program.tensors if tensor.is_leaf]
+        with ExitStack() as stack:
+            stack.enter_context(private.compiler_paused())
+            stack.enter_context(emptied(tables))
+            for table, hooks in torchs:
+                table.update(hooks)
+            try:
+                yield
+            finally:
+                for tensor, flag in flags:
+                    if tensor.is_leaf and tensor.requires_grad != flag:
+                        tensor.requires_grad_(flag)
+                for tensor, memory in data:
+                    if tensor.data_ptr() != memory.data_ptr():
+                        tensor.data = memory
+
+
+def _is_torchs(hook: Callable[..., Any]) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.nn.")
+
+
+@functools.cache
+def _irregular(device: torch.device) -> Tensor:
+    """Made without a random operation, which would be held still."""
+    return torch.tensor(
+        [math.sin(step**2) for step in range(1, _PATTERN_LENGTH + 1)], dtype=torch.float32, device=device
+    )
+
+
+def _pattern(like: Tensor) -> Tensor:
+    repeats = -(-like.numel() // _PATTERN_LENGTH)
+    return _irregular(like.device).to(like.dtype).repeat(repeats)[: like.numel()].view(like.shape)
+
+
+class _Operator(NamedTuple):
+    is_random: bool
+    communicates: bool
+    written: list[str]
+    rounds: bool  # by an amount that depends on the order of a sum
+    normalises: bool
+
+    @staticmethod
+    @functools.cache
+    def of(func: Any) -> "_Operator":
+        name, written = func.name(), private.written_arguments(func)
+        rounds = not written and any(word in name for word in _ROUNDING_OPERATIONS)
+        return _Operator(
+            torch.Tag.nondeterministic_seeded in func.tags, "c10d" in func.namespace, written, rounds, "norm" in name
+        )
+
+
+class _Probing(trace.HeldStill):
+    """Holds random operations still, disturbs sums of products, and stops before anything that could not be undone."""
+
+    def __init__(self, constants: list[Tensor], disturbance: float) -> None:
+        super().__init__()
+        self.dtypes = {torch.float64}
+        self._constants = {private.storage_id(tensor.untyped_storage()) for tensor in constants}
+        self._disturbance = disturbance
+        self.draws = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator = _Operator.of(func)
+        self.draws += operator.is_random
+        if operator.communicates or self.draws > _MOST_DRAWS:
+            raise _Skipped(f"forward calls {func}")
+        if operator.written:
+            given = dict(zip(private.argument_names(func), args, strict=False)) | (kwargs or {})
+            for target in map(given.get, operator.written):
+                for tensor in target if isinstance(target, list | tuple) else [target]:
+                    if (
+                        tensor is not None
+                        and not tensor.is_sparse
+                        and private.storage_id(tensor.untyped_storage()) in self._constants
+                    ):
+                        raise _Skipped("forward writes to a parameter or a large buffer")
+        disturbs = self._disturbance and operator.rounds
+        if disturbs and operator.normalises and _is_float(args[0]):  # Subtracting a large mean magnifies its rounding.
+            args = (self._disturbed(args[0].clone()), *args[1:])
+        result = (
+            super().__torch_dispatch__(func, types, args, kwargs)
+            if operator.is_random
+            else func(*args, **(kwargs or {}))
+        )
+        if _is_float(first := result[0] if isinstance(result, tuple) and result else result):
+            self.dtypes.add(first.dtype)
+            if disturbs:
+                self._disturbed(first)
+        return result
+
+    def _disturbed(self, tensor: Tensor) -> Tensor:
+        return tensor.mul_(_pattern(tensor).mul_(self._disturbance).add_(1))
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.layout is torch.strided
+
+
+class _SampledSum(LocalSum):
+    def add(self, key: Key, gradient: Tensor) -> None:
+        super().add(key, trace.sample(gradient))
+
+
+class _Sampling(Local):
+    """Keeps a few values of each gradient, so that no copy of them all is ever held."""
+
+    def gradient_sum(self, layout: SumLayout) -> GradientSum:
+        return _SampledSum(ordered=True)
