@@ -144,6 +144,17 @@ def test_pull_copies_unless_it_is_told_that_it_may_skip(store):
     assert value_of(model) == 2
 
 
+def test_a_bool_counts_as_a_number(store):
+    model = uniform(1)
+    version = store.initialize(model)
+    assert store.wait(False) == store.pull(fill(model, 5), newer_than=False) == version
+    assert value_of(model) == 1
+    store.barrier(workers=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    tr.LocalSGD(optimizer, model, store, every=True)
+    tr.AsyncOptimizer(optimizer, model, store, max_staleness=True)
+
+
 def test_autograd_notices_a_pull_between_forward_and_backward(store):
     model = network()
     store.initialize(model)

@@ -91,7 +91,7 @@ class ModelSync:
         With `newer_than`, `model` is left as it is unless the store has a later version than that.
         """
         master = self._attach()
-        if newer_than is not None and (version := master.version) <= whole_number("newer_than", newer_than, least=-1):
+        if newer_than is not None and (version := master.version) <= _version("newer_than", newer_than):
             return version
         binding = master.binding(model)
         version = master.read(binding.tensors(model))
@@ -102,7 +102,7 @@ class ModelSync:
 
     def wait(self, version: int, *, timeout: float | None = None) -> int:
         """Wait for a later version than `version`, and return it. Raises a TimeoutError after `timeout` seconds."""
-        whole_number("version", version, least=-1)
+        _version("version", version)
         check_timeout(timeout)
         for _ in attempts(timeout):
             master = self._attach()
@@ -139,7 +139,7 @@ class ModelSync:
         check_timeout(timeout)
         if self._observer:
             raise UsageError(f"An observer of the store {self._name!r} takes no part in the barrier. Use a worker.")
-        Barrier(self._attach().folder, whole_number("workers", workers)).wait(timeout)
+        Barrier(self._attach().folder, whole_number("workers", workers, bool_ok=True)).wait(timeout)
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the last complete version, by bare name, which a plain model can load. Empty at version 0."""
@@ -210,3 +210,7 @@ def _detach_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_detach_in_child)
+
+
+def _version(name: str, value: int) -> int:
+    return whole_number(name, value, least=-1, bool_ok=True)
