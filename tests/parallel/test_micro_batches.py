@@ -344,5 +344,5 @@ def test_auto_takes_a_core_for_each_shard_with_one_thread(monkeypatch):
 )
 def test_wrong_options(options):
     ((name, value),) = options.items()
-    with pytest.raises(tr.UsageError, match=re.escape(f"{name}={value!r}")):
+    with pytest.raises(tr.UsageError, match=f"{name}(=| is ){re.escape(repr(value))}"):
         tr.parallelize(mlp(), **options)

@@ -76,9 +76,8 @@ def gather(value: _Value, *, combine: Any = 0) -> _Value:
 
 def _join(plan: ShardPlan, ranks: list[int], pieces: tuple[Piece, ...], values: tuple[Any, ...]) -> Any:
     """One leaf, from its values on `ranks`."""
-    dealt = [[row for shard in plan.rows_of(rank) for row in shard] for rank in ranks]
     path, rule, _ = pieces[0]
-    if not pieces[0].is_reduced and _is_whole_already(values, dealt):
+    if not pieces[0].is_reduced and _is_whole_already(values, [sum(map(len, plan.rows_of(r))) for r in ranks]):
         return values[0]
     whole = combining.put_together(None, [[piece] for piece in pieces], [[value] for value in values])
     if plan.rounds == 1 or pieces[0].is_reduced or not isinstance(whole, Tensor | PackedSequence | list | tuple):
@@ -90,14 +89,13 @@ def _join(plan: ShardPlan, ranks: list[int], pieces: tuple[Piece, ...], values: 
             "are not next to each other, so only a value with one row for each sample can be put in the batch's "
             "order. Pad it to that, or gather it before selecting from it."
         )
-    places = [row for rows in dealt for row in rows]
-    return batch.joined([batch], sorted(range(plan.rows), key=places.__getitem__))
+    return batch.joined([batch], plan.batch_order())
 
 
-def _is_whole_already(values: tuple[Any, ...], dealt: list[list[int]]) -> bool:
+def _is_whole_already(values: tuple[Any, ...], rows: list[int]) -> bool:
     """Whether these are copies of a tensor that `shard` did not cut, or of something made from one."""
     if not uncut or not all(isinstance(value, Tensor) and torch.equal(value, values[0]) for value in values):
         return False
     # The ranks' labels may happen to be the same, too.
-    could_be_rows = all(len(rows) in value.shape for value, rows in zip(values, dealt, strict=True))
+    could_be_rows = all(count in value.shape for value, count in zip(values, rows, strict=True))
     return not could_be_rows or digests([values[0].cpu()])[0] in digests(uncut)

@@ -27,7 +27,7 @@ from torchrelay.parallel.replica.modes import Modes
 from torchrelay.parallel.replica.runner import Program
 from torchrelay.parallel.state.tracker import ModuleTracker
 from torchrelay.parallel.state.watch import Slot
-from torchrelay.parallel.state.writes import is_presumed_constant
+from torchrelay.parallel.state.writes import presumed_constant
 
 
 class Request(NamedTuple):
@@ -199,13 +199,9 @@ class Driver(ABC):
             targets = [self.tracker.watch.get(slot).data for slot in slots]
             private.copy_each(targets, mean.split(list(map(len, targets))))
 
-    def _constants(self, call: Call) -> dict[Slot, Tensor]:
-        tensors = self.tracker.watch.tensors.items()
-        return {slot: t for slot, t in tensors if is_presumed_constant(slot, t) and slot not in call.written}
-
     def _refuse_late_writes(self, call: Call, written: set[Slot]) -> None:
         if call.rounds > 1 and not call.trial and written - call.written:
-            for slot, tensor in self._constants(call).items():
+            for slot, tensor in presumed_constant(self.tracker.watch, call.written).items():
                 if slot in written and self.tracker.watch.get(slot) is tensor:
                     raise TorchrelayError(
                         f"forward wrote to {slot.describe()}, which it had left alone until now, so each micro-batch "
@@ -229,9 +225,7 @@ class Driver(ABC):
         )
         if outcome.totals is not None and (eager := self._eager_gradients(outcome, outcome.totals)):
             return ParallelGraph(eager, shared, inputs, recomputed=True)
-        constants = (
-            {s: t for s, t in self._constants(call).items() if s not in self.tracker.written} if recomputed else {}
-        )
+        constants = presumed_constant(watch, self.tracker.written) if recomputed else {}
         versions = zip(constants.items(), private.versions(list(constants.values())), strict=True)
         unchanged = {str(slot): (tensor, version) for (slot, tensor), version in versions}
         return ParallelGraph(done.graphs, shared, inputs, recomputed, unchanged, self._accumulators)

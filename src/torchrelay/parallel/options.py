@@ -1,12 +1,12 @@
 """The options of `parallelize`, checked once."""
 
-import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 
+from torchrelay._arguments import whole_number
 from torchrelay._errors import TorchrelayError, UsageError
 
 Devices = int | str | Sequence[int | str | torch.device]
@@ -28,9 +28,7 @@ class Options:
     def __post_init__(self) -> None:
         object.__setattr__(self, "devices", _parsed(self.devices))
         if (size := self.micro_batch_size) is not None:
-            if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 1:
-                raise UsageError(f"micro_batch_size={size!r} is not a positive integer. It is a number of rows.")
-            object.__setattr__(self, "micro_batch_size", int(size))
+            object.__setattr__(self, "micro_batch_size", whole_number("micro_batch_size", size, least=1))
         if not isinstance(self.recompute, bool | None):
             raise UsageError(f"recompute={self.recompute!r} is not True, False or None.")
         if self.recompute and size is None:

@@ -110,9 +110,8 @@ def _whole_batch(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
         )
         for theirs, values in everyones
     ]
-    dealt = [row for rank in range(engine.job.size) for rows in feed.plan.rows_of(rank) for row in rows]
     count = sum(part.rows for part in parts)
-    return parts[0].joined(parts, sorted(range(count), key=dealt.__getitem__ if len(dealt) == count else None))
+    return parts[0].joined(parts, feed.plan.batch_order() if count == feed.plan.rows else list(range(count)))
 
 
 def _judge(module: nn.Module, arguments: Any, *, widen: bool) -> VerifyReport:

@@ -45,3 +45,8 @@ class ShardPlan:
         """The rows of each of a replica's shards."""
         starts = [0, *accumulate(self.sizes)]
         return [range(starts[index], starts[index + 1]) for index in self.shards_of(replica)]
+
+    def batch_order(self) -> list[int]:
+        """Where each of the batch's rows stands, once the replicas' rows have been laid end to end."""
+        dealt = [row for replica in range(self.replicas) for rows in self.rows_of(replica) for row in rows]
+        return sorted(range(self.rows), key=dealt.__getitem__)

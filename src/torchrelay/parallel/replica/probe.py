@@ -22,7 +22,7 @@ from torchrelay.parallel.comm.transport import Local, SumLayout
 from torchrelay.parallel.replica import backward, forward, trace
 from torchrelay.parallel.replica.graph import Call
 from torchrelay.parallel.replica.runner import Program
-from torchrelay.parallel.state.writes import is_presumed_constant
+from torchrelay.parallel.state.writes import presumed_constant
 
 _MOST_SAVED_BYTES = 32 << 20  # of activations, where the rows are more than a real shard has
 _MOST_DRAWS = 3000  # With constant draws, a loop that waits for a lucky one would never end.
@@ -136,8 +136,7 @@ class Prober:
         return outputs, gradients
 
     def _constants(self) -> list[Tensor]:
-        tensors = self.program.watch.tensors.items()
-        return [t for slot, t in tensors if is_presumed_constant(slot, t) and slot not in self.call.written]
+        return list(presumed_constant(self.program.watch, self.call.written).values())
 
     def _budget(self) -> private.SavedTensorHooks:
         seen = {private.storage_id(tensor.untyped_storage()) for tensor in self.program.tensors}

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torchrelay._torch import private
 from torchrelay._torch.module_state import RESTORABLE, contents_of, put_back
 from torchrelay.parallel.state.watch import Slot, Watch
-from torchrelay.parallel.state.writes import is_presumed_constant
+from torchrelay.parallel.state.writes import presumed_constant
 
 _MOST_ARRAY_BYTES = 1 << 20
 _UNSET = object()
@@ -59,7 +59,7 @@ class Isolation:
             for namespace, name in watch.variables
             if type(namespace) is dict and not callable(namespace.get(name, print))
         ]
-        in_slots = {id(t): t for slot, t in watch.tensors.items() if is_presumed_constant(slot, t)}
+        in_slots = set(map(id, presumed_constant(watch).values()))
         known = {id(watch.tensors.get(slot)) for slot in written}
         self.constants: dict[int, Tensor] = {}
         self._writable: dict[int, Tensor] = {}

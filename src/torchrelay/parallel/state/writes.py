@@ -1,6 +1,6 @@
 """Finds out what `forward` wrote, in the module and in its arguments."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from operator import is_
 from typing import Any
@@ -15,9 +15,13 @@ from torchrelay.parallel.state.watch import ELSEWHERE, PARAMETERS, Changes, Slot
 _MOST_COPIED_BYTES = 1 << 20
 
 
-def is_presumed_constant(slot: Slot, tensor: Tensor) -> bool:
-    """Parameters and large buffers are too dear to copy for each shard, until `forward` is seen to write to them."""
-    return slot.table == PARAMETERS or tensor.nbytes > _MOST_COPIED_BYTES
+def presumed_constant(watch: Watch, written: Collection[Slot] = ()) -> dict[Slot, Tensor]:
+    """Parameters and large buffers are too dear to copy for each shard, until `forward` has `written` to them."""
+    return {
+        slot: tensor
+        for slot, tensor in watch.tensors.items()
+        if (slot.table == PARAMETERS or tensor.nbytes > _MOST_COPIED_BYTES) and slot not in written
+    }
 
 
 class Writes:
@@ -25,7 +29,7 @@ class Writes:
 
     def __init__(self, watch: Watch, *, audit: bool) -> None:
         self._watch = watch
-        self._constants = {slot: t for slot, t in watch.tensors.items() if is_presumed_constant(slot, t)}
+        self._constants = presumed_constant(watch)
         self._frozen = [slot for slot, t in self._constants.items() if slot.table == PARAMETERS and not t.requires_grad]
         self._versions = private.versions(list(self._constants.values()))
         self._digests = dict(zip(watch.tensors, digests(watch.tensors.values()), strict=True)) if audit else {}
