@@ -4,13 +4,16 @@ import contextlib
 import json
 import os
 import socket
+import statistics
 import subprocess
 import sys
-import time
 from dataclasses import asdict, dataclass
 
-STEP_SECONDS = 0.4  # how long one measurement trains for
-_WARM_UP_STEPS = 4  # These take in three of the engine's checks. The others fall among the timed steps.
+from benchmarks.harness import timed
+
+ROUND_SECONDS = 0.3  # how long a contender trains for in one round
+_WARM_UP_STEPS = 4
+_CHECKED_STEPS = [2**power for power in range(10)]  # of 1,000
 # What torchrelay tells glibc, so that the peers keep their freed memory too.
 _ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
@@ -54,21 +57,50 @@ def launch(module, kind, replicas, *arguments, threads=None, **options):
     ]
 
 
+class Contender:
+    """Each call trains for a round, and returns the seconds of a step in a run of 1,000.
+
+    The engine checks ten of those steps, but more than that share of our few. So they are timed apart.
+    """
+
+    def __init__(self, train, *, checks):
+        self._train, self._checks = train, checks
+        self._done = 0
+        self._checked, self._plain = [], []
+        self._steps = max(1, round(ROUND_SECONDS / self._step_seconds(_WARM_UP_STEPS)))
+
+    def __call__(self):
+        return self._step_seconds(self._steps) * (1 + self.share_of_checks)
+
+    @property
+    def share_of_checks(self):
+        """What the checks add to 1,000 steps."""
+        return (statistics.mean(self._checked) / statistics.median(self._plain) - 1) / 100 if self._checks else 0.0
+
+    def _step_seconds(self, steps):
+        plain = []
+        while not plain:
+            for seconds in self._train(steps):
+                self._done += 1
+                if self._done > 1:  # The first has the start-up.
+                    (self._checked if self._checks and self._done in _CHECKED_STEPS else plain).append(seconds)
+        self._plain += plain
+        return statistics.median(plain)
+
+
 @contextlib.contextmanager
 def trainer(kind, replicas=1, threads=None):
-    """Yields a function from a workload's name and `Setup`'s options to a contender, which returns a step's seconds."""
+    """Yields a function from a workload's name and `Setup`'s options to a `Contender`."""
     processes = launch("benchmarks.trainer", kind, replicas, threads=threads)
 
     def contender(name, **options):
-        def measure(steps):
+        def train(steps):
+            order = json.dumps([name, asdict(Setup(kind, replicas, **options)), steps])
             for process in processes:
-                print(
-                    json.dumps([name, asdict(Setup(kind, replicas, **options)), steps]), file=process.stdin, flush=True
-                )
-            return max(float(process.stdout.readline()) for process in processes)
+                print(order, file=process.stdin, flush=True)
+            return map(max, zip(*(json.loads(process.stdout.readline()) for process in processes), strict=True))
 
-        steps = max(1, round(STEP_SECONDS / measure(_WARM_UP_STEPS - 1)))
-        return lambda: measure(steps)
+        return Contender(train, checks=kind in ("relay", "sharded"))
 
     try:
         yield contender
@@ -137,13 +169,7 @@ def _serve():
         name, options, steps = json.loads(line)
         if (key := (name, Setup(**options))) not in built:
             built = {other: step for other, step in built.items() if other[0] == name} | {key: build_step(*key)}
-            built[key]()
-        elif steps > 2:
-            built[key]()  # Wakes the cores and fills the caches again, after the other contenders.
-        start = time.perf_counter()
-        for _ in range(steps):
-            built[key]()
-        print((time.perf_counter() - start) / steps, flush=True)
+        print(json.dumps([timed(built[key])() for _ in range(steps)]), flush=True)
 
 
 if __name__ == "__main__":
