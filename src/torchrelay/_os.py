@@ -22,6 +22,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _OMP_PAUSE_SOFT = 1
 _PF_FORKNOEXEC = 0x40
 _SYNC_FILE_RANGE_WRITE = 2
+_SPIN_SECONDS = 0.02
 
 
 @functools.cache
@@ -131,6 +132,14 @@ def leak(value: object) -> None:
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def spin_until(is_done: Callable[[], object], processes: int) -> None:
+    """Poll for a moment, if each of the machine's `processes` has a core: waking one costs more than a short wait."""
+    if hasattr(os, "sched_yield") and processes <= core_count():
+        end = time.monotonic() + _SPIN_SECONDS
+        while not is_done() and time.monotonic() < end:
+            os.sched_yield()
 
 
 def pause_openmp(library: str) -> None:

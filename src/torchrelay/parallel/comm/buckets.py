@@ -109,13 +109,13 @@ class BucketSum(GradientSum):
         if bucket is None or bucket.work is not None or gradient.is_sparse or key in self._waiting:
             self._stragglers.pending.append((key, gradient))
             return
+        if not self._at_meetings_only:
+            self._launch(self._ready)  # One gradient late: until autograd lets go of one, it would have to be copied.
         self._waiting[key] = gradient
         self._sent.append(key)
         bucket.arrived += 1
         while self._ready < len(self._buckets) and (ahead := self._buckets[self._ready]).arrived == len(ahead.members):
             self._ready += 1
-        if not self._at_meetings_only:
-            self._launch(self._ready)
 
     def close(self) -> None:
         if not self._at_meetings_only:

@@ -83,30 +83,34 @@ class SlicedSum(GradientSum):
     def _add_round(self, dtype: torch.dtype, everyones_keys: list[list[Key]]) -> None:
         transport = self._transport
         ours = [[p for key in keys for p in self._pieces(key) if p.owner == transport.rank] for keys in everyones_keys]
-        incoming = [sum(piece.length for piece in pieces) for pieces in ours]
-        sent, outgoing = self._outgoing(dtype)
-        received = transport.all_to_all(sent, incoming, outgoing)
+        lengths = [[piece.length for piece in pieces] for pieces in ours]
+        lengths[transport.rank] = []
+        own, sent, outgoing = self._outgoing(dtype)
+        received = transport.all_to_all(sent, incoming := list(map(sum, lengths)), outgoing)
         del sent
         if dtype not in self._slices:  # -0.0 is the one number that leaves every other's bits as they are.
             self._slices[dtype] = received.new_zeros(self._width(dtype), dtype=total_dtype(dtype)).neg_()
-        for pieces, flat, keys in zip(ours, received.split(incoming), everyones_keys, strict=True):
-            targets = [self._slices[dtype].narrow(0, piece.offset, piece.length) for piece in pieces]
-            addends = flat.split([piece.length for piece in pieces]) if pieces else ()
+        for rank, (flat, keys) in enumerate(zip(received.split(incoming), everyones_keys, strict=True)):
+            targets = [self._slices[dtype].narrow(0, piece.offset, piece.length) for piece in ours[rank]]
+            addends = own if rank == transport.rank else flat.split_with_sizes(lengths[rank])
             if len(set(keys)) == len(keys):
                 private.add_each(targets, addends)
             else:  # A fused kernel would add to one target twice at once.
                 for target, addend in zip(targets, addends, strict=True):
                     target.add_(addend)
 
-    def _outgoing(self, dtype: torch.dtype) -> tuple[Tensor, list[int]]:
-        """The pending gradients of `dtype` in one buffer, by owner. They are let go."""
-        device = self._transport.device
+    def _outgoing(self, dtype: torch.dtype) -> tuple[list[Tensor], Tensor, list[int]]:
+        """The pending gradients of `dtype`: this replica's pieces, and the others' in one buffer, with their sizes."""
+        device, rank = self._transport.device, self._transport.rank
         by_owner: list[list[Tensor]] = [[] for _ in range(self._transport.size)]
         for key, gradient in self._pending:
             if gradient.dtype == dtype:
                 flat = gradient.to(device).reshape(-1)
                 for piece in self._pieces(key):
-                    by_owner[piece.owner].append(flat.narrow(0, piece.start, piece.length))
+                    part = flat.narrow(0, piece.start, piece.length)
+                    would_keep_more = piece.owner == rank and piece.length < len(flat)
+                    by_owner[piece.owner].append(part.clone() if would_keep_more else part)
         self._pending = [(key, gradient) for key, gradient in self._pending if gradient.dtype != dtype]
+        own, by_owner[rank] = by_owner[rank], []
         parts = [part for parts in by_owner for part in parts] or [torch.empty(0, dtype=dtype, device=device)]
-        return torch.cat(parts), [sum(map(len, parts)) for parts in by_owner]
+        return own, torch.cat(parts), [sum(map(len, parts)) for parts in by_owner]

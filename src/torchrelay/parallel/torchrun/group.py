@@ -16,6 +16,7 @@ import cloudpickle
 import torch
 from torch import distributed
 
+from torchrelay import _os
 from torchrelay._errors import WorkerError, warn
 from torchrelay._job import attempt_store, rank_and_size
 from torchrelay._torch import private, rng
@@ -41,6 +42,7 @@ class Job:
         self._messages = dist.new_group(backend="gloo", timeout=self._timeout)
         self._groups: dict[str, Any] = {}
         self._widths = deque([1024], maxlen=16)
+        self._local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self._broken: str | None = None
         self._warned_of_gloo = False
         self.adopt_generators()
@@ -120,7 +122,9 @@ class Job:
         received = bytearray(self.size * width)
         sent = torch.frombuffer(bytearray(data.ljust(width, b"\0") * self.size), dtype=torch.uint8)
         # Directly from each rank to each: gloo's all-gather goes round a ring, which takes a hop for every rank.
-        self._messages.alltoall_base(torch.frombuffer(received, dtype=torch.uint8), sent, [], []).wait()
+        work = self._messages.alltoall_base(torch.frombuffer(received, dtype=torch.uint8), sent, [], [])
+        _os.spin_until(work.is_completed, self._local_ranks)
+        work.wait()
         return [bytes(received[start : start + width]) for start in range(0, len(received), width)]
 
 

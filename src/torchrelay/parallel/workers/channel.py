@@ -4,9 +4,10 @@ import os
 import select
 import socket
 import struct
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+
+from torchrelay import _os
 
 _LENGTH = struct.Struct("<Q")
 _TICK_MILLISECONDS = 200
@@ -68,25 +69,20 @@ class Channel:
             rest = rest[count:]
 
     def _wait(self, event: int) -> None:
-        next(as_ready([self], 0.0, event))
+        next(as_ready([self], None, event))
 
 
-def as_ready(channels: Sequence[Channel], spin_seconds: float, event: int = select.POLLIN) -> Iterator[int]:
-    """Yield each channel's index once it can be read.
-
-    At first this spins, because waking a sleeping core costs more than a short wait does.
-    """
+def as_ready(channels: Sequence[Channel], processes: int | None, event: int = select.POLLIN) -> Iterator[int]:
+    """Yield each channel's index once it can be read. Given the number of busy `processes`, it may spin at first."""
     pending = {channel.fileno(): index for index, channel in enumerate(channels)}
     poller = select.poll()
     for descriptor in pending:
         poller.register(descriptor, event)
-    start, ticks = time.monotonic(), 0
+    ticks = 0
     while pending:
-        spinning = time.monotonic() - start < spin_seconds
-        events = poller.poll(0 if spinning else _TICK_MILLISECONDS)
-        if spinning and not events:
-            os.sched_yield()
-        elif not events:
+        if processes and not ticks:
+            _os.spin_until(partial(poller.poll, 0), processes)
+        if not (events := poller.poll(_TICK_MILLISECONDS)):
             ticks += 1  # Not the clock, which runs on while the whole job is suspended.
             for index in pending.values():
                 channels[index].on_wait(ticks * _TICK_MILLISECONDS / 1000)

@@ -22,7 +22,6 @@ class Invitation(NamedTuple):
     device: torch.device
     backend: str | None
     port: int | None
-    spin_seconds: float
 
 
 class Forget(NamedTuple):

@@ -34,7 +34,7 @@ class _Worker:
     def __init__(self, channel: Channel, callers_outbox: Outbox, outbox: Outbox) -> None:
         self._channel = channel
         self._outboxes = callers_outbox, outbox
-        self._teams: dict[int, tuple[WorkerTransport, float]] = {}
+        self._teams: dict[int, WorkerTransport] = {}
         self._kept: dict[int, Any] = {}
         self._switches: list[Any] = []
 
@@ -50,7 +50,7 @@ class _Worker:
                     _os.pause_openmp(private.NATIVE_LIBRARY)
 
     def _join(self, invitation: Invitation) -> None:
-        team, rank, size, device, backend, port, spin_seconds = invitation
+        team, rank, size, device, backend, port = invitation
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.empty(1, device=device)  # A full GPU fails here, before anyone waits for it in a collective.
@@ -59,14 +59,14 @@ class _Worker:
             transport: WorkerTransport = rendezvous.connect(backend, rendezvous.visit(port), rank, size, device)
         else:
             transport = SharedMemory(rank, size, device, dict(zip((0, rank), self._outboxes, strict=True)))
-        self._teams[team] = transport, spin_seconds
+        self._teams[team] = transport
 
     def _forget(self, message: Forget) -> None:
         for key in message.keys:
             self._kept.pop(key, None)
 
     def _obey(self, order: Order) -> None:
-        transport, spin_seconds = self._teams[order.team]
+        transport = self._teams[order.team]
         common: Common = pickle.loads(order.common)
         command = common.command
         self._forget(common.forget)
@@ -79,7 +79,7 @@ class _Worker:
             self._channel.send(b"")
         transport.copy_from_first(storages, common.storages)
         tensors = transport.scatter(common.scattered)
-        link = Link(transport, functools.partial(self._exchange, spin_seconds), serialize.dump_reply)
+        link = Link(transport, functools.partial(self._exchange, transport.size), serialize.dump_reply)
         try:
             if isinstance(command, Forward):
                 self._forward(link, command, order.own, tensors)
@@ -89,11 +89,11 @@ class _Worker:
             if link.verdict is None:
                 raise
 
-    def _exchange(self, spin_seconds: float, message: bytes, listening: bool) -> list[bytes]:
+    def _exchange(self, replicas: int, message: bytes, listening: bool) -> list[bytes]:
         self._channel.send(bytes([listening]) + message)
         if not listening:
             return []
-        next(as_ready([self._channel], spin_seconds))
+        next(as_ready([self._channel], replicas))
         return pickle.loads(self._channel.receive())
 
     def _make_room(self, command: Forward, device: torch.device) -> list[torch.Tensor]:

@@ -35,7 +35,6 @@ _START = (
     "import sys; sys.path[:] = sys.argv[4:]; from torchrelay import _os; _os.live_and_die_with({parent}, {ignored}); "
     "from torchrelay.parallel.workers.main import main; main()"
 )
-_SPIN_SECONDS = 0.02
 _WARN_SECONDS = 60
 
 
@@ -107,14 +106,13 @@ class Team:
         self.garbage: list[int] = []  # keys of what the workers may forget
         self.disbanded = False
         self._pool = pool
-        self._spin_seconds = _SPIN_SECONDS if self.size <= _os.core_count() else 0.0
         self._channels = [worker.channel for worker in workers]
         self._key = next(keys)
         with self._watched():
             store = rendezvous.serve() if backend else None
             for worker in workers:
                 port = store and store.port
-                invitation = Invitation(self._key, worker.rank, self.size, device, backend, port, self._spin_seconds)
+                invitation = Invitation(self._key, worker.rank, self.size, device, backend, port)
                 worker.channel.send(pickle.dumps(invitation))
             self._hear_all()  # They have started, so none will keep the rendezvous waiting.
             if backend:
@@ -194,7 +192,7 @@ class Team:
         return messages
 
     def _hear_all(self) -> list[bytearray]:
-        heard = {index: self._channels[index].receive() for index in as_ready(self._channels, self._spin_seconds)}
+        heard = {index: self._channels[index].receive() for index in as_ready(self._channels, self.size)}
         return [heard[index] for index in range(len(heard))]
 
     @contextmanager
