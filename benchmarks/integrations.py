@@ -1,79 +1,87 @@
 """A step of transformers' Trainer: a Llama of 4 layers and width 256, with AdamW, on 32 rows of 64 tokens.
 
-The peer is the stock Trainer in a `torchrun` job of two ranks, on gloo over loopback with one thread each, and with
+The peer is the stock Trainer in a job of two ranks, on gloo over loopback with one thread each, and with
 `ddp_find_unused_parameters=False`. It holds 16 rows a device, or 4 with gradient accumulation. Ours has
-`global_batch_size=32` and as many rows at a time, in the same job, and then with `devices=2` and no launcher. The
-figures are steps 9 to 14 of one run. They leave out the self-checks at steps 1, 2, 4, 8, 16 and so on, each of which
-costs about one step more.
+`global_batch_size=32` and as many rows at a time, in such a job, and with `devices=2` and no launcher. Steps are timed
+as in the training benchmark, checks included.
 """
 
-import json
 import os
-import socket
-import subprocess
-import sys
 import tempfile
-import time
-from itertools import pairwise
-from pathlib import Path
+import threading
+from contextlib import ExitStack
+from queue import SimpleQueue
 
-from benchmarks.harness import Row
+from benchmarks.harness import Row, in_turn
+from benchmarks.trainer import serve, trainer
 
-GLOBAL, MICRO_BATCHES, LENGTH = 32, (16, 4), 64
-WARM_UP, STEPS = 8, 14
+GLOBAL, MICRO_BATCHES, LENGTH = 32, (2, 8), 64
+ROUNDS = 15
 
 
-def step_seconds(micro, *, relayed):
+def rows():
+    for count in MICRO_BATCHES:
+        with ExitStack() as stack:
+            starts = {
+                kind: stack.enter_context(trainer(kind, 2, module=__name__)) for kind in ("sharded", "relay", "ddp")
+            }
+            costs = in_turn({kind: start("Llama", micro_batches=count) for kind, start in starts.items()}, ROUNDS)
+        for kind, where in (("sharded", "under torchrun"), ("relay", "without a launcher")):
+            yield Row(f"Trainer {where}, {GLOBAL // count} rows at a time", costs[kind], "stock Trainer", costs["ddp"])
+
+
+def build_trainer(setup, callback):
     import torch
     import transformers
 
     from torchrelay.integrations.transformers import Trainer
 
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *args, **kwargs):
-            times.append(time.perf_counter())
-
-    times = []
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 4}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=2048, **sizes))
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(2048, (GLOBAL * STEPS, LENGTH))]
-    with tempfile.TemporaryDirectory() as folder:
-        args = transformers.TrainingArguments(
-            folder,
-            per_device_train_batch_size=micro,
-            gradient_accumulation_steps=1 if relayed else GLOBAL // micro // 2,
-            max_steps=STEPS,
-            ddp_find_unused_parameters=False,
-            save_strategy="no",
-            disable_tqdm=True,
-            use_cpu=True,
-        )
-        kind, options = (
-            (Trainer, {"global_batch_size": GLOBAL, "devices": 2}) if relayed else (transformers.Trainer, {})
-        )
-        trainer = kind(model, args, train_dataset=data, callbacks=[Clock], **options)
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.train()
-    return [end - start for start, end in pairwise(times[WARM_UP - 1 :])]
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(2048, (GLOBAL * 1000, LENGTH))]
+    is_stock = setup.kind == "ddp"
+    args = transformers.TrainingArguments(
+        tempfile.gettempdir(),
+        per_device_train_batch_size=GLOBAL // setup.micro_batches,
+        gradient_accumulation_steps=setup.micro_batches // 2 if is_stock else 1,
+        ddp_find_unused_parameters=False,
+        save_strategy="no",
+        disable_tqdm=True,
+        use_cpu=True,
+    )
+    kind, options = (transformers.Trainer, {}) if is_stock else (Trainer, {"global_batch_size": GLOBAL, "devices": 2})
+    built = kind(model, args, train_dataset=data, callbacks=[callback], **options)
+    built.remove_callback(transformers.PrinterCallback)
+    return built
 
 
-def rows():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    with tempfile.TemporaryDirectory() as folder:
-        results = Path(folder, "costs.json")
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        subprocess.run([*torchrun, "-m", "benchmarks.integrations", results], env=environment, check=True)
-        costs = json.loads(results.read_text())
-    for micro, (ours, stock) in zip(MICRO_BATCHES, costs, strict=True):
-        yield Row(f"Trainer under torchrun, {micro} rows at a time", ours, "stock Trainer", stock)
-    alone = step_seconds(MICRO_BATCHES[0], relayed=True)
-    yield Row(f"Trainer without a launcher, {MICRO_BATCHES[0]} rows at a time", alone, "stock Trainer", costs[0][1])
+def build_step(name, setup):
+    """A Trainer owns its loop, so it runs on a thread that waits after every step."""
+    import transformers
+
+    orders, steps = SimpleQueue(), SimpleQueue()
+
+    class Pause(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            steps.put(True)
+            orders.get()
+
+    def train():
+        orders.get()
+        try:
+            build_trainer(setup, Pause).train()
+        finally:
+            steps.put(False)
+
+    def step():
+        orders.put(None)
+        assert steps.get(), "The Trainer has stopped."
+
+    threading.Thread(target=train, daemon=True).start()
+    return step
 
 
 if __name__ == "__main__":
-    found = [[step_seconds(micro, relayed=relayed) for relayed in (True, False)] for micro in MICRO_BATCHES]
-    if os.environ["RANK"] == "0":
-        Path(sys.argv[1]).write_text(json.dumps(found))
+    serve(build_step)
+    os._exit(0)  # The Trainer's thread is still waiting.

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from dataclasses import asdict, dataclass
 
-from benchmarks.harness import timed
+from benchmarks.harness import Row, timed
 
 ROUND_SECONDS = 0.3  # how long a contender trains for in one round
 _WARM_UP_STEPS = 4
@@ -49,7 +49,7 @@ def launch(module, kind, replicas, *arguments, threads=None, **options):
         subprocess.Popen(
             [sys.executable, "-m", module, *arguments],
             env=environment
-            | {"LOCAL_RANK": str(rank)}
+            | ({"LOCAL_RANK": str(rank)} if ranks > 1 else {})
             | (job | {"RANK": str(rank)} if ranks > 1 and kind != "limit" else {}),
             **{"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, **options},
         )
@@ -65,7 +65,7 @@ class Contender:
 
     def __init__(self, train, *, checks):
         self._train, self._checks = train, checks
-        self._done = 0
+        self.steps_done = 0
         self._checked, self._plain = [], []
         self._steps = max(1, round(ROUND_SECONDS / self._step_seconds(_WARM_UP_STEPS)))
 
@@ -75,23 +75,32 @@ class Contender:
     @property
     def share_of_checks(self):
         """What the checks add to 1,000 steps."""
-        return (statistics.mean(self._checked) / statistics.median(self._plain) - 1) / 100 if self._checks else 0.0
+        return statistics.mean(self._shares()) if self._checks else 0.0
+
+    def cost_of_checks(self, case):
+        """1,000 steps with the checks and without. The range is that of the checked steps that were timed."""
+        plain = 1000 * statistics.median(self._plain)
+        checked = [plain * (1 + share) for share in self._shares()]
+        return Row(case, checked, "its unchecked steps", [plain] * len(checked))
+
+    def _shares(self):
+        return [(seconds / statistics.median(self._plain) - 1) / 100 for seconds in self._checked]
 
     def _step_seconds(self, steps):
         plain = []
         while not plain:
             for seconds in self._train(steps):
-                self._done += 1
-                if self._done > 1:  # The first has the start-up.
-                    (self._checked if self._checks and self._done in _CHECKED_STEPS else plain).append(seconds)
+                self.steps_done += 1
+                if self.steps_done > 1:  # The first has the start-up.
+                    (self._checked if self._checks and self.steps_done in _CHECKED_STEPS else plain).append(seconds)
         self._plain += plain
         return statistics.median(plain)
 
 
 @contextlib.contextmanager
-def trainer(kind, replicas=1, threads=None):
+def trainer(kind, replicas=1, threads=None, module=__name__):
     """Yields a function from a workload's name and `Setup`'s options to a `Contender`."""
-    processes = launch("benchmarks.trainer", kind, replicas, threads=threads)
+    processes = launch(module, kind, replicas, threads=threads)
 
     def contender(name, **options):
         def train(steps):
@@ -163,14 +172,15 @@ def build_step(name, setup):
     return step
 
 
-def _serve():
+def serve(build):
+    """Run the steps that `trainer` orders. `build` takes a name and a `Setup`, and returns a step."""
     built = {}
     for line in sys.stdin:
         name, options, steps = json.loads(line)
         if (key := (name, Setup(**options))) not in built:
-            built = {other: step for other, step in built.items() if other[0] == name} | {key: build_step(*key)}
+            built = {other: step for other, step in built.items() if other[0] == name} | {key: build(*key)}
         print(json.dumps([timed(built[key])() for _ in range(steps)]), flush=True)
 
 
 if __name__ == "__main__":
-    _serve()
+    serve(build_step)

@@ -4,7 +4,8 @@ Ours is `parallelize(model, devices=N)`, and then `sharded=True` in a job of N r
 GPUs, or else of cores up to 16; the batches are as named for 2 CPU replicas, and grow with N. The peers have the same
 global batch, optimizer and allocator settings: DistributedDataParallel with one thread a rank, whose batch norm
 exchanges nothing, and one process with all the cores. The limit is N independent processes of one thread, each with its
-share of the batch and of the optimizer's work, at the same time. The contenders are timed in turn.
+share of the batch and of the optimizer's work, at the same time. A round's cost is the median of its
+steps. The engine checks ten steps in 1,000, so the checked steps are timed apart and added in that proportion.
 """
 
 from contextlib import ExitStack
@@ -13,7 +14,7 @@ from benchmarks.harness import Row, in_turn
 from benchmarks.trainer import machine, trainer
 from benchmarks.workloads import WORKLOADS
 
-ROUNDS = 5
+ROUNDS = 7
 
 
 def rows():
