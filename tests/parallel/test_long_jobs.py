@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 import types
 import weakref
@@ -200,6 +201,14 @@ def test_a_frozen_worker_is_named_and_timed_out_and_shutdown_ends_the_next(monke
     process = worker()
     tr.shutdown()
     assert not process.is_running() and tr.verify(model, x).ok
+
+
+@slow
+def test_shutdown_leaves_no_thread_that_holds_the_process_group(gloo):
+    tr.parallelize(mlp(), 2)(torch.randn(4, 4))
+    watchdogs = [thread for thread in threading.enumerate() if thread.name == "torchrelay-watchdog"]
+    tr.shutdown()
+    assert watchdogs and not any(thread.is_alive() for thread in watchdogs)
 
 
 def test_workers_leave_a_schedulers_signals_to_the_caller():

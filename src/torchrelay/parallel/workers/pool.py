@@ -36,6 +36,7 @@ _START = (
     "from torchrelay.parallel.workers.main import main; main()"
 )
 _WARN_SECONDS = 60
+_JOIN_SECONDS = 10
 
 
 class Worker:
@@ -108,6 +109,8 @@ class Team:
         self._pool = pool
         self._channels = [worker.channel for worker in workers]
         self._key = next(keys)
+        self._closed = threading.Event()
+        self._watchdog: threading.Thread | None = None
         with self._watched():
             store = rendezvous.serve() if backend else None
             for worker in workers:
@@ -117,7 +120,8 @@ class Team:
             self._hear_all()  # They have started, so none will keep the rendezvous waiting.
             if backend:
                 self.transport = self._connect(backend, store, device)
-                threading.Thread(target=self._abort_on_death, name="torchrelay-watchdog", daemon=True).start()
+                self._watchdog = threading.Thread(target=self._abort_on_death, name="torchrelay-watchdog", daemon=True)
+                self._watchdog.start()
             else:
                 outboxes = dict(enumerate([pool.outbox, *(worker.outbox for worker in workers)]))
                 self.transport = SharedMemory(0, self.size, device, outboxes)
@@ -163,6 +167,13 @@ class Team:
                             channel.send(message)
             finally:
                 pass_lock.release()
+
+    def close(self) -> None:
+        """A watchdog that outlived this could destroy the process group while Python exits, which aborts."""
+        self._closed.set()
+        self.transport.close()
+        if self._watchdog is not None and self._watchdog is not threading.current_thread():
+            self._watchdog.join(_JOIN_SECONDS)
 
     def _take_garbage(self) -> Forget:
         return Forget([self.garbage.pop() for _ in range(len(self.garbage))])
@@ -227,8 +238,7 @@ class Team:
 
     def _abort_on_death(self) -> None:
         """NCCL waits for a dead peer for ever, and the caller may be waiting for the GPU behind it."""
-        pause = threading.Event()
-        while not pause.wait(0.25) and not self.disbanded:
+        while not self._closed.wait(0.25) and not self.disbanded:
             if dead := [worker for worker in self.workers if worker.fate()]:
                 self._pool.first_to_die = self._pool.first_to_die or dead
                 for worker in self.workers:  # An abort in turn waits for the peers that are left.
@@ -271,7 +281,7 @@ class Pool:
         for worker in workers:
             worker.process.kill()
         for team in teams:
-            team.transport.close()
+            team.close()
         for worker in workers:
             worker.process.wait()
 
