@@ -301,6 +301,15 @@ def test_flat_targets():
         )
 
 
+def test_flat_targets_that_are_sent_whole():
+    def forward(self, x, letters, lengths):
+        return F.ctc_loss(x.log_softmax(2).transpose(0, 1), letters, torch.full_like(lengths, 8), lengths)
+
+    model = tr.parallelize(Lambda(forward), 2, split={"letters": None}, combine="mean")
+    with pytest.raises(RuntimeError, match=r"all of letters.*pad it to a row a sample"):
+        model(torch.randn(4, 8, 5), letters=torch.ones(9, dtype=torch.long), lengths=torch.tensor([3, 1, 2, 3]))
+
+
 def test_all_the_work_on_one_device():
     model = tr.parallelize(mlp(), 2)
     with pytest.warns(tr.TorchrelayWarning, match="does all its work on one of its 2 replicas") as caught:

@@ -92,7 +92,12 @@ class Engine:
         with pass_lock:
             if self._driver is None or self._driver.devices != devices:
                 self._driver = self._new_driver(devices)
-            return self._driver(Request(args, kwargs, forward, compiler, self._saved_tensor_hooks()))
+            try:
+                return self._driver(Request(args, kwargs, forward, compiler, self._saved_tensor_hooks()))
+            except (RuntimeError, ValueError, IndexError) as error:
+                if not isinstance(error, TorchrelayError | torch.OutOfMemoryError):
+                    self.split.annotate(error)
+                raise
 
     def _new_driver(self, devices: tuple[torch.device, ...]) -> Driver:
         has_workers = len(devices) > 1

@@ -138,6 +138,15 @@ class Splitter:
         by_name = TreeSpec(lambda values: dict(zip(kwargs, values, strict=True)), keywords)
         return Batch(TreeSpec(tuple, [TreeSpec(tuple, positional), by_name]), leaves)
 
+    def annotate(self, error: Exception) -> None:
+        """An error in `forward` that speaks of sizes makes no sense without the rules that gave it those."""
+        if isinstance(self._rules, Mapping) and (whole := [name for name, rule in self._rules.items() if rule is None]):
+            error.add_note(
+                f"torchrelay gave forward one shard's rows, but all of {', '.join(whole)}, as `split` says. An "
+                "argument that has something for each sample must be cut too: take its rule out. If it holds the "
+                "samples' values end to end, as flat CTC targets do, first pad it to a row a sample."
+            )
+
 
 def collated(value: Any) -> Batch:
     """A data loader's batch, in which a sequence of plain values has one entry a sample."""
