@@ -1,17 +1,14 @@
 import warnings
 
 import pytest
-import torch
 
 import torchrelay as tr
+from tests.support.threads import one_thread  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
 def strict():
-    """Our warnings are errors, and one thread gives the same sums in every process."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    """Our warnings are errors."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", tr.TorchrelayWarning)
         yield
-    torch.set_num_threads(threads)

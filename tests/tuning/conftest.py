@@ -1,6 +1,7 @@
 import pytest
 
-from tests.softmax.conftest import kernels_always, one_thread  # noqa: F401
+from tests.softmax.conftest import kernels_always  # noqa: F401
+from tests.support.threads import one_thread  # noqa: F401
 from tests.tuning.models import switched_on
 from torchrelay.tuning import runner
 

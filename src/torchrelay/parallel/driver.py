@@ -67,16 +67,15 @@ class Notices:
         return is_new
 
 
+@dataclass(eq=False, repr=False)
 class Driver(ABC):
-    def __init__(
-        self,
-        tracker: ModuleTracker,
-        options: Options,
-        split: Splitter,
-        notices: Notices,
-        devices: tuple[torch.device, ...],
-    ) -> None:
-        self.tracker, self.options, self.split, self.notices, self.devices = tracker, options, split, notices, devices
+    tracker: ModuleTracker
+    options: Options
+    split: Splitter
+    notices: Notices
+    devices: tuple[torch.device, ...]
+
+    def __post_init__(self) -> None:
         self._has_spread = False
         self._accumulators: dict[Any, list[private.HookTable]] = {}
 

@@ -15,16 +15,14 @@ from torchrelay._errors import MismatchError, TorchrelayError, UsageError, warn
 from torchrelay._torch import rng, trees
 from torchrelay.parallel.autograd import ByShard, Gradients
 from torchrelay.parallel.batch.plan import ShardPlan
-from torchrelay.parallel.batch.split import Batch, ShardInput, Splitter
+from torchrelay.parallel.batch.split import Batch, ShardInput
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.transport import Tensors
 from torchrelay.parallel.context import current
 from torchrelay.parallel.driver import Driver, Notices, Pass, Request
-from torchrelay.parallel.options import Options
 from torchrelay.parallel.replica import backward, check, forward
 from torchrelay.parallel.replica.graph import ReplicaGraph
 from torchrelay.parallel.replica.modes import Modes
-from torchrelay.parallel.state.tracker import ModuleTracker
 from torchrelay.parallel.torchrun.agreement import ACTIVATION_TOLERANCE, Fingerprint, fingerprint, first_mismatch
 from torchrelay.parallel.torchrun.feed import feed
 from torchrelay.parallel.torchrun.group import Job
@@ -42,19 +40,13 @@ class _Metadata(NamedTuple):
     findings: list[check.Finding]
 
 
+@dataclass(eq=False, repr=False)
 class JobDriver(Driver):
-    def __init__(
-        self,
-        tracker: ModuleTracker,
-        options: Options,
-        split: Splitter,
-        notices: Notices,
-        devices: tuple[torch.device, ...],
-        job: Job,
-    ) -> None:
-        super().__init__(tracker, options, split, notices, devices)
-        self._job = job
-        self._state = JobState(tracker, job, devices[0])
+    _job: Job
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._state = JobState(self.tracker, self._job, self.devices[0])
 
     @property
     def _is_sharded(self) -> bool:
