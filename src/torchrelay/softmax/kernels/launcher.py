@@ -79,9 +79,7 @@ def _scratch(size: int) -> torch.Tensor:
 @functools.lru_cache(maxsize=256)
 def _plan(size: int, channels: int, stride: int, is_backward: bool, thread_count: int) -> _Plan:
     if stride > 1 and is_backward:
-        few = channels <= planes.MOST_CHANNELS_IN_ONE_PASS
-        kernel = planes.backward_in_one_pass if few else planes.backward_in_tiles
-        tile, scratch_size, alignment = 4096, 4096, LANES
+        kernel, tile, scratch_size, alignment = planes.backward, planes.TILE, planes.TILE, LANES
     elif stride > 1:
         kernel, tile, scratch_size, alignment = planes.forward, 0, channels * LANES, LANES
     elif 1 < channels <= short_rows.MOST_CHANNELS:

@@ -4,12 +4,11 @@ import math
 
 from torchrelay.softmax.kernels import simd, vector
 from torchrelay.softmax.kernels.simd import LANES, load, offset, prefetch, store
-from torchrelay.softmax.kernels.vector import Pointer, Vector, Work, inlined, locate, read, write
+from torchrelay.softmax.kernels.vector import Pointer, Work, inlined, locate, read, write
 
-MOST_CHANNELS_IN_ONE_PASS = 8
+TILE = 1024  # positions, in a backward pass
 
 _FETCH_AHEAD = 3 * LANES
-_PLANES_AT_A_TIME = 3
 
 
 @inlined
@@ -23,42 +22,30 @@ def forward(work: Work) -> None:
 
 
 @inlined
-def backward_in_one_pass(work: Work) -> None:
-    """For so few planes that the cache keeps a vector of each, wherever they lie."""
-    position, end = work.start, work.channels * work.stride
-    while position < work.stop:
-        at, count = locate(work, position, work.stop)
-        y, grad, out = offset(work.source, at), offset(work.grad, at), offset(work.out, at)
-        for i in range(0, count, LANES):
-            total = simd.splat(0.0)
-            for plane in range(0, end, work.stride):
-                total = total + _summand(work, y, grad, plane + i, plane + count)
-            for plane in range(0, end, work.stride):
-                prefetch(y, plane + i + _FETCH_AHEAD)
-                prefetch(grad, plane + i + _FETCH_AHEAD)
-                prefetch(out, plane + i + _FETCH_AHEAD)
-                _write_gradient(work, y, grad, out, plane + i, plane + count, total)
-        position += count
-
-
-@inlined
-def backward_in_tiles(work: Work) -> None:
-    """Only the memory counts here, and the CPU's own prefetcher does best, on long runs of a few planes at a time."""
+def backward(work: Work) -> None:
+    """Only the memory counts here. Both passes go through a tile plane by plane, and fetch the next plane meanwhile."""
     position, stride, sums = work.start, work.stride, work.scratch
-    end, group = work.channels * stride, _PLANES_AT_A_TIME * stride
     while position < work.stop:
-        at, count = locate(work, position, work.tile)
-        y, grad, out = offset(work.source, at), offset(work.grad, at), offset(work.out, at)
-        for first in range(0, end, group):
+        first, count = locate(work, position, work.tile)
+        last = first + (work.channels - 1) * stride
+        for i in range(0, count, LANES):
+            store(sums, i, 0.0)
+        for at in range(first, last + 1, stride):
+            y, grad = offset(work.source, at), offset(work.grad, at)
+            ahead = stride if at < last else first + count - at
             for i in range(0, count, LANES):
-                total = load(sums, i) if first else simd.splat(0.0)
-                for plane in range(first, min(end, first + group), stride):
-                    total = total + _summand(work, y, grad, plane + i, plane + count)
-                store(sums, i, total)
+                prefetch(y, ahead + i)
+                prefetch(grad, ahead + i)
+                term = read(grad, i, count) if work.log else read(grad, i, count) * read(y, i, count)
+                store(sums, i, load(sums, i) + term)
         # Backwards, because the last planes are the likeliest to be still in the cache.
-        for plane in range(end - stride, -1, -stride):
+        for at in range(last, first - 1, -stride):
+            y, grad, out = offset(work.source, at), offset(work.grad, at), offset(work.out, at)
+            ahead = -stride if at > first else last + count - at
             for i in range(0, count, LANES):
-                _write_gradient(work, y, grad, out, plane + i, plane + count, load(sums, i))
+                prefetch(out, ahead + i)
+                result = vector.input_gradient(read(y, i, count), read(grad, i, count), load(sums, i), work.log)
+                write(out, i, count, result)
         position += count
 
 
@@ -84,13 +71,3 @@ def _forward_vector(work: Work, x: Pointer, out: Pointer, count: int) -> None:
     for channel in range(work.channels):
         value = load(kept, channel * LANES)
         write(offset(out, channel * stride), 0, count, value - normalizer if work.log else value * normalizer)
-
-
-@inlined
-def _summand(work: Work, y: Pointer, grad: Pointer, at: int, end: int) -> Vector:
-    return read(grad, at, end) if work.log else read(grad, at, end) * read(y, at, end)
-
-
-@inlined
-def _write_gradient(work: Work, y: Pointer, grad: Pointer, out: Pointer, at: int, end: int, total: Vector) -> None:
-    write(out, at, end, vector.input_gradient(read(y, at, end), read(grad, at, end), total, work.log))
