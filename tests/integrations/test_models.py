@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 
 import pytest
 import torch
@@ -182,3 +183,20 @@ def test_accelerates_mixed_precision():
     with pytest.raises(tr.UsageError, match=r"accelerator.prepare\(torchrelay.parallelize\(model\)\)"):
         tr.parallelize(model, 2)
     accelerate.state.AcceleratorState._reset_state(True)
+
+
+def test_a_worker_imports_transformers_only_for_a_model_or_an_argument_of_its():
+    import transformers
+
+    class Head(torch.nn.Module):
+        def forward(self, x, teacher=None):
+            if teacher is None:
+                return x * 0 + ("transformers" in sys.modules)
+            return teacher(x, output_hidden_states=True).hidden_states[-1]
+
+    teacher = transformers.GPT2Model(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, use_cache=False)).eval()
+    tr.shutdown()
+    head, x = tr.parallelize(Head(), 2, split={"teacher": None}, check=False), torch.arange(4)[:, None]
+    with torch.no_grad():
+        assert head(x).flatten().tolist() == [1, 1, 0, 0]
+        torch.testing.assert_close(head(x, teacher), Head()(x, teacher))

@@ -138,9 +138,11 @@ def _loaded_names(code: CodeType) -> frozenset[str]:
     return frozenset(name for name in loads if isinstance(name, str)).union(*inner)
 
 
-def registries() -> list[tuple[ModuleType, str, dict[Any, Any]]]:
-    homes = [(sys.modules[home], name) for home, name in _REGISTRIES if home in sys.modules]
-    return [(home, name, dict(getattr(home, name))) for home, name in homes if hasattr(home, name)]
+def registries(code: Iterable[Any]) -> list[tuple[ModuleType, str, dict[Any, Any]]]:
+    """Only of the libraries whose classes are among `code`, since a worker would take seconds to import the others."""
+    used = {origins.package_of(str(base.__module__)) for cls in code if isinstance(cls, type) for base in cls.__mro__}
+    homes = [(sys.modules.get(home), name) for home, name in _REGISTRIES if origins.package_of(home) in used]
+    return [(home, name, dict(getattr(home, name))) for home, name in homes if home and hasattr(home, name)]
 
 
 def fill_registries(contents: list[tuple[ModuleType, str, dict[Any, Any]]]) -> None:

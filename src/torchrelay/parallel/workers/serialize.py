@@ -92,6 +92,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return copyreg._reconstructor, (base, object, None), base.__getstate__(module), None, None, _reparametrize  # type: ignore[attr-defined]
 
     def finish(self) -> bytes:
+        self.dump(dependencies.registries(self.code + self.named))
         classes = {id(item): item for item in self.code if isinstance(item, type)}
         _classes_by_id.update(classes)
         self.dump(tuple(classes.items()))
@@ -136,6 +137,7 @@ class _Unpickler(pickle.Unpickler):
 
     def finish(self) -> list[type]:
         """The classes that came by value."""
+        dependencies.fill_registries(self.load())
         classes = dict(self.load())
         _ids_by_class.update({cls: key for key, cls in classes.items()})
         return list(classes.values())
@@ -180,7 +182,7 @@ def _pickle_module(module: nn.Module, combine: Any, needed: Collection[int] | No
         imported, functions + pickler.named, functools.partial(_code_in, module, needed)
     )
     described = [Binding(owner, name, patches.describe(value)) for owner, name, value in around.imported]
-    pickler.dump((tuple(around.settings), tuple(around.patches), tuple(described), dependencies.registries()))
+    pickler.dump((tuple(around.settings), tuple(around.patches), tuple(described)))
     pickler.dump(tuple((tensor, vars(tensor)) for tensor in pickler.tensors.values()))
     data, objects = pickler.finish(), [item for _, item in pickler.memo.copy().values()]
     variables = _variables(pickler.code, around.watched())
@@ -201,8 +203,7 @@ def open_inventory(data: bytes, tensors: Mapping[int, Tensor]) -> Opened:
     unpickler = _Unpickler(data, tensors)
     _operators.update(unpickler.load())
     module, combine = unpickler.load()
-    settings, sent, described, registries = map(list, unpickler.load())
-    dependencies.fill_registries(registries)
+    settings, sent, described = map(list, unpickler.load())
     for tensor, attributes in unpickler.load():
         vars(tensor).update(attributes)
     # The next pickle that holds one of these classes will give it methods that see that pickle's globals.
@@ -221,7 +222,7 @@ def open_inventory(data: bytes, tensors: Mapping[int, Tensor]) -> Opened:
 def dump_arguments(value: Any) -> bytes:
     """Pickle the arguments of a call, less their tensors, for a worker."""
     if plain := _plainly_pickled(value):
-        return plain + pickle.dumps(())
+        return plain + 2 * pickle.dumps(())  # no registries, and no classes
     pickler = _Pickler()
     try:
         pickler.dump(value)
