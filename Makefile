@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Two test files at a time. OpenMP's threads must then sleep, not spin, while they wait for each other.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-quick lint docs bench comparison package-check
 
@@ -8,10 +10,10 @@ demo: .venv/examples.installed
 	$(BIN)/python examples/train_digits.py
 
 test: lint docs
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-quick: .venv/dev.installed
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 # Builds site/index.html. A broken link or a page outside the navigation is an error.
 docs: .venv/dev.installed
