@@ -5,9 +5,9 @@ Every contender is a new process, timed with its start-up, and reads its source 
 and for a distributed checkpoint it runs `dcp_to_torch_save` first. It averages with a running sum in float64, and
 merges with PEFT's `merge_and_unload` and `save_pretrained`. The peer does not sync its output, while ours verifies
 checksums and syncs. "Less its imports" leaves the peer's imports out of its time, and nothing out of ours. The
-yardstick for a plain release is a copy and sync of as many bytes, also in a new Python process. An Adam
-checkpoint is a third weights and two thirds optimizer state. Memory is the process's peak resident size.
-Every row has several rounds.
+limit is a copy of as many bytes into reserved blocks, and a sync, also in a new Python process. An Adam checkpoint is a
+third weights and two thirds optimizer state. Memory is the process's peak resident size. The other layouts are one
+large tensor, a transposed one, safetensors shards, a distributed checkpoint and 10,000 small tensors.
 """
 
 import compileall
@@ -102,6 +102,7 @@ _COPY = """
 import os, sys
 left, buffer = int(sys.argv[3]), memoryview(bytearray(1 << 20))
 with open(sys.argv[2], "rb", buffering=0) as source, open(sys.argv[1], "wb", buffering=0) as out:
+    os.posix_fallocate(out.fileno(), 0, left)
     while left > 0:
         left -= out.write(buffer[: source.readinto(buffer)])
     os.fsync(out.fileno())
@@ -211,10 +212,11 @@ def _seconds(costs):
     return [cost.seconds for cost in costs]
 
 
-def _rows(case, ours, peer, peer_name=PEER):
-    yield Row(case, _seconds(ours), peer_name, _seconds(peer))
-    yield Row(case, _seconds(ours), f"{peer_name}, less its imports", [cost.work for cost in peer])
-    yield Row(f"{case}: peak memory", [c.peak for c in ours], peer_name, [c.peak for c in peer], unit="B")
+def _rows(case, ours, peer, peer_name=PEER, *, limit=None, group=""):
+    time, work, memory = (group and f"{group}, {what}" for what in ("time", "less imports", "memory"))
+    yield Row(case, _seconds(ours), peer_name, _seconds(peer), limit=limit, group=time)
+    yield Row(case, _seconds(ours), f"{peer_name}, less its imports", [cost.work for cost in peer], group=work)
+    yield Row(f"{case}: peak memory", [c.peak for c in ours], peer_name, [c.peak for c in peer], "B", group=memory)
 
 
 def headline(size=3 * GB):
@@ -223,12 +225,8 @@ def headline(size=3 * GB):
         cast = {f"{who}, cast": contender for who, contender in _releases(source, dtype="bfloat16").items()}
         copy = functools.partial(_run, _COPY, "out", source, size // 3)
         runs = in_turn({**_releases(source), **cast, "copy": copy}, ROUNDS)
-        yield from _rows(f"release, {name}", runs["ours"], runs["peer"])
-        yield Row(f"release, {name}", _seconds(runs["ours"]), "a synced copy", _seconds(runs["copy"]))
+        yield from _rows(f"release, {name}", runs["ours"], runs["peer"], limit=_seconds(runs["copy"]))
         yield from _rows(f"release, {name} to bfloat16", runs["ours, cast"], runs["peer, cast"])
-        yield Row(
-            f"release, {name} to bfloat16", _seconds(runs["ours, cast"]), "our plain release", _seconds(runs["ours"])
-        )
         contenders = {"ours": lambda: run_python(_INSPECT, source)[0], "peer": lambda: run_python("import torch")[0]}
         seconds = in_turn(contenders, ROUNDS)
         yield Row(f"inspect, {name}", seconds["ours"], "import torch", seconds["peer"])
@@ -263,7 +261,8 @@ def layouts(size=6 * GB // 10):
         with _written(make, amount) as source:
             for name, select in cases.items():
                 runs = in_turn(_releases(source, select), FEW_ROUNDS)
-                yield from _rows(f"release, {name.format(f'{size / GB:g} GB')}", runs["ours"], runs["peer"])
+                case = f"release, {name.format(f'{size / GB:g} GB')}"
+                yield from _rows(case, runs["ours"], runs["peer"], group="other layouts")
 
 
 def rows():
