@@ -28,8 +28,8 @@ class Probes(NamedTuple):
     """The rows that one replica runs for the check. Any of the lists may be empty."""
 
     repeated: list[ShardInput]
-    whole: list[ShardInput]
-    halves: list[ShardInput]
+    whole: list[ShardInput]  # each to be run alone
+    halves: list[ShardInput]  # two for each of `whole`
 
 
 class Finding(NamedTuple):
@@ -46,11 +46,13 @@ def choose_probes(batch: Batch, sizes: Sequence[int], number: int, *, repeats: b
     half = 1 if min(sizes) < 2 or batch.rows < 4 else min(4, max(2, sizes[0] // 4))
     start = number.bit_length() - 1
     start = start % (batch.rows // (2 * half)) * 2 * half if batch.rows > 1 else 0
-    mixes = mixes and batch.rows > 1
+    starts = [start] if mixes and batch.rows > 1 else []
+    if starts and number == 1 and batch.rows > 2 * half:
+        starts.append(batch.rows - 2 * half)
     return Probes(
         batch.window(0, [min(2, sizes[0])]) if repeats else [],
-        batch.window(start, [2 * half]) if mixes else [],
-        batch.window(start, [half, half]) if mixes else [],
+        [shard for start in starts for shard in batch.window(start, [2 * half])],
+        [shard for start in starts for shard in batch.window(start, [half, half])],
     )
 
 
@@ -68,9 +70,13 @@ def run(link: Link, call: Call, program: Program, probes: Probes, shard_rows: in
     # After the first call, the outputs are enough to tell the replicas apart.
     repeater = prober if call.trial else prober.without_gradients()
     findings = _compare_replicas(link, repeater, probes.repeated) if probes.repeated else []
-    if probes.whole:
-        with _failures_logged():
-            findings += _compare_halves(prober, probes.whole, probes.halves)
+    with _failures_logged():
+        for index, whole in enumerate(probes.whole):
+            prober, expected = _run_whole(prober, [whole])
+            findings += (found := _compare_halves(prober, [whole], probes.halves[2 * index :][:2], expected))
+            # A wrong sum or mean is one number, which may be right by chance, as when both halves choose one expert.
+            if found or not expected.shapes:
+                break
     return findings
 
 
@@ -109,12 +115,18 @@ def _compare_replicas(link: Link, prober: Prober, rows: list[ShardInput]) -> lis
     return []
 
 
-def _compare_halves(prober: Prober, whole: list[ShardInput], halves: list[ShardInput]) -> list[Finding]:
+def _run_whole(prober: Prober, whole: list[ShardInput]) -> tuple[Prober, ProbeResult]:
+    """The result, and the prober that could afford it."""
     try:
-        expected = prober.run(whole)
+        return prober, prober.run(whole)
     except TooLarge:
         prober = prober.without_gradients()
-        expected = prober.run(whole)
+        return prober, prober.run(whole)
+
+
+def _compare_halves(
+    prober: Prober, whole: list[ShardInput], halves: list[ShardInput], expected: ProbeResult
+) -> list[Finding]:
     found = prober.run(halves)
     if odd := sorted(path for path, _ in set(expected.shapes.items()) ^ set(found.shapes.items())):
         message = (
