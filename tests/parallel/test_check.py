@@ -310,6 +310,22 @@ def test_flat_targets_that_are_sent_whole():
         model(torch.randn(4, 8, 5), letters=torch.ones(9, dtype=torch.long), lengths=torch.tensor([3, 1, 2, 3]))
 
 
+def test_a_mask_that_is_cut_like_a_batch():
+    layer = tr.parallelize(nn.TransformerEncoderLayer(4, 2, 8), 2)
+    with pytest.raises(RuntimeError, match=r"cut by split=0.*such as a mask"):
+        layer(torch.randn(6, 5, 4), torch.ones(6, 6).triu(1).bool())
+
+
+def test_a_mean_that_is_right_by_chance_on_the_first_rows():
+    def balance(self, x):
+        chances = x.softmax(1)
+        return (F.one_hot(chances.argmax(1), 2).double().mean(0) * chances.mean(0)).sum()
+
+    model = tr.parallelize(Lambda(balance), 2, combine="mean")
+    with pytest.warns(tr.TorchrelayWarning, match="depend on how the batch is cut"):
+        model(torch.tensor([[1.0, 0.0]] * 6 + [[0.0, 1.0]] * 2))
+
+
 def test_all_the_work_on_one_device():
     model = tr.parallelize(mlp(), 2)
     with pytest.warns(tr.TorchrelayWarning, match="does all its work on one of its 2 replicas") as caught:

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import numbers
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from types import FunctionType, ModuleType
@@ -140,12 +141,18 @@ class Splitter:
 
     def annotate(self, error: Exception) -> None:
         """An error in `forward` that speaks of sizes makes no sense without the rules that gave it those."""
+        if not re.search("size|shape", str(error), re.IGNORECASE):
+            return
+        note = (
+            f"torchrelay gave forward one shard of the batch, cut by split={self._rules!r}. Give a rule to an argument "
+            "whose batch is not on dimension 0, and None to one that is the same for all samples, such as a mask."
+        )
         if isinstance(self._rules, Mapping) and (whole := [name for name, rule in self._rules.items() if rule is None]):
-            error.add_note(
-                f"torchrelay gave forward one shard's rows, but all of {', '.join(whole)}, as `split` says. An "
-                "argument that has something for each sample must be cut too: take its rule out. If it holds the "
-                "samples' values end to end, as flat CTC targets do, first pad it to a row a sample."
+            note += (
+                f" forward got all of {', '.join(whole)}. If that holds the samples' values end to end, as flat CTC "
+                "targets do, pad it to a row a sample, and take its rule out."
             )
+        error.add_note(note)
 
 
 def collated(value: Any) -> Batch:
