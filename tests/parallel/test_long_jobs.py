@@ -106,7 +106,7 @@ class Compiled(nn.Linear):
 
 @slow
 @pytest.mark.parametrize("options", [{"devices": 1}, {"devices": 2}, {"devices": 2, "micro_batch_size": 1}])
-@pytest.mark.parametrize("order", ["outside", "inside", "in place"])
+@pytest.mark.parametrize("order", ["outside", "inside", "in place", "a layer in place"])
 def test_every_replica_runs_compiled_code(order, options):
     torch.compiler.reset()
     net, x = Compiled(4, 3), torch.randn(4, 4)
@@ -115,6 +115,9 @@ def test_every_replica_runs_compiled_code(order, options):
         model = tr.parallelize(torch.compile(net, backend="aot_eager"), **options)
     elif order == "outside":
         model = torch.compile(tr.parallelize(net, **options), backend="aot_eager")
+    elif order == "a layer in place":
+        net.compile(backend="aot_eager")
+        model = tr.parallelize(nn.Sequential(net), **options)
     else:
         (model := tr.parallelize(net, **options)).compile(backend="aot_eager")
     for _ in range(3):

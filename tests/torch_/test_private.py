@@ -1,5 +1,6 @@
 """What we rely on in each of PyTorch's private names. A new version of torch that breaks one fails here, by name."""
 
+import copy
 import inspect
 import pickle
 import re
@@ -224,6 +225,21 @@ def test_the_enclosing_compiler_and_its_options_can_be_had_in_another_process():
     assert compiled(torch.zeros(1)) == 1
     with private.compiler_paused():
         assert compiled(torch.zeros(1)) == 0
+
+
+@pytest.mark.slow
+def test_a_layer_that_was_compiled_in_place_can_be_compiled_again():
+    class Layer(nn.Module):
+        def forward(self, x):
+            return x + torch.compiler.is_compiling()
+
+    layer = Layer()
+    assert private.compiler_of(layer) is None
+    layer.compile(backend="eager")
+    twin = copy.deepcopy(layer)
+    assert twin(torch.zeros(1)) == 0
+    setattr(twin, private.COMPILED_CALL, private.compiled_call(twin, private.compiler_of(layer)))
+    assert twin(torch.zeros(1)) == 1
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The only module that touches PyTorch's private names. tests/torch_/test_private.py holds each to its contract."""
 
 import functools
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -295,6 +296,22 @@ def enclosing_compiler() -> Callable[[Any], Any] | None:
             return found
         frame = frame.f_back
     return None
+
+
+COMPILED_CALL = "_compiled_call_impl"  # what `Module.compile` sets, and pickling leaves out
+
+
+def compiler_of(module: nn.Module) -> Callable[[Any], Any] | None:
+    """What `module.compile()` has used, as `enclosing_compiler` would give it."""
+    if not inspect.isfunction(call := vars(module).get(COMPILED_CALL)):
+        return None
+    found = inspect.getclosurevars(call).nonlocals.get("self")
+    return found if isinstance(found, torch._dynamo.eval_frame.OptimizeContext) else None
+
+
+def compiled_call(module: nn.Module, compiler: Callable[[Any], Any]) -> Any:
+    """The value of `COMPILED_CALL` for `module`, which may have no attributes yet."""
+    return compiler(module._call_impl)
 
 
 def compiler_recipe(compiler: Any) -> Callable[[], Callable[[Any], Any]]:

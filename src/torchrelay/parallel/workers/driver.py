@@ -88,7 +88,7 @@ class PoolDriver(Driver):
 
     def _recipe(self, compiler: Any) -> bytes | None:
         if compiler is not None and (self._compiler is None or self._compiler[0] is not compiler):
-            self._compiler = compiler, serialize.dump_arguments(private.compiler_recipe(compiler))
+            self._compiler = compiler, serialize.dump_compiler(compiler)
         return self._compiler[1] if compiler is not None and self._compiler else None
 
     def _pickled_hooks(self, hooks: private.SavedTensorHooks | None) -> bytes | None:

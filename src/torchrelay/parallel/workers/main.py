@@ -118,7 +118,9 @@ class _Worker:
                     "only the script should run under `if __name__ == '__main__':`."
                 ) from error
             shards, *probes = _shard_inputs(own, tensors)
-            run = copy.module.forward if command.compiler is None else _compiler(command.compiler)(copy.module.forward)
+            run = copy.module.forward
+            if command.compiler is not None:
+                run = serialize.load_compiler(command.compiler)(run)
             hooks = command.saved_tensor_hooks and serialize.load_arguments(command.saved_tensor_hooks)
             program = Program(run, copy.rules, copy.watch, copy.tensors, copy.trainable, hooks or None)
             findings = check.run(link, call, program, check.Probes(*probes), command.shard_rows) if probes else []
@@ -150,12 +152,6 @@ def _shard_inputs(groups: list[list[ShardArguments]], tensors: Tensors) -> list[
 
 def _requiring(tensors: Tensors, flags: list[bool]) -> list[Any]:
     return [None if t is None else t.requires_grad_(flag) for t, flag in zip(tensors, flags, strict=True)]
-
-
-@functools.lru_cache(maxsize=16)
-def _compiler(recipe: bytes) -> Any:
-    """One for each recipe, since compiled code is cached by the identity of its back end."""
-    return serialize.load_arguments(recipe)()
 
 
 def main() -> None:

@@ -54,6 +54,20 @@ class _Globals:
         return vars, (self._module,)
 
 
+class _CompiledCall:
+    """Unpickles as what `module.compile()` makes."""
+
+    def __init__(self, module: nn.Module, compiler: Any) -> None:
+        self._arguments = module, dump_compiler(compiler)
+
+    def __reduce__(self) -> Any:
+        return _compiled_call, self._arguments
+
+
+def _compiled_call(module: nn.Module, recipe: bytes) -> Any:
+    return private.compiled_call(module, load_compiler(recipe))
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self) -> None:
         self.file = io.BytesIO()
@@ -122,9 +136,14 @@ class _ModulePickler(_Pickler):
 
     def reduce_module(self, module: nn.Module) -> Any:
         reduced = super().reduce_module(module)
-        if module is self.root and len(reduced) > 2 and isinstance(reduced[2], dict):
-            return *reduced[:2], reduced[2] | {name: OrderedDict() for name in _ROOT_HOOKS}, *reduced[3:]
-        return reduced
+        if len(reduced) < 3 or not isinstance(state := reduced[2], dict):
+            return reduced
+        if module is self.root:
+            state = state | {name: OrderedDict() for name in _ROOT_HOOKS}
+        elif compiler := private.compiler_of(module):
+            with suppress(TorchrelayError):  # Its back end cannot be pickled, and so the workers go without.
+                state = state | {private.COMPILED_CALL: _CompiledCall(module, compiler)}
+        return *reduced[:2], state, *reduced[3:]
 
 
 class _Unpickler(pickle.Unpickler):
@@ -238,6 +257,16 @@ def load_arguments(data: bytes) -> Any:
     value = unpickler.load()
     unpickler.finish()
     return value
+
+
+def dump_compiler(compiler: Any) -> bytes:
+    return dump_arguments(private.compiler_recipe(compiler))
+
+
+@functools.lru_cache(maxsize=16)
+def load_compiler(recipe: bytes) -> Any:
+    """One for each recipe, since compiled code is cached by the identity of its back end."""
+    return load_arguments(recipe)()
 
 
 def dump_reply(value: Any) -> bytes:
