@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import importlib
 import sys
 import threading
 
@@ -221,3 +222,17 @@ def test_a_default_device_is_no_interceptor():
     model = tr.parallelize(Lambda(lambda self, x: torch.full((len(x),), len(x))), 2)
     with torch.device("cpu"):
         assert model(torch.zeros(6)).tolist() == [3] * 6
+
+
+def test_a_package_that_was_installed_beside_the_users_files_is_a_library(tmp_path, monkeypatch):
+    """A library's data stays behind, and the user's is sent."""
+    (tmp_path / "vendored-1.0.dist-info").mkdir()
+    (tmp_path / "vendored-1.0.dist-info" / "RECORD").write_text("vendored.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, on_the_worker in (("vendored", 0), ("homemade", 1)):
+        (tmp_path / f"{name}.py").write_text("SHIFT = 0\ndef forward(self, x): return x + SHIFT\n")
+        importlib.invalidate_caches()
+        (file := importlib.import_module(name)).SHIFT = 1
+        model = tr.parallelize(Lambda(file.forward), 2, check=False)
+        assert model(torch.zeros(2)).tolist() == [1, on_the_worker]
+        del sys.modules[name]

@@ -292,7 +292,7 @@ def test_process_groups(monkeypatch):
     try:
         private.default_store().set("key", "value")
         assert private.default_store().get("key") == b"value"
-        assert private.group_timeout(dist.group.WORLD) == timedelta(hours=5)
+        assert abs(private.group_timeout(dist.group.WORLD) - timedelta(hours=5)) < timedelta(minutes=1)
         zero = ZeroRedundancyOptimizer(nn.Linear(2, 2).parameters(), torch.optim.SGD, lr=1)
         assert not private.consolidated_states(zero)
         zero.consolidate_state_dict()

@@ -1,10 +1,12 @@
 """Where code comes from: the script, the user's own files, an installed library or Python itself."""
 
 import functools
+import importlib.metadata
 import os
 import site
 import sys
 import sysconfig
+from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -22,7 +24,20 @@ def package_of(name: str) -> str:
 
 
 def is_library(module: Any) -> bool:
-    return (path := file_of(module)) is not None and path.startswith(_LIBRARY_FOLDERS)
+    return (path := file_of(module)) is not None and (path.startswith(_LIBRARY_FOLDERS) or _is_installed(path))
+
+
+@functools.cache
+def _is_installed(path: str) -> bool:
+    """Outside site-packages, as by `pip install --target`, Bazel or Nix."""
+    file = Path(path)
+    return any(file.relative_to(folder).as_posix() in _installed_files(folder) for folder in file.parents)
+
+
+@functools.cache
+def _installed_files(folder: Path) -> frozenset[str]:
+    records = (package.read_text("RECORD") or "" for package in importlib.metadata.distributions(path=[str(folder)]))
+    return frozenset(line.partition(",")[0] for record in records for line in record.splitlines())
 
 
 def is_users(module: Any) -> bool:
