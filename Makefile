@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# Two test files at a time. OpenMP's threads must then sleep, not spin, while they wait for each other.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Two test files at a time. OpenMP's threads must then sleep, not spin, while they wait for each other. The tests start
+# hundreds of interpreters, which should not each compile the source.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-quick lint docs bench comparison package-check
 
