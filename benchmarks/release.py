@@ -7,7 +7,8 @@ merges with PEFT's `merge_and_unload` and `save_pretrained`. The peer does not s
 checksums and syncs. "Less its imports" leaves the peer's imports out of its time, and nothing out of ours. The
 limit is a copy of as many bytes into reserved blocks, and a sync, also in a new Python process. An Adam checkpoint is a
 third weights and two thirds optimizer state. Memory is the process's peak resident size. The other layouts are one
-large tensor, a transposed one, safetensors shards, a distributed checkpoint and 10,000 small tensors.
+large tensor, a transposed one, safetensors shards, a distributed checkpoint and 10,000 small tensors. Before each
+run, 2 GB of memory is touched and freed, so that the order of the contenders does not matter.
 """
 
 import compileall
@@ -187,6 +188,8 @@ def _written(make, size):
 
 def _run(code, name, *arguments):
     """The output is gone afterwards, so that no run pays for the last one's writing."""
+    # A virtual machine hands memory that has been free for seconds back to its host, and is slow to get it again.
+    np.ones(2 * GB, np.uint8)
     with tempfile.TemporaryDirectory() as folder:
         seconds, peak = run_python(code, Path(folder, name), *arguments)
         work = Path(folder, f"{name}.seconds")
