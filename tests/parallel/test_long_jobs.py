@@ -11,7 +11,6 @@ import threading
 import time
 import types
 import weakref
-from datetime import timedelta
 
 import numpy as np
 import psutil
@@ -355,7 +354,7 @@ if sys.argv[1] == "timeout":
 model, x = tr.parallelize(torch.nn.Linear(4, 4)), torch.ones(4, 4)
 model(x)
 if sys.argv[1] == "timeout":
-    print(group_timeout(current_job()._messages))
+    print(round(group_timeout(current_job()._messages).total_seconds() / 60), "minutes")
     tr.parallelize(model, timeout=2)
 else:  # NCCL's waits for the other ranks.
     stock = dist.destroy_process_group
@@ -391,7 +390,7 @@ def test_a_rank_that_fails_does_not_keep_the_other_waiting(fault):
             rank.communicate()
     assert "Rank 0 lost touch with another rank" in output
     if fault == "timeout":
-        assert output.startswith(str(timedelta(hours=5))) and "within 2 s" in output
+        assert output.startswith("300 minutes") and "within 2 s" in output
 
 
 def test_saved_tensors_hooks_that_cannot_travel():
