@@ -15,6 +15,7 @@ from torchrelay._errors import WorkerError
 from torchrelay._job import WORKER_VARIABLE
 from torchrelay._torch import private
 from torchrelay.parallel.batch.split import ShardInput
+from torchrelay.parallel.comm.channel import Channel, ChannelClosedError, receive_all
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.packing import regrouped
 from torchrelay.parallel.comm.shared_memory import Outbox, SharedMemory
@@ -23,7 +24,6 @@ from torchrelay.parallel.context import no_grad_no_inference
 from torchrelay.parallel.replica import backward, check, forward, modes
 from torchrelay.parallel.replica.runner import Program
 from torchrelay.parallel.workers import arena, rendezvous, serialize
-from torchrelay.parallel.workers.channel import Channel, ChannelClosedError, as_ready
 from torchrelay.parallel.workers.commands import Backward, Common, Forget, Forward, Invitation, Order, ShardArguments
 from torchrelay.parallel.workers.module_copy import Copy
 
@@ -91,10 +91,7 @@ class _Worker:
 
     def _exchange(self, replicas: int, message: bytes, listening: bool) -> list[bytes]:
         self._channel.send(bytes([listening]) + message)
-        if not listening:
-            return []
-        next(as_ready([self._channel], replicas))
-        return pickle.loads(self._channel.receive())
+        return pickle.loads(receive_all([self._channel], replicas)[0]) if listening else []
 
     def _make_room(self, command: Forward, device: torch.device) -> list[torch.Tensor]:
         arenas = {key: arena.open_arena(key, self._channel.receive_descriptor()) for key in command.update.arenas}

@@ -1,4 +1,4 @@
-"""Messages and file descriptors between the caller and one worker, over a socket pair."""
+"""Messages and file descriptors between two processes, over a socket."""
 
 import os
 import select
@@ -69,11 +69,17 @@ class Channel:
             rest = rest[count:]
 
     def _wait(self, event: int) -> None:
-        next(as_ready([self], None, event))
+        next(_as_ready([self], None, event))
 
 
-def as_ready(channels: Sequence[Channel], processes: int | None, event: int = select.POLLIN) -> Iterator[int]:
-    """Yield each channel's index once it can be read. Given the number of busy `processes`, it may spin at first."""
+def receive_all(channels: Sequence[Channel], processes: int) -> list[bytearray]:
+    """The next message of each channel. `processes` says how many are busy on this machine."""
+    heard = {index: channels[index].receive() for index in _as_ready(channels, processes, select.POLLIN)}
+    return [heard[index] for index in range(len(heard))]
+
+
+def _as_ready(channels: Sequence[Channel], processes: int | None, event: int) -> Iterator[int]:
+    """Yield each channel's index once it has `event`. Given the number of busy `processes`, it may spin at first."""
     pending = {channel.fileno(): index for index, channel in enumerate(channels)}
     poller = select.poll()
     for descriptor in pending:
