@@ -1,5 +1,6 @@
 """Measures contenders in turn, so that the machine's drift touches them all alike."""
 
+import random
 import statistics
 import subprocess
 import sys
@@ -31,12 +32,14 @@ class Row:
 
 
 def in_turn(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """Collect what each contender returns, `rounds` times, rotating who goes first. A first round is thrown away."""
-    names = list(contenders)
+    """Collect what each contender returns, `rounds` times. A first round is thrown away.
+
+    The order is shuffled, since each leaves the caches and the cores in its own state for the next.
+    """
+    names, shuffler = list(contenders), random.Random(0)
     costs: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds + 1):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
+    for _ in range(rounds + 1):
+        for name in shuffler.sample(names, len(names)):
             costs[name].append(contenders[name]())
     return {name: values[1:] for name, values in costs.items()}
 
