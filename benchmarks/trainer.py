@@ -43,8 +43,9 @@ def launch(module, kind, replicas, *arguments, threads=None, **options):
     ranks = replicas if kind in ("sharded", "ddp", "limit") else 1
     threads = threads or (1 if ranks > 1 else len(os.sched_getaffinity(0)))
     environment = {**_ALLOCATOR, **os.environ, "OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    with socket.create_server(("127.0.0.1", 0)) as probe:  # What torchrun sets for a job on one machine.
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GROUP_WORLD_SIZE": "1"}
+        job |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
     return [
         subprocess.Popen(
             [sys.executable, "-m", module, *arguments],

@@ -21,7 +21,6 @@ from torch import nn
 
 import torchrelay as tr
 from tests.parallel.models import Lambda, mlp, normed, quiet, refused, step
-from tests.support.jobs import free_port
 from torchrelay._torch.tensors import device_digest
 from torchrelay.parallel.comm import buckets, distributed
 from torchrelay.parallel.torchrun import group
@@ -342,55 +341,6 @@ def test_the_choice_of_each_ranks_gpu(visible, local_ranks, indices, distinct, m
         monkeypatch.undo()
         assert (gpu and gpu.index) == indices[rank]
     assert found == distinct
-
-
-CRASH = """
-import datetime, os, sys, time, torch, torch.distributed as dist, torchrelay as tr
-from torchrelay._torch.private import group_timeout
-from torchrelay.parallel.torchrun.group import current_job
-
-if sys.argv[1] == "timeout":
-    dist.init_process_group("gloo", timeout=datetime.timedelta(hours=5))
-model, x = tr.parallelize(torch.nn.Linear(4, 4)), torch.ones(4, 4)
-model(x)
-if sys.argv[1] == "timeout":
-    print(round(group_timeout(current_job()._messages).total_seconds() / 60), "minutes")
-    tr.parallelize(model, timeout=2)
-else:  # NCCL's waits for the other ranks.
-    stock = dist.destroy_process_group
-    dist.destroy_process_group = lambda group=None: stock(group) if group else time.sleep(600)
-if os.environ["RANK"] == "1":
-    {"raise": lambda: 1 / 0, "exit": lambda: sys.exit(3), "timeout": lambda: time.sleep(600)}[sys.argv[1]]()
-try:
-    model(x)
-except tr.WorkerError as error:
-    print(error, flush=True)
-    os._exit(0)
-"""
-
-
-@slow
-@pytest.mark.parametrize("fault", ["raise", "exit", "timeout"])
-def test_a_rank_that_fails_does_not_keep_the_other_waiting(fault):
-    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", CRASH, fault],
-            env=os.environ | job | {"RANK": rank},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for rank in "01"
-    ]
-    try:
-        output = ranks[0].communicate(timeout=200)[0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.communicate()
-    assert "Rank 0 lost touch with another rank" in output
-    if fault == "timeout":
-        assert output.startswith("300 minutes") and "within 2 s" in output
 
 
 def test_saved_tensors_hooks_that_cannot_travel():

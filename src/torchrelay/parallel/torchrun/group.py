@@ -4,9 +4,7 @@ import atexit
 import json
 import os
 import pickle
-import struct
 import sys
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -16,7 +14,6 @@ import cloudpickle
 import torch
 from torch import distributed
 
-from torchrelay import _os
 from torchrelay._errors import WorkerError, warn
 from torchrelay._job import attempt_store, rank_and_size
 from torchrelay._torch import private, rng
@@ -24,32 +21,28 @@ from torchrelay.parallel.comm.distributed import Distributed
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.transport import Tensors
 from torchrelay.parallel.context import no_grad_no_inference, pass_lock
+from torchrelay.parallel.torchrun.messages import open_messages
 
 dist: Any = distributed  # Its stubs lack most of what is used here.
 
-_LENGTH = struct.Struct("<Q")
-_WIDEST_ROUND = 32 << 10
-
 
 class Job:
-    """Two groups of our own: gloo for messages, and the device's back end for tensors."""
+    """Connections of our own: one set for messages, and a group of the device's back end for tensors."""
 
     def __init__(self, *, own_gpu: torch.device | None) -> None:
         self.world = dist.group.WORLD
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.own_gpu = own_gpu
         self._timeout = private.group_timeout(self.world)
-        self._messages = dist.new_group(backend="gloo", timeout=self._timeout)
+        self._messages = open_messages(self._timeout)
         self._groups: dict[str, Any] = {}
-        self._widths = deque([1024], maxlen=16)
-        self._local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self._broken: str | None = None
         self._warned_of_gloo = False
         self.adopt_generators()
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout
-        for group in (self._messages, *self._groups.values()):
+        for group in () if self._broken else (self._messages, *self._groups.values()):
             group.set_timeout(timeout)
 
     @contextmanager
@@ -75,16 +68,15 @@ class Job:
 
     def leave(self, reason: str) -> None:
         """Close our connections, so that the ranks that wait for this one fail at once."""
-        self._broken = reason
-        self.close_messages()
+        self.close_messages(reason)
         while self._groups:
             backend, group = self._groups.popitem()
             dist.destroy_process_group(group) if backend == "gloo" else group.abort()
 
-    def close_messages(self) -> None:
-        if self._messages is not None and dist.group.WORLD is self.world:
-            dist.destroy_process_group(self._messages)
-        self._messages = None
+    def close_messages(self, reason: str) -> None:
+        if self._broken is None:
+            self._broken = reason
+            self._messages.close()
 
     def adopt_generators(self, extra: torch.Generator | None = None) -> None:
         """Give every rank the generators of rank 0, so that all shuffle alike."""
@@ -108,24 +100,7 @@ class Job:
         return self._groups[backend]
 
     def _exchange(self, own: bytes, listening: bool) -> list[bytes]:
-        framed = _LENGTH.pack(len(own)) + own
-        width = max(self._widths)  # Wide enough for recent messages, so that one collective usually does.
-        frames = self._all_gather(framed[:width], width)
-        ends = [_LENGTH.size + _LENGTH.unpack_from(frame)[0] for frame in frames]
-        self._widths.append(min(max(ends) + 64, _WIDEST_ROUND))
-        if max(ends) > width:
-            rests = self._all_gather(framed[width:], max(ends) - width)
-            frames = [frame + rest for frame, rest in zip(frames, rests, strict=True)]
-        return [frame[_LENGTH.size : end] for frame, end in zip(frames, ends, strict=True)]
-
-    def _all_gather(self, data: bytes, width: int) -> list[bytes]:
-        received = bytearray(self.size * width)
-        sent = torch.frombuffer(bytearray(data.ljust(width, b"\0") * self.size), dtype=torch.uint8)
-        # Directly from each rank to each: gloo's all-gather goes round a ring, which takes a hop for every rank.
-        work = self._messages.alltoall_base(torch.frombuffer(received, dtype=torch.uint8), sent, [], [])
-        _os.spin_until(work.is_completed, self._local_ranks)
-        work.wait()
-        return [bytes(received[start : start + width]) for start in range(0, len(received), width)]
+        return self._messages.exchange(own)
 
 
 _job: Job | None = None
@@ -193,7 +168,7 @@ def _leave(process: int) -> None:
         dist.group.WORLD.abort()
         return
     if _job is not None:
-        _job.close_messages()
+        _job.close_messages("the end of its script")
     dist.destroy_process_group()
 
 
