@@ -86,6 +86,135 @@ def test_a_loss_that_is_no_mean_over_rows(loss):
         tr.parallelize(model, 2, combine="mean")(torch.randn(8, 4), torch.tensor([0, 0, 1, 2, 1, 1, 0, 2]))
 
 
+def ghost_batch_norm(self, x):
+    return torch.cat([self.norm(ghost) for ghost in x.split(12)])
+
+
+def expert_capacity(self, x):
+    chosen = F.one_hot(x[:, 0].gt(0).long(), 2)
+    return x * ((chosen.cumsum(0) * chosen).sum(1, keepdim=True) <= 9)
+
+
+def hardest_examples(self, x):
+    return x.square().sum(1).topk(min(10, len(x))).values.mean()
+
+
+@pytest.mark.parametrize("options", [{"devices": 2}, {"devices": 1, "micro_batch_size": 24}])
+@pytest.mark.parametrize("forward", [ghost_batch_norm, expert_capacity, hardest_examples])
+def test_mixing_that_shows_only_in_many_rows(forward, options):
+    model = Lambda(forward, norm=nn.BatchNorm1d(4))
+    tr.parallelize(model, combine="mean" if forward is hardest_examples else 0, recompute=False, **options)
+    with pytest.warns(tr.TorchrelayWarning, match="outputs depend on how the batch is cut"):
+        model(torch.randn(48, 4))
+
+
+def test_a_ghost_batch_norm_that_is_not_synchronised():
+    model, x = Lambda(ghost_batch_norm, norm=nn.BatchNorm1d(4)), torch.randn(48, 4)
+    expected = copy.deepcopy(model)(x)
+    with quiet():
+        torch.testing.assert_close(tr.parallelize(model, 2, sync_batch_norm=False)(x), expected)
+
+
+@pytest.mark.parametrize(("depth", "grad", "most_rows"), [(12, True, 64), (1, True, 32), (12, False, 32)])
+def test_two_shards_are_tried_at_once_only_in_the_memory_of_the_real_pass(depth, grad, most_rows, capfd):
+    def forward(self, x):
+        print(len(x))
+        wide = self.net(x)[:, :1].expand(-1, 1 << 16)  # half a MiB a row
+        for _ in range(depth):
+            wide = wide.tanh()
+        return wide.square().sum(1)
+
+    with quiet(), torch.set_grad_enabled(grad):
+        tr.parallelize(Lambda(forward, net=mlp()), 1, micro_batch_size=32)(torch.randn(64, 4))
+    assert max(map(int, capfd.readouterr().out.split())) == most_rows
+
+
+def test_mixup_with_a_weight_from_numpy(setup):
+    def mixup(self, x):
+        weight = np.random.beta(2, 2) if random.random() < 2 else 1
+        return weight * x + (1 - weight) * x[torch.randperm(len(x))]
+
+    with pytest.warns(tr.TorchrelayWarning, match="outputs depend on how the batch is cut"):
+        tr.parallelize(Lambda(mixup), **setup)(torch.randn(8, 4))
+
+
+@pytest.mark.parametrize("rows", [2, 8])
+def test_draws_for_each_row_are_no_fault(rows):
+    def noisy(self, x):
+        noise = torch.from_numpy(np.random.randn(len(x), 1))  # Normal numbers are made in pairs.
+        return (x + noise) * np.random.randint(1, 6)  # This draws until it gets a number in range.
+
+    for seed in range(20):
+        np.random.seed(seed)
+        with quiet():
+            assert len(tr.parallelize(Lambda(noisy), 1, micro_batch_size=rows // 2)(torch.randn(rows, 4))) == rows
+
+
+@pytest.mark.parametrize("start", [0, torch.tensor(0)])
+def test_a_count_of_rows_that_even_shards_agree_on(start, setup):
+    def counting(total):
+        def forward(self, x):
+            self.steps, self.rows, self.seen = self.steps + 1, len(x), self.seen + total(len(x))
+            return x
+
+        return tr.parallelize(Lambda(forward, steps=start, rows=0, seen=start), recompute=False, **setup)
+
+    wrong, right = counting(int), counting(tr.all_sum)
+    with pytest.warns(tr.TorchrelayWarning, match="counts rows in 'seen'.*all_sum") as caught:
+        wrong(torch.zeros(8)), wrong(torch.zeros(8))
+    with quiet():
+        right(torch.zeros(8)), right(torch.zeros(8))
+    assert len(caught) == 1 and right.seen == 16
+
+
+HOOKS = {
+    "register_forward_hook": lambda layer, inputs, output: output - output.mean(0),
+    "register_forward_pre_hook": lambda layer, inputs: inputs[0] / inputs[0].abs().max(),
+    "register_full_backward_hook": lambda layer, gradients, _: (gradients[0] / gradients[0].norm(),),
+}
+
+
+@pytest.mark.parametrize("kind", HOOKS)
+def test_a_hook_that_mixes_samples(kind, setup):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Tanh())
+    getattr(model[1], kind)(HOOKS[kind])
+    tr.parallelize(model, **setup)
+    with pytest.warns(tr.TorchrelayWarning, match="depend on how the batch is cut"):
+        step(model, torch.randn(8, 4)), step(model, torch.randn(8, 4))
+
+
+def test_a_hook_that_needs_another_does_not_end_the_check():
+    def forward(self, x):
+        self.calls += 1
+        return self.net(x) - (x.mean() if self.calls > 1 else 0)
+
+    model, stack = Lambda(forward, net=nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), calls=0), []
+    model.net[0].register_forward_hook(lambda layer, inputs, output: stack.append(output))
+    model.net[1].register_forward_hook(lambda layer, inputs, output: output + stack.pop())
+    tr.parallelize(model, 2)
+    with quiet():
+        step(model, torch.randn(8, 4))
+    with pytest.warns(tr.TorchrelayWarning, match="depend on how the batch is cut"):
+        step(model, torch.randn(8, 4))
+
+
+def test_hooks_that_replace_values_leave_no_trace_of_the_check(setup):
+    def run(policy):
+        torch.manual_seed(0)
+        model, seen = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), []
+
+        def double(layer, inputs, output):
+            seen.append(len(output))
+            return 2 * output
+
+        model[0].register_forward_hook(double)
+        tr.parallelize(model, check=policy, **setup)
+        with quiet():
+            return [step(model, torch.randn(8, 4)) for _ in range(4)], seen
+
+    torch.testing.assert_close(run("warn"), run(False), rtol=0, atol=0)
+
+
 def test_the_policy():
     model, x = Lambda(FAULTS["centring"]), torch.randn(8, 4)
     with pytest.raises(tr.MismatchError, match="depend on how the batch is cut"):

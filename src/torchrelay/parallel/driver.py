@@ -131,6 +131,7 @@ class Driver(ABC):
             sync_batch_norm=options.sync_batch_norm,
             trial=tracker.is_new(mode),
             audit=tracker.wants_audit(mode),
+            observes_hooks=bool(options.check) and tracker.is_new(mode),
             hooked=modes.grad and any(map(has_gradient_hooks, program.trainable)),
             written=frozenset(tracker.written),
             row_state=tracker.row_state(),
@@ -179,6 +180,8 @@ class Driver(ABC):
         # What the real pass has found is more exact than what the check says of the same fault.
         is_explained = len(tracker.disputed) > disputes and self.options.check == "warn"
         for finding in [*map(Finding, reports[0].findings[:1])] or done.findings:
+            if finding.slot in tracker.disputed:
+                continue
             if finding.fatal or self.options.check == "error":
                 raise MismatchError(finding.message)
             if not is_explained:

@@ -1,40 +1,49 @@
 """The engine's check of its own results, on a few rows, before the real pass.
 
 Every replica runs the same rows: a difference is code or state that did not reach it. One replica also runs some rows
-whole, and as two shards: a difference means that samples mix. A difference counts only if it is far beyond what
-rounding does, which is measured by running again with the sums of products disturbed in their last bits.
+whole, and as two shards: a difference means that samples mix. Since some mixing shows only in many rows, as a top-k
+or a ghost batch norm does, the first call also tries two real shards, where that is cheap.
+
+A difference counts only if it is far beyond what rounding does, which is measured by running again with the sums of
+products disturbed in their last bits.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from torchrelay._torch.tensors import relative_distances
+from torchrelay.parallel.batch.plan import shard_sizes
 from torchrelay.parallel.batch.split import Batch, ShardInput
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.context import logger
 from torchrelay.parallel.replica import trace
 from torchrelay.parallel.replica.graph import Call
-from torchrelay.parallel.replica.probe import Prober, ProbeResult, Samples, TooLarge
+from torchrelay.parallel.replica.probe import SPARE_BYTES, Prober, ProbeResult, Samples, TooLarge
 from torchrelay.parallel.replica.runner import Program
+from torchrelay.parallel.state.watch import Slot
 
 _MARGIN = 8  # times the measured effect of rounding
 _LEAST_OUTPUT_ERROR, _LEAST_GRADIENT_ERROR = 1e-4, 1e-2
 _LEAST_DISTURBANCE = 2e-5
+_MOST_WIDE_BYTES = 4 << 20  # of the arguments of two real shards
 
 
 class Probes(NamedTuple):
     """The rows that one replica runs for the check. Any of the lists may be empty."""
 
-    repeated: list[ShardInput]
-    whole: list[ShardInput]  # each to be run alone
-    halves: list[ShardInput]  # two for each of `whole`
+    repeated: Sequence[ShardInput] = ()
+    whole: Sequence[ShardInput] = ()  # each to be run alone
+    halves: Sequence[ShardInput] = ()  # two for each of `whole`
+    wide: Sequence[ShardInput] = ()  # two real shards as one, and then each of them
 
 
 class Finding(NamedTuple):
     message: str
     fatal: bool = False
+    slot: Slot | None = None  # the state that it is about
 
 
 def is_due(number: int) -> bool:
@@ -47,12 +56,19 @@ def choose_probes(batch: Batch, sizes: Sequence[int], number: int, *, repeats: b
     start = number.bit_length() - 1
     start = start % (batch.rows // (2 * half)) * 2 * half if batch.rows > 1 else 0
     starts = [start] if mixes and batch.rows > 1 else []
+    wide: list[ShardInput] = []
     if starts and number == 1 and batch.rows > 2 * half:
         starts.append(batch.rows - 2 * half)
+        # A rank of a sharded job may have only one shard.
+        pair = sizes[:2] if sum(sizes[:2]) <= batch.rows else shard_sizes(batch.rows, 2)
+        (joined,) = batch.window(0, [sum(pair)])
+        if joined.rows > 2 * half and sum(t.numel() * t.itemsize for t in joined.tensors) <= _MOST_WIDE_BYTES:
+            wide = [joined, *batch.window(0, pair)]
     return Probes(
         batch.window(0, [min(2, sizes[0])]) if repeats else [],
         [shard for start in starts for shard in batch.window(start, [2 * half])],
         [shard for start in starts for shard in batch.window(start, [half, half])],
+        wide,
     )
 
 
@@ -67,17 +83,30 @@ class _Distance(NamedTuple):
 def run(link: Link, call: Call, program: Program, probes: Probes, shard_rows: int) -> list[Finding]:
     """Every replica calls this, before its shards."""
     prober = Prober(call, program, link.transport.device, shard_rows)
-    # After the first call, the outputs are enough to tell the replicas apart.
-    repeater = prober if call.trial else prober.without_gradients()
-    findings = _compare_replicas(link, repeater, probes.repeated) if probes.repeated else []
-    with _failures_logged():
-        for index, whole in enumerate(probes.whole):
-            prober, expected = _run_whole(prober, [whole])
-            findings += (found := _compare_halves(prober, [whole], probes.halves[2 * index :][:2], expected))
-            # A wrong sum or mean is one number, which may be right by chance, as when both halves choose one expert.
-            if found or not expected.shapes:
-                break
+    # After the first call, the outputs are enough to tell the replicas apart. They may have seen different hooks run.
+    repeater = replace(prober if call.trial else prober.without_gradients(), runs_hooks=False)
+    findings = _compare_replicas(link, repeater, list(probes.repeated)) if probes.repeated else []
+    for runs_hooks in (True, False) if probes.whole else ():  # A hook may need what one that only watches has stored.
+        with _failures_logged():
+            return findings + _compare_cuts(replace(prober, runs_hooks=runs_hooks), probes)
     return findings
+
+
+def _compare_cuts(prober: Prober, probes: Probes) -> list[Finding]:
+    for index, whole in enumerate(probes.whole):
+        prober, expected = _run_whole(prober, [whole])
+        if findings := _compare_halves(prober, [whole], list(probes.halves[2 * index :][:2]), expected):
+            return findings
+        # A wrong sum or mean is one number, which may be right by chance, as when both halves choose one expert.
+        if not expected.shapes:
+            break
+    if not (probes.wide and prober.call.sync_batch_norm):  # Without that, the user has chosen to depend on the cut.
+        return []
+    (joined, *pair), lean = probes.wide, prober.without_gradients()
+    needed = lean.run([whole]).peak * joined.rows / whole.rows
+    if needed > max(SPARE_BYTES, expected.peak * prober.shard_rows / whole.rows):  # what the real pass will take
+        return []
+    return _compare_halves(lean, [joined], pair, lean.run([joined]))
 
 
 @contextmanager
@@ -136,9 +165,11 @@ def _compare_halves(
         )
         return [Finding(message, fatal=True)]
     distance = _distance(found, expected)
-    if expected.is_random or not distance.exceeds(_tolerance(expected)):
-        return []
+    if found.streams != expected.streams or not distance.exceeds(_tolerance(expected)):
+        return _compare_counts(prober.counts(), expected.counts[0], *found.counts)
     if not distance.exceeds(limit := _limit(prober, whole, expected)):
+        return []
+    if expected.streams and not _draws_once_a_batch(prober, whole, halves):
         return []
     where = _locate(prober, prober.run(halves, traced=True), prober.run(whole, traced=True), limit)
     what = "outputs" if distance.outputs > limit.outputs else "gradients"
@@ -150,6 +181,25 @@ def _compare_halves(
         "give it the `combine` rule that fits, or compute it outside the module."
     )
     return [Finding(message)]
+
+
+def _draws_once_a_batch(prober: Prober, whole: list[ShardInput], halves: list[ShardInput]) -> bool:
+    """Then any rows get the same numbers, as with mixup's. Draws for each row could take as many bits by chance."""
+    others = (prober.without_gradients().reseeded(offset) for offset in (1, 2))
+    return all(other.run(whole).streams == other.run(halves).streams for other in others)
+
+
+def _compare_counts(before: dict[Slot, float], *after: dict[Slot, float]) -> list[Finding]:
+    """Shards of one size write the same count, and so the real pass finds no fault with it."""
+    for slot, old in before.items():
+        whole, first, second = (counts.get(slot, old) - old for counts in after)
+        if old and first and second and math.isclose(whole, first + second, rel_tol=_LEAST_OUTPUT_ERROR):
+            message = (
+                f"forward counts rows in {slot.describe()}, but the module keeps only the first shard's count. Count "
+                "the whole batch's with torchrelay.all_sum(len(x))."
+            )
+            return [Finding(message, slot=slot)]
+    return []
 
 
 def _tolerance(result: ProbeResult) -> _Distance:

@@ -30,6 +30,7 @@ class Call(NamedTuple):
     refuse_collectives: bool = False  # The user's own, through torch.distributed.
     trial: bool = False  # Nobody knows yet what forward writes in this mode.
     audit: bool = False  # Look for writes in place, and for parameters that belong to no module.
+    observes_hooks: bool = False  # Find out which of the layers' hooks the check has to run.
     hooked: bool = False  # Some parameter has a hook, which must not run if the parameter went unused.
     written: frozenset[Slot] = frozenset()
     row_state: frozenset[Slot] = frozenset()  # attributes that hold the first shard's rows, which no other may read

@@ -2,29 +2,33 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+import pickle
+import random
+import weakref
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from torchrelay._torch import private, trees
-from torchrelay._torch.module_state import emptied
 from torchrelay._torch.tensors import widened
 from torchrelay.parallel.batch import combine
 from torchrelay.parallel.batch.split import ShardInput
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.sums import GradientSum, Key, LocalSum
 from torchrelay.parallel.comm.transport import Local, SumLayout
-from torchrelay.parallel.replica import backward, forward, trace
+from torchrelay.parallel.replica import backward, forward, hooks, trace
 from torchrelay.parallel.replica.graph import Call
 from torchrelay.parallel.replica.runner import Program
+from torchrelay.parallel.state.watch import Slot
 from torchrelay.parallel.state.writes import presumed_constant
 
-_MOST_SAVED_BYTES = 32 << 20  # of activations, where the rows are more than a real shard has
+SPARE_BYTES = 32 << 20  # of activations, for rows that are more than a real shard has
 _MOST_DRAWS = 3000  # With constant draws, a loop that waits for a lucky one would never end.
 _PATTERN_LENGTH = 4099  # a prime, so that no two rows are likely to get the same values
 _ROUNDING_OPERATIONS = ("mm", "conv", "norm", "attention", "rnn", "sum", "mean")
@@ -66,7 +70,10 @@ class ProbeResult(NamedTuple):
     shapes: dict[str, tuple[int, ...]]  # of the outputs that are summed or averaged
     gradients: Samples
     eps: float  # of the coarsest type that any operation gave
-    is_random: bool  # It drew from Python's or NumPy's generator, which cannot be held still.
+    # Where the shards left Python's and NumPy's generators, which cannot be held still, if they drew from them.
+    streams: frozenset[int]
+    counts: list[dict[Slot, float]]  # `Prober.counts` after each shard
+    peak: int  # the most bytes that the results of forward's operations took at once
     events: list[list[trace.Event]]
 
 
@@ -76,20 +83,42 @@ class Prober:
     program: Program
     device: torch.device
     shard_rows: int
+    runs_hooks: bool = True  # those that have been seen to return a value
 
     def without_gradients(self) -> "Prober":
         return replace(self, call=self.call._replace(modes=self.call.modes._replace(grad=False)))
+
+    def reseeded(self, offset: int) -> "Prober":
+        seeds = self.call.rng_seeds
+        seeds = seeds._replace(python=seeds.python + offset, numpy=seeds.numpy + offset)
+        return replace(self, call=self.call._replace(rng_seeds=seeds))
+
+    def counts(self) -> dict[Slot, float]:
+        """The single numbers in the module that forward is known to write."""
+        values = {slot: self.program.watch.get(slot) for slot in self.call.written}
+        values = {slot: v.item() if isinstance(v, Tensor) and v.numel() == 1 else v for slot, v in values.items()}
+        return {slot: value for slot, value in values.items() if isinstance(value, int | float)}
 
     def run(self, shards: list[ShardInput], *, disturbance: float = 0.0, traced: bool = False) -> ProbeResult:
         """A forward and a backward pass of their own, which leave no trace."""
         modes = self.call.modes._replace(inference=False)
         call = Call(modes, self.call.rng_seeds, sum(shard.rows for shard in shards), rounds=len(shards))
         call = call._replace(sync_batch_norm=len(shards) > 1, written=self.call.written, traced=traced, dry=True)
-        program = self.program._replace(saved_tensor_hooks=self._budget() if call.rows > self.shard_rows else None)
-        probing = _Probing(self._constants(), disturbance)
+        streams, counts = set(), []
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            output = self.program.forward(*args, **kwargs)
+            streams.add(hash((random.getstate(), pickle.dumps(np.random.get_state(legacy=False)))))
+            counts.append(self.counts())
+            return output
+
+        program = self.program._replace(forward=observed, saved_tensor_hooks=None)
+        memory = _Memory(self.program.tensors, SPARE_BYTES if modes.grad and call.rows > self.shard_rows else math.inf)
+        probing = _Probing(self._constants(), disturbance, memory)
         with self._unnoticed():
             with probing:
                 ahead = forward.run(Link(_Sampling(self.device)), call, lambda: forward.Task(program, shards))
+            probing.memory = None
             # The mode is slow. Backward needs it only to be disturbed, or to draw as forward did when it checkpoints.
             with probing if disturbance or probing.draws else nullcontext():
                 outputs, gradients = self._finish(ahead)
@@ -100,7 +129,9 @@ class Prober:
             shapes={path: tuple(tensor.shape) for path, tensor in outputs.items() if path in reduced},
             gradients=Samples.of(gradients),
             eps=max(1e-3 if coarse and dtype == torch.float32 else torch.finfo(dtype).eps for dtype in probing.dtypes),
-            is_random=any(shard.report.drawn - {"torch"} for shard in ahead.shards),
+            streams=frozenset(streams if any(shard.report.drawn - {"torch"} for shard in ahead.shards) else ()),
+            counts=counts,
+            peak=memory.peak,
             events=[shard.report.events or [] for shard in ahead.shards],
         )
 
@@ -138,32 +169,13 @@ class Prober:
     def _constants(self) -> list[Tensor]:
         return list(presumed_constant(self.program.watch, self.call.written).values())
 
-    def _budget(self) -> private.SavedTensorHooks:
-        seen = {private.storage_id(tensor.untyped_storage()) for tensor in self.program.tensors}
-        saved = 0
-
-        def pack(tensor: Tensor) -> Tensor:
-            nonlocal saved
-            if tensor.layout is torch.strided and private.storage_id(tensor.untyped_storage()) not in seen:
-                saved += tensor.nbytes
-            if saved > _MOST_SAVED_BYTES:
-                raise TooLarge
-            return tensor.detach()
-
-        return pack, lambda tensor: tensor
-
     @contextmanager
     def _unnoticed(self) -> Iterator[None]:
-        """Set aside the hooks on the layers, except torch's own, which compute weights."""
-        tables = [t for layer in self.program.watch.layers.values() for t in private.call_hook_tables(layer) if t]
-        torchs = [(table, {key: hook for key, hook in table.items() if _is_torchs(hook)}) for table in tables]
         data = [(tensor, tensor.data) for tensor in self._constants()]
         flags = [(tensor, tensor.requires_grad) for tensor in self.program.tensors if tensor.is_leaf]
         with ExitStack() as stack:
             stack.enter_context(private.compiler_paused())
-            stack.enter_context(emptied(tables))
-            for table, hooks in torchs:
-                table.update(hooks)
+            stack.enter_context(hooks.set_aside(self.program.watch, keep_replacing=self.runs_hooks))
             try:
                 yield
             finally:
@@ -173,10 +185,6 @@ class Prober:
                 for tensor, memory in data:
                     if tensor.data_ptr() != memory.data_ptr():
                         tensor.data = memory
-
-
-def _is_torchs(hook: Callable[..., Any]) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith("torch.nn.")
 
 
 @functools.cache
@@ -209,11 +217,34 @@ class _Operator(NamedTuple):
         )
 
 
+class _Memory:
+    """Counts the bytes of the storages that it is shown, for as long as they live."""
+
+    def __init__(self, known: list[Tensor], most: float) -> None:
+        self.peak = self._live = 0
+        self._most = most
+        self._storages: dict[int, Any] = dict.fromkeys(private.storage_id(t.untyped_storage()) for t in known)
+
+    def note(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if (key := private.storage_id(storage)) not in self._storages:
+            self._storages[key] = weakref.ref(storage, functools.partial(self._free, key, storage.nbytes()))
+            self._live += storage.nbytes()
+            self.peak = max(self.peak, self._live)
+            if self._live > self._most:
+                raise TooLarge
+
+    def _free(self, key: int, size: int, _: object) -> None:
+        del self._storages[key]
+        self._live -= size
+
+
 class _Probing(trace.HeldStill):
     """Holds random operations still, disturbs sums of products, and stops before anything that could not be undone."""
 
-    def __init__(self, constants: list[Tensor], disturbance: float) -> None:
+    def __init__(self, constants: list[Tensor], disturbance: float, memory: _Memory | None) -> None:
         super().__init__()
+        self.memory = memory
         self.dtypes = {torch.float64}
         self._constants = {private.storage_id(tensor.untyped_storage()) for tensor in constants}
         self._disturbance = disturbance
@@ -244,6 +275,8 @@ class _Probing(trace.HeldStill):
         )
         if _is_float(first := result[0] if isinstance(result, tuple) and result else result):
             self.dtypes.add(first.dtype)
+            if self.memory is not None and type(first) is Tensor:
+                self.memory.note(first)
             if disturbs:
                 self._disturbed(first)
         return result

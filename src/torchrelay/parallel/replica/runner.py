@@ -17,7 +17,7 @@ from torchrelay.parallel.batch import combine
 from torchrelay.parallel.batch.split import ShardInput
 from torchrelay.parallel.comm.transport import Tensors
 from torchrelay.parallel.context import RunningShard
-from torchrelay.parallel.replica import layers, trace
+from torchrelay.parallel.replica import hooks, layers, trace
 from torchrelay.parallel.replica.graph import Call, ShardGraph
 from torchrelay.parallel.replica.scheduler import Scheduler, ShardJob
 from torchrelay.parallel.state.tracker import refuse_outside_gradients
@@ -63,11 +63,12 @@ class Runner:
             drawn = stack.enter_context(rng.own_streams(call.rng_seeds, 0 if call.dry else job.index, self.device))
             shard = stack.enter_context(scheduler.running(job, program.watch.layer_names, stand_ins))
             stack.enter_context(call.modes.applied())
+            stack.enter_context(hooks.observed(program.watch) if call.observes_hooks else nullcontext())
             events = stack.enter_context(trace.traced(program.watch.layers)) if call.traced else None
             stack.enter_context(trace.HeldStill() if call.held_still else nullcontext())
-            if hooks := program.saved_tensor_hooks or (private.saved_tensor_hooks() and (Tensor.detach, _same)):
+            if packing := program.saved_tensor_hooks or (private.saved_tensor_hooks() and (Tensor.detach, _same)):
                 # An enclosing activation checkpoint would rerun the whole call from inside this shard's backward pass.
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*packing))
             leaves = [self._leaf(tensor) for tensor in given.tensors]
             # Copies, since forward may write to its arguments: a leaf forbids that, and a view would change some rows.
             copies = [(t if leaf is None else leaf).clone() for leaf, t in zip(leaves, given.tensors, strict=True)]

@@ -85,7 +85,7 @@ class JobDriver(Driver):
                 raise failure
             if number := self.check_number(mode, plan):
                 is_prober = job.rank == (0 if self._is_sharded else job.size - 1)
-                probes = check.Probes([], [], [])
+                probes = check.Probes()
                 if batch is not None:
                     with modes.applied():
                         probes = check.choose_probes(

@@ -40,7 +40,7 @@ class PoolDriver(Driver):
         batch, plan, shards = self.cut(request, size)
         team, mirror, slots = self._catch_up()
         mode, program = tracker.mode(modes.grad), self.program(request)
-        groups = [[shards[rank::size]] for rank in range(size)]
+        groups: list[list[Sequence[ShardInput]]] = [[shards[rank::size]] for rank in range(size)]
         if number := self.check_number(mode, plan):
             for rank, own in enumerate(groups):  # The caller never runs rows that are not its own.
                 own += check.choose_probes(batch, plan.sizes, number, repeats=True, mixes=rank == size - 1)
@@ -49,7 +49,7 @@ class PoolDriver(Driver):
         def prepare() -> forward.Task:
             own, *probes = groups[0]
             findings.extend(check.run(link, call, program, check.Probes(*probes), plan.sizes[0]) if probes else ())
-            return self.task(program, plan, own)
+            return self.task(program, plan, list(own))
 
         with no_grad_no_inference():
             orders = [_order(own) for own in groups[1:]]
@@ -129,7 +129,7 @@ class _PoolGraphs:
         return Gradients.of(outcome, derivative)
 
 
-def _order(groups: Sequence[list[ShardInput]]) -> tuple[list[list[ShardArguments]], Tensors]:
+def _order(groups: Sequence[Sequence[ShardInput]]) -> tuple[list[list[ShardArguments]], Tensors]:
     described = [
         [
             ShardArguments(
