@@ -11,7 +11,6 @@ import os
 import sys
 import threading
 import time
-import uuid
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -112,7 +111,7 @@ class _Handshake:
         self.store = _connect()
         self._rank, self._size = rank_and_size()
         self._launch = [self._size, os.environ.get("TORCHELASTIC_RESTART_COUNT")]
-        self.attempt = "" if self._rank else uuid.uuid4().hex
+        self.attempt = "" if self._rank else os.urandom(16).hex()
         if self._rank:
             self._ticket = self.store.add(_TICKETS, 1)
             return

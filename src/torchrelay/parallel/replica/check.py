@@ -178,7 +178,8 @@ def _compare_halves(
         "mix there, or it looks at the batch's size or a row's position. For a sum or a count over the batch, use "
         "torchrelay.all_sum. For other mixing, parallelize the layers around it. If the batch is not on dimension 0, "
         "say so in `split` and `combine`. If forward pads, pad to the input's length (total_length). If it is a loss, "
-        "give it the `combine` rule that fits, or compute it outside the module."
+        "give it the `combine` rule that fits, or compute it outside the module. A ghost batch norm needs "
+        "sync_batch_norm=False, and shards that hold whole ghost batches."
     )
     return [Finding(message)]
 
