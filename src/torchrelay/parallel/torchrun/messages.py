@@ -7,6 +7,7 @@ import struct
 import weakref
 from collections import deque
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,8 +69,7 @@ class LoopbackMessages:
         for connection in connections:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         self._channels = [Channel(connection, self._note_wait) for connection in connections]
-        own = weakref.ref(self)  # A forked child, such as a loader's worker, must not hide this rank's death.
-        os.register_at_fork(after_in_child=lambda: (messages := own()) and messages.close())
+        os.register_at_fork(after_in_child=partial(_close_in_child, weakref.ref(self)))
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout
@@ -107,11 +107,18 @@ def open_messages(timeout: timedelta) -> GlooMessages | LoopbackMessages:
     return loopback
 
 
+def _close_in_child(reference: weakref.ref[LoopbackMessages]) -> None:
+    """A forked child, such as a loader's worker, must not hide this rank's death."""
+    if (messages := reference()) is not None:
+        messages.close()
+
+
 def _answer(introducer: GlooMessages, size: int) -> list[socket.socket]:
     """Rank 0's connections to the other ranks. Any other process that connects is turned away."""
     with socket.create_server(("127.0.0.1", 0), backlog=2 * size) as listener:
         _introduce(introducer, listener.getsockname())
-        expected, accepted = _introduce(introducer, None)[1:], {}  # All have now connected, so nothing below waits.
+        expected = _introduce(introducer, None)[1:]  # All have now connected, so nothing below waits.
+        accepted: dict[Any, socket.socket] = {}
         while len(accepted) < len(expected):
             connection, address = listener.accept()
             if address in expected:
