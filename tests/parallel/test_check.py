@@ -256,11 +256,14 @@ def test_a_file_that_was_edited_after_it_was_imported(tmp_path, monkeypatch):
     del sys.modules["edited_later"]
 
 
-def test_the_environment_reaches_the_workers_with_the_module(monkeypatch):
-    model = Lambda(lambda self, x: x + float(os.environ.get("TEST_SHIFT", "0")))
-    assert tr.parallelize(model, 2)(torch.zeros(4)).eq(0).all()
-    monkeypatch.setenv("TEST_SHIFT", "2")
-    assert tr.parallelize(model, 2)(torch.zeros(4)).eq(2).all()
+def test_the_environment_reaches_the_workers(monkeypatch):
+    def shifted():
+        return tr.parallelize(Lambda(lambda self, x: x + float(os.environ.get("TEST_SHIFT", "0"))), 2, check=False)
+
+    models = shifted(), shifted()
+    for turn, shift in enumerate([0, 2, 0, 3, 3]):
+        monkeypatch.setenv("TEST_SHIFT", str(shift))
+        assert models[turn % 2](torch.zeros(4)).tolist() == [shift] * 4
 
 
 CALLS = 0

@@ -5,6 +5,8 @@ import functools
 import importlib
 import sys
 import threading
+import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -56,7 +58,15 @@ def serialized(function):
 GUARDED = serialized(torch.cos)
 
 
+class Config:
+    shift = 0.0
+
+
+CONFIG, ARGUMENTS = Config(), types.SimpleNamespace()
+
+
 def body(self, x):
+    x = x + CONFIG.shift + getattr(ARGUMENTS, "shift", 0)
     return GUARDED(SCALE(ACTIVATION(Gained.apply(self.net(x))))).sin()
 
 
@@ -94,6 +104,9 @@ PATCHES = {
     "a layer in the user's file": (here, "ACTIVATION", nn.Softplus(2)),
     "another closure of the same code": (here, "SCALE", scaled_by(3)),
     "an attribute of a class that is no layer": (Options, "gain", 2.0),
+    "an attribute of a class that only an instance names": (Config, "shift", 1.0),
+    "an object's first attribute": (CONFIG, "shift", 1.0),
+    "a namespace's first attribute": (ARGUMENTS, "shift", 1.0),
 }
 
 
@@ -101,8 +114,7 @@ PATCHES = {
 def test_a_patch_takes_effect_and_ends(patch):
     model, x = tr.parallelize(network(), 2), torch.randn(6, 4)
     plain = agrees(model, x)
-    with pytest.MonkeyPatch.context() as patcher:
-        patcher.setattr(*patch)
+    with mock.patch.object(*patch, create=True):
         assert not torch.allclose(agrees(model, x), plain)
     assert torch.equal(agrees(model, x), plain)
 

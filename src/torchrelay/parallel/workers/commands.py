@@ -52,7 +52,7 @@ class Forward(NamedTuple):
     copy: int
     graph: int
     update: Update
-    process: ProcessState | None  # with each new pickle of the module
+    process: ProcessState | None  # with each new pickle of the module, or a new environment
     call: Call
     compiler: bytes | None
     saved_tensor_hooks: bytes | None

@@ -25,6 +25,7 @@ from torchrelay.parallel.workers import origins
 _REGISTRIES = [("transformers.utils.output_capturing", "_CAN_RECORD_REGISTRY")]
 _REFLECTION = {"getattr", "vars", "__dict__", "globals", "eval", "asdict", "astuple", "attrgetter", "deepcopy"}
 _DATA = (*trees.SCALARS, dict, list, tuple, set, frozenset, deque, enum.Enum, np.ndarray, np.generic, Tensor)
+_replaced: set[tuple[Any, str]] = set()  # Workers no longer have what they imported there, so it must always be sent.
 
 
 class Binding(NamedTuple):
@@ -48,6 +49,7 @@ class CodeDependencies:
         self.settings: list[Binding] = []  # data in the user's files
         self.patches: list[Binding] = []  # code that a worker must be sent
         self.imported: list[Binding] = []  # code that a worker should find, or can import
+        self.blanks: list[dict[str, Any]] = []  # the attributes of objects that will be data once they have any
         self._classes = classes
         self._code_in = code_in
         self._named = {"forward"}
@@ -106,7 +108,7 @@ class CodeDependencies:
                         self._unnamed[name].append(Binding(item, name, value))
 
     def _sort(self, binding: Binding) -> None:
-        _, name, value = binding
+        owner, name, value = binding
         own = origins.is_users(binding.defining_module)
         if _is_code(value):
             self._pending.append(value)
@@ -115,8 +117,14 @@ class CodeDependencies:
                     own and _is_nameless(value) and self._take(value)
                 )
                 (self.patches if is_sent else self.imported).append(binding)
-        elif own and not name.startswith("__") and _is_data(value) and self._take(value):
-            self.settings.append(binding)
+        elif own and not name.startswith("__"):
+            is_blank = getattr(value, "__dict__", None) == {}  # a sentinel, or a config with only its class's values
+            if (_is_data(value) or (is_blank and (owner, name) in _replaced)) and self._take(value):
+                self.settings.append(binding)
+                _replaced.add((owner, name))
+            elif is_blank:
+                self.blanks.append(vars(value))
+                self._pending.append(type(value))
 
     def _take(self, value: Any) -> bool:
         """Follow the code in a value, if it can be sent. If not, a worker makes do with what it has imported."""

@@ -57,7 +57,7 @@ class PoolDriver(Driver):
             call = self.describe(modes, mode, plan, program, max(1, torch.get_num_threads() // size))
             call = call._replace(audit=call.audit or mirror.on_trial)
             graphs = _PoolGraphs(team, mirror)
-            process = None if update.pickled is None else ProcessState.current()
+            process = ProcessState.current() if team.needs_environment() or update.pickled is not None else None
             compiler, hooks = self._recipe(request.compiler), self._pickled_hooks(request.saved_tensor_hooks)
             command = Forward(mirror.key, graphs.key, update, process, call, compiler, hooks, plan.sizes[0])
             descriptors = [arena.descriptor for arena in mirror.arenas.values()]

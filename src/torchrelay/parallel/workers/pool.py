@@ -43,6 +43,7 @@ class Worker:
     def __init__(self, rank: int, first_device: torch.device, device: torch.device, callers_outbox: Outbox) -> None:
         self.rank = rank
         self.timeout: float | None = None
+        self.environment: dict[str, str] = {}  # as it was last sent
         self.outbox = Outbox(_os.anonymous_file())
         ours, theirs = (socket.socket(fileno=_os.above_stdio(end.detach())) for end in socket.socketpair())
         self.channel = Channel(ours, self._note_wait)
@@ -154,6 +155,14 @@ class Team:
             transport.copy_from_first(storages, announced)
             transport.scatter(scattered)
             yield link
+
+    def needs_environment(self) -> bool:
+        """Whether the caller's has changed since this was last asked about any of the workers."""
+        environment = dict(os.environ)
+        outdated = [worker for worker in self.workers if worker.environment != environment]
+        for worker in outdated:
+            worker.environment = environment
+        return bool(outdated)
 
     def forget_now(self, key: int) -> None:
         """From a finalizer, which may run in the middle of anything. A busy pool tells them with its next order."""

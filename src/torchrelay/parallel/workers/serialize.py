@@ -203,7 +203,7 @@ def _pickle_module(module: nn.Module, combine: Any, needed: Collection[int] | No
     described = [Binding(owner, name, patches.describe(value)) for owner, name, value in around.imported]
     pickler.dump((tuple(around.settings), tuple(around.patches), tuple(described)))
     pickler.dump(tuple((tensor, vars(tensor)) for tensor in pickler.tensors.values()))
-    data, objects = pickler.finish(), [item for _, item in pickler.memo.copy().values()]
+    data, objects = pickler.finish(), [item for _, item in pickler.memo.copy().values()] + around.blanks
     variables = _variables(pickler.code, around.watched())
     inventory = Inventory(
         data, list(pickler.tensors.values()), objects, [*{*pickler.code, *classes}], variables, pickler.withheld
