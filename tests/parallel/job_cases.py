@@ -259,6 +259,14 @@ def the_check_and_verify_on_sharded_rows():
 
 
 @check
+def a_ghost_batch_norm_on_sharded_rows():
+    model = Lambda(lambda self, x: torch.cat([self.norm(ghost) for ghost in x.split(8)]), norm=nn.BatchNorm1d(4))
+    (x,) = tr.shard([torch.randn(96, 4)])
+    with pytest.warns(tr.TorchrelayWarning, match="first in layer 'norm'.*ghost batch norm"):
+        tr.parallelize(model, sharded=True)(x)
+
+
+@check
 def statistics_refreshed_from_a_sharded_loader():
     model, loader = normed(), DataLoader(TensorDataset(torch.randn(14, 4)), batch_size=7)
     torch.optim.swa_utils.update_bn(loader, expected := copy.deepcopy(model))
