@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -24,9 +23,14 @@ MOVED = {
 }
 
 
-class _Forwarder(MetaPathFinder, Loader):
+class _Forwarder:
+    """A finder and a loader. It does without their base classes, which are slow to import."""
+
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if name in MOVED else None
+        return ModuleSpec(name, self, is_package=True) if name in MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Python's default will do."""
 
     def exec_module(self, module: ModuleType) -> None:
         home = importlib.import_module(MOVED[module.__name__])
