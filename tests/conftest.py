@@ -15,6 +15,11 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
+    if item.get_closest_marker("torchscript"):
+        import torch
+
+        if not hasattr(torch.jit, "script"):
+            pytest.skip("this torch cannot make TorchScript")
 
 
 @pytest.fixture

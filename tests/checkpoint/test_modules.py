@@ -132,7 +132,7 @@ def expanded():
         lambda: Vocabulary({torch.rand(1).item()}),
         lambda: nn.LSTM(2, 3),
         torch.inference_mode()(lambda: nn.Linear(2, 2)),
-        scripted,
+        pytest.param(scripted, marks=pytest.mark.torchscript),
         expanded,
     ],
 )

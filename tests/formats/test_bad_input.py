@@ -248,7 +248,7 @@ def spoiled(data, generator):
         "dcp",
         "npz",
         "pickle",
-        "script",
+        pytest.param("script", marks=pytest.mark.torchscript),
         "export",
         "bundle",
     ],

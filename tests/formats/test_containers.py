@@ -31,9 +31,12 @@ class Program(nn.Module):
         return self.b(self.a(x)) + self.offset
 
 
-@pytest.mark.parametrize("convert", [torch.jit.script, lambda module: torch.jit.trace(module, torch.ones(3, 2))])
-def test_torchscript(tmp_path, convert):
-    torch.jit.save(convert(Program().eval()), path := tmp_path / "m.pt", {"labels.txt": "cat"})
+@pytest.mark.torchscript
+@pytest.mark.parametrize("traced", [False, True])
+def test_torchscript(tmp_path, traced):
+    module = Program().eval()
+    program = torch.jit.trace(module, torch.ones(3, 2)) if traced else torch.jit.script(module)
+    torch.jit.save(program, path := tmp_path / "m.pt", {"labels.txt": "cat"})
     assert_same(released(path), torch.jit.load(path).state_dict())
     report = tr.release(path)
     assert report.tied == [["a.weight", "b.0.weight"]]
@@ -41,6 +44,7 @@ def test_torchscript(tmp_path, convert):
 
 
 @pytest.mark.slow
+@pytest.mark.torchscript
 def test_torchscript_without_named_weights(tmp_path):
     torch.jit.freeze(torch.jit.script(network().eval())).save(path := tmp_path / "m.pt")
     assert_refused(path, "frozen TorchScript")

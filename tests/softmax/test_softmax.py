@@ -264,7 +264,7 @@ def test_compile(kernels_always, device, layout):
         lambda layer, x: torch.export.export(layer, (x,), dynamic_shapes=({0: torch.export.Dim("batch")},)).module(),
         lambda layer, x: make_fx(layer)(x),
         lambda layer, x: torch.fx.symbolic_trace(layer),
-        torch.jit.trace,
+        pytest.param(lambda layer, x: torch.jit.trace(layer, x), marks=pytest.mark.torchscript),
     ],
     ids=["export", "make_fx", "symbolic_trace", "jit"],
 )

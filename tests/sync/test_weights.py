@@ -44,6 +44,7 @@ def test_any_wrapping_and_device(store, wrap):
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.torchscript
 def test_a_scripted_model(store):
     scripted = torch.jit.script(network(1, norm=True))
     store.initialize(network(0, norm=True))

@@ -298,6 +298,7 @@ def test_a_users_class_may_have_the_name_of_one_of_ours(registry, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.torchscript
 def test_a_plain_network_with_batch_norm_can_be_scripted(tmp_path):
     module = module_of(tmp_path, sequential(linear(4, 3), batch_norm("BatchNormalization", 3)))
     torch.testing.assert_close(torch.jit.script(module)(X), module(X))
