@@ -83,7 +83,7 @@ def test_the_safetensors_library_reads_it(path):
     for name, tensor in model.state_dict().items():
         assert_same(tensors[f"model.{name}"], tensor)
     assert_same(tensors["optimizer.state.model.head.bias.exp_avg"], optimizer.state[model.head.bias]["exp_avg"])
-    assert tensors["z"].view(torch.complex128).item() == 1j
+    assert tensors["z"].clone().view(torch.complex128).item() == 1j  # the copy is aligned to 16 bytes
     table = json.loads(metadata(path)["torchrelay.checkpoint.manifest"])["tensors"]
     checksums = {name: xxhash.xxh3_64_hexdigest(tensor.numpy().tobytes()) for name, tensor in tensors.items()}
     assert {name: entry["checksum"] for name, entry in table.items()} == checksums

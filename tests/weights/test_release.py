@@ -83,7 +83,7 @@ def test_cast_rounds_as_torch_does(tmp_path, target):
     nans = torch.tensor([0x7FC00000, 0x7F800001, 0x7FFFFFFF, -1], dtype=torch.int32).view(torch.float32)
     found = released(saved({**state, **others, "nan": nans}, tmp_path / "m.pt"), dtype=target)
     assert found.pop("nan").isnan().all()
-    assert_same(found, {**{name: value.to(target) for name, value in state.items()}, **others})
+    assert_same(found, {**{name: value.float().to(target) for name, value in state.items()}, **others})
 
 
 @pytest.mark.parametrize(("value", "target"), [(-65520.0, "float16"), (3.4e38, "bfloat16"), (1e39, "float32")])

@@ -50,7 +50,7 @@ class DType:
         return wide.view("f4")
 
     def encode(self, values: "NDArray[Any]") -> "NDArray[Any]":
-        """The bits of a flat run of values, rounded as PyTorch rounds: to even, and by way of float32."""
+        """The bits of a flat run of values, rounded to even, and by way of float32 if the type is narrower."""
         import numpy as np
 
         with np.errstate(all="ignore"):

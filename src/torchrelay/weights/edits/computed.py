@@ -24,7 +24,7 @@ _COLLAPSE = 0.25  # a rounding error of this share of the values' spread; weight
 
 
 class Computed(LazyTensor):
-    """The function works in any precision, and its result is rounded once, to `dtype`, as PyTorch would round it.
+    """The function works in any precision, and only its result is rounded to `dtype`.
 
     With `elementwise`, the function is given flat runs, and the corner means nothing. A finite value that would become
     infinite is refused, or with `saturate` is counted in `overflows`.
