@@ -1,10 +1,8 @@
 """Runs a few rows through the engine without a trace, and keeps samples of what they give."""
 
-import functools
 import math
 import pickle
 import random
-import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -24,22 +22,12 @@ from torchrelay.parallel.comm.sums import GradientSum, Key, LocalSum
 from torchrelay.parallel.comm.transport import Local, SumLayout
 from torchrelay.parallel.replica import backward, forward, hooks, trace
 from torchrelay.parallel.replica.graph import Call
+from torchrelay.parallel.replica.operations import Memory, Probing, pattern
 from torchrelay.parallel.replica.runner import Program
 from torchrelay.parallel.state.watch import Slot
 from torchrelay.parallel.state.writes import presumed_constant
 
 SPARE_BYTES = 32 << 20  # of activations, for rows that are more than a real shard has
-_MOST_DRAWS = 3000  # With constant draws, a loop that waits for a lucky one would never end.
-_PATTERN_LENGTH = 4099  # a prime, so that no two rows are likely to get the same values
-_ROUNDING_OPERATIONS = ("mm", "conv", "norm", "attention", "rnn", "sum", "mean")
-
-
-class _Skipped(Exception):
-    """The check cannot tell anything about this module, or not without being noticed."""
-
-
-class TooLarge(Exception):
-    """Gradients would take more memory than the real pass does."""
 
 
 class Samples(NamedTuple):
@@ -113,8 +101,8 @@ class Prober:
             return output
 
         program = self.program._replace(forward=observed, saved_tensor_hooks=None)
-        memory = _Memory(self.program.tensors, SPARE_BYTES if modes.grad and call.rows > self.shard_rows else math.inf)
-        probing = _Probing(self._constants(), disturbance, memory)
+        memory = Memory(self.program.tensors, SPARE_BYTES if modes.grad and call.rows > self.shard_rows else math.inf)
+        probing = Probing(self._constants(), disturbance, memory)
         with self._unnoticed():
             with probing:
                 ahead = forward.run(Link(_Sampling(self.device)), call, lambda: forward.Task(program, shards))
@@ -151,7 +139,7 @@ class Prober:
             roots = [tensor for tensor in outputs.values() if tensor.requires_grad]
         if not roots:
             return outputs, {}
-        torch.autograd.backward(roots, [_pattern(root) for root in roots])
+        torch.autograd.backward(roots, [pattern(root) for root in roots])
         modes = self.call.modes._replace(grad=False, inference=False, autocast=())
         options = backward.BackwardOptions(
             list(ahead.graph.shared), accumulate=True, keep_graph=True, modes=modes, rng_seeds=self.call.rng_seeds
@@ -185,108 +173,6 @@ class Prober:
                 for tensor, memory in data:
                     if tensor.data_ptr() != memory.data_ptr():
                         tensor.data = memory
-
-
-@functools.cache
-def _irregular(device: torch.device) -> Tensor:
-    """Made without a random operation, which would be held still."""
-    return torch.tensor(
-        [math.sin(step**2) for step in range(1, _PATTERN_LENGTH + 1)], dtype=torch.float32, device=device
-    )
-
-
-def _pattern(like: Tensor) -> Tensor:
-    repeats = -(-like.numel() // _PATTERN_LENGTH)
-    return _irregular(like.device).to(like.dtype).repeat(repeats)[: like.numel()].view(like.shape)
-
-
-class _Operator(NamedTuple):
-    is_random: bool
-    communicates: bool
-    written: list[str]
-    rounds: bool  # by an amount that depends on the order of a sum
-    normalises: bool
-
-    @staticmethod
-    @functools.cache
-    def of(func: Any) -> "_Operator":
-        name, written = func.name(), private.written_arguments(func)
-        rounds = not written and any(word in name for word in _ROUNDING_OPERATIONS)
-        return _Operator(
-            torch.Tag.nondeterministic_seeded in func.tags, "c10d" in func.namespace, written, rounds, "norm" in name
-        )
-
-
-class _Memory:
-    """Counts the bytes of the storages that it is shown, for as long as they live."""
-
-    def __init__(self, known: list[Tensor], most: float) -> None:
-        self.peak = self._live = 0
-        self._most = most
-        self._storages: dict[int, Any] = dict.fromkeys(private.storage_id(t.untyped_storage()) for t in known)
-
-    def note(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        if (key := private.storage_id(storage)) not in self._storages:
-            self._storages[key] = weakref.ref(storage, functools.partial(self._free, key, storage.nbytes()))
-            self._live += storage.nbytes()
-            self.peak = max(self.peak, self._live)
-            if self._live > self._most:
-                raise TooLarge
-
-    def _free(self, key: int, size: int, _: object) -> None:
-        del self._storages[key]
-        self._live -= size
-
-
-class _Probing(trace.HeldStill):
-    """Holds random operations still, disturbs sums of products, and stops before anything that could not be undone."""
-
-    def __init__(self, constants: list[Tensor], disturbance: float, memory: _Memory | None) -> None:
-        super().__init__()
-        self.memory = memory
-        self.dtypes = {torch.float64}
-        self._constants = {private.storage_id(tensor.untyped_storage()) for tensor in constants}
-        self._disturbance = disturbance
-        self.draws = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator = _Operator.of(func)
-        self.draws += operator.is_random
-        if operator.communicates or self.draws > _MOST_DRAWS:
-            raise _Skipped(f"forward calls {func}")
-        if operator.written:
-            given = dict(zip(private.argument_names(func), args, strict=False)) | (kwargs or {})
-            for target in map(given.get, operator.written):
-                for tensor in target if isinstance(target, list | tuple) else [target]:
-                    if (
-                        tensor is not None
-                        and not tensor.is_sparse
-                        and private.storage_id(tensor.untyped_storage()) in self._constants
-                    ):
-                        raise _Skipped("forward writes to a parameter or a large buffer")
-        disturbs = self._disturbance and operator.rounds
-        if disturbs and operator.normalises and _is_float(args[0]):  # Subtracting a large mean magnifies its rounding.
-            args = (self._disturbed(args[0].clone()), *args[1:])
-        result = (
-            super().__torch_dispatch__(func, types, args, kwargs)
-            if operator.is_random
-            else func(*args, **(kwargs or {}))
-        )
-        if _is_float(first := result[0] if isinstance(result, tuple) and result else result):
-            self.dtypes.add(first.dtype)
-            if self.memory is not None and type(first) is Tensor:
-                self.memory.note(first)
-            if disturbs:
-                self._disturbed(first)
-        return result
-
-    def _disturbed(self, tensor: Tensor) -> Tensor:
-        return tensor.mul_(_pattern(tensor).mul_(self._disturbance).add_(1))
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point() and value.layout is torch.strided
 
 
 class _SampledSum(LocalSum):
