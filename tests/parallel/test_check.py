@@ -1,5 +1,6 @@
 """The engine finds its own wrong results, and is otherwise not noticed."""
 
+import contextvars
 import copy
 import functools
 import os
@@ -57,6 +58,95 @@ def test_under_autocast():
     model = tr.parallelize(nn.Sequential(mlp(4, 4), Lambda(FAULTS["centring"])).float(), 2)
     with torch.autocast("cpu"), pytest.warns(tr.TorchrelayWarning, match="first in layer '1'"):
         model(torch.randn(8, 4).float())
+
+
+def encoder(middle):
+    layers = [nn.TransformerEncoderLayer(16, 2, 32, batch_first=True) for _ in range(8)]
+    return nn.Sequential(*layers[:4], middle, *layers[4:]), torch.randn(16, 6, 16)
+
+
+def language_model(middle):
+    model, _ = encoder(middle)
+    return nn.Sequential(nn.Embedding(50, 16), *model[1:]), torch.randint(50, (16, 6))
+
+
+def convolutions(middle):
+    layers = deep(depth=10)[:10]
+    return nn.Sequential(*layers[:4], middle, *layers[4:]), torch.randn(16, 16, 12)
+
+
+def in_precision(precision, model, x):
+    dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(precision, torch.float32)
+    x = x.to(torch.bfloat16 if precision == "autocast of 16-bit rows" else dtype) if x.is_floating_point() else x
+    with torch.autocast("cpu", enabled=precision.startswith("autocast")):
+        return model.to(dtype)(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["autocast", "autocast of 16-bit rows", "bfloat16", "float16"])
+@pytest.mark.parametrize("network", [encoder, language_model, convolutions])
+def test_slight_mixing_in_a_deep_16_bit_network(network, precision, setup):
+    model, x = network(Lambda(lambda self, x: x + 0.05 * x.mean(0)))
+    with pytest.warns(tr.TorchrelayWarning, match="outputs depend on how the batch is cut, first in layer '4'"):
+        in_precision(precision, tr.parallelize(model, recompute=False, **setup), x)
+
+
+@pytest.mark.parametrize("precision", ["float32", "autocast"])
+def test_mixing_in_the_gradients_of_a_deep_network(precision):
+    model, x = encoder(Lambda(in_gradients_only))
+    with pytest.warns(tr.TorchrelayWarning, match="gradients depend .* backward pass through layer '3"):
+        in_precision(precision, tr.parallelize(model, 2), x)
+
+
+@pytest.mark.parametrize("precision", ["autocast", "bfloat16"])
+def test_a_slight_difference_in_a_16_bit_worker(precision, monkeypatch):
+    model, x = encoder(Lambda(lambda self, x: x + getattr(sys.modules.get("a_library"), "shift", 0) * x.relu()))
+    monkeypatch.setitem(sys.modules, "a_library", types.SimpleNamespace(shift=0.05))
+    with pytest.warns(tr.TorchrelayWarning, match="Replica 1 computes other results .* first in layer '4'"):
+        in_precision(precision, tr.parallelize(model, 2), x)
+
+
+@pytest.mark.parametrize("precision", ["autocast", "bfloat16"])
+def test_a_kernel_that_insists_on_16_bits(precision):
+    def kernel(self, x):
+        assert x.dtype == torch.bfloat16
+        return x - x.mean(0)
+
+    with pytest.warns(tr.TorchrelayWarning, match="first in layer '1'"):
+        in_precision(precision, tr.parallelize(nn.Sequential(mlp(), Lambda(kernel)), 2), torch.randn(8, 4))
+
+
+@functools.cache
+def position_table(length, dtype):
+    return torch.arange(length).to(dtype).mul(0.37).sin()
+
+
+def test_a_cached_table_keeps_its_16_bits():
+    position_table.cache_clear()
+    model = Lambda(lambda self, x: self.net(x) + position_table(3, self.net[0].weight.dtype), net=mlp()).bfloat16()
+    assert tr.parallelize(model, 1, micro_batch_size=4)(torch.randn(8, 4).bfloat16()).dtype == torch.bfloat16
+
+
+@pytest.mark.slow
+def test_a_large_frozen_weight_is_not_copied_to_float32(capfd):
+    def forward(self, x):
+        print((y := self.net(x)).dtype, file=sys.stdout)
+        return y
+
+    large = nn.Linear(4096, 2100, dtype=torch.bfloat16)
+    model = Lambda(forward, net=large, rest=nn.Parameter(large.weight.repeat(2, 1)))
+    for trains in (False, True):  # If it does, the copy fits where the gradients will be.
+        tr.parallelize(model.requires_grad_(trains), 1, micro_batch_size=2)(torch.randn(4, 4096).bfloat16())
+        assert ("float32" in capfd.readouterr().out) == trains
+
+
+@pytest.mark.parametrize("owner", [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul])
+def test_with_the_newer_switch_for_tensorfloat_32(owner, request):
+    request.addfinalizer(functools.partial(setattr, owner, "fp32_precision", owner.fp32_precision))
+    owner.fp32_precision = "tf32"
+    model = nn.Sequential(mlp(), Lambda(FAULTS["centring"])).float()
+    with pytest.warns(tr.TorchrelayWarning, match="first in layer '1'"):
+        tr.parallelize(model, 1, micro_batch_size=4)(torch.randn(8, 4).float())
 
 
 def test_mixing_in_the_gradients_alone(setup):
@@ -118,7 +208,7 @@ def test_a_ghost_batch_norm_that_is_not_synchronised():
 @pytest.mark.parametrize(("depth", "grad", "most_rows"), [(12, True, 64), (1, True, 32), (12, False, 32)])
 def test_two_shards_are_tried_at_once_only_in_the_memory_of_the_real_pass(depth, grad, most_rows, capfd):
     def forward(self, x):
-        print(len(x))
+        print(len(x), file=sys.stdout)
         wide = self.net(x)[:, :1].expand(-1, 1 << 16)  # half a MiB a row
         for _ in range(depth):
             wide = wide.tanh()
@@ -138,16 +228,66 @@ def test_mixup_with_a_weight_from_numpy(setup):
         tr.parallelize(Lambda(mixup), **setup)(torch.randn(8, 4))
 
 
-@pytest.mark.parametrize("rows", [2, 8])
-def test_draws_for_each_row_are_no_fault(rows):
-    def noisy(self, x):
-        noise = torch.from_numpy(np.random.randn(len(x), 1))  # Normal numbers are made in pairs.
-        return (x + noise) * np.random.randint(1, 6)  # This draws until it gets a number in range.
+def shuffled_and_back(x):
+    order = np.random.permutation(len(x))
+    return x[order].tanh()[order.argsort()]
 
-    for seed in range(20):
-        np.random.seed(seed)
+
+def two_different_columns(row):
+    first = second = random.randrange(4)
+    while second == first:
+        second = random.randrange(4)
+    return row + row[first] * row[second]
+
+
+HELD_DRAWS = {
+    "an array": lambda x: x + torch.from_numpy(np.random.randn(len(x), 1)) * np.random.randint(1, 6),
+    "a choice": lambda x: x * torch.from_numpy(np.random.choice([1.0, 2.0], x.shape, p=[0.3, 0.7])),
+    "masked columns": lambda x: torch.stack([row[np.random.choice(4, 4, replace=False)] for row in x]),
+    "a loop in Python": lambda x: torch.stack([row * random.uniform(1, 2) for row in x]),
+    "a shuffle that is undone": shuffled_and_back,
+}
+FREE_DRAWS = {
+    "around each value": lambda x: torch.from_numpy(np.random.normal(x.detach().numpy())),
+    # Normal numbers are made in pairs, and randint draws until it gets a number in range.
+    "imported by name": lambda x, normal=np.random.randn, whole=np.random.randint: (
+        (x + torch.from_numpy(normal(len(x), 1))) * whole(1, 6)
+    ),
+    "a loop that waits": lambda x: torch.stack(list(map(two_different_columns, x))),
+}
+
+
+@pytest.mark.parametrize("rows", [2, 8])
+@pytest.mark.parametrize("name", HELD_DRAWS | FREE_DRAWS)
+def test_draws_for_each_row_are_no_fault(name, rows):
+    draw = (HELD_DRAWS | FREE_DRAWS)[name]
+    for seed in range(20 if name == "imported by name" else 2):
+        np.random.seed(seed), random.seed(seed)
+        model = tr.parallelize(Lambda(lambda self, x: draw(x)), 1, micro_batch_size=rows // 2)
         with quiet():
-            assert len(tr.parallelize(Lambda(noisy), 1, micro_batch_size=rows // 2)(torch.randn(rows, 4))) == rows
+            assert len(model(torch.randn(rows, 4))) == rows
+
+
+@pytest.mark.parametrize("name", HELD_DRAWS)
+def test_mixing_beside_draws_for_each_row(name, setup):
+    draw = HELD_DRAWS[name]
+    model = nn.Sequential(Lambda(lambda self, x: draw(x)), Lambda(FAULTS["centring"]))
+    with pytest.warns(tr.TorchrelayWarning, match="depend on how the batch is cut, first in layer '1'"):
+        tr.parallelize(model, **setup)(torch.randn(8, 4))
+
+
+def test_mixup_with_an_order_from_numpy(setup):
+    model = Lambda(lambda self, x: 0.7 * x + 0.3 * x[np.random.permutation(len(x))])
+    with pytest.warns(tr.TorchrelayWarning, match="outputs depend on how the batch is cut"):
+        tr.parallelize(model, **setup)(torch.randn(16, 4))
+
+
+def test_a_file_that_forward_imports_draws_freely(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "imported_late.py").write_text("from numpy.random import rand")
+    model = Lambda(lambda self, x: torch.from_numpy(__import__("imported_late").rand(len(x))))
+    assert len(tr.parallelize(model, 1, micro_batch_size=4)(torch.zeros(8)).unique()) == 8
+    del sys.modules["imported_late"]
 
 
 @pytest.mark.parametrize("start", [0, torch.tensor(0)])
@@ -234,6 +374,30 @@ def test_the_schedule(monkeypatch):
     assert checked == [1, 2, 4, 8, 10, 11, 13, 17, 18, 19]
 
 
+def test_a_long_run_is_checked_at_even_intervals():
+    assert list(filter(check.is_due, range(500, 5200))) == [512, 1024, 2048, 3072, 4096, 5120]
+
+
+SCALE, SPAN = contextvars.ContextVar("scale", default=1.0), contextvars.ContextVar("span")
+
+
+def scaled(self, x):
+    return x * SCALE.get()
+
+
+def test_a_context_variable_that_is_set_for_one_call(monkeypatch):
+    checked, run = [], check.run
+    monkeypatch.setattr(check, "run", lambda *args: checked.append(calls) or run(*args))
+    model, x = tr.parallelize(Lambda(scaled), 2), torch.ones(8, 4)
+    for calls in range(1, 22):
+        context = contextvars.copy_context()
+        context.run(SPAN.set, object() if calls > 9 else None)  # as a tracing library does
+        context.run(SCALE.set, 2.0) if calls == 21 else None
+        with pytest.warns(tr.TorchrelayWarning, match="a context variable") if calls == 21 else quiet():
+            context.run(model, x)
+    assert checked == [1, 2, 4, 8, 10, 11, 13, 16, 17, 21]
+
+
 def test_state_that_did_not_reach_a_worker(monkeypatch):
     library = types.SimpleNamespace(scale=2.0)
     layer = Lambda(lambda self, x: x * getattr(sys.modules.get("a_library"), "scale", 1.0))
@@ -273,6 +437,7 @@ def test_nobody_can_tell_that_it_ran(setup, capfd):
     def forward(self, x):
         global CALLS
         CALLS += 1
+        print("forward", flush=True)
         self.calls += 1
         self.net[0].weight.data.mul_(0.9)
         return self.net(x) * random.random() * np.random.rand() * torch.rand((), generator=self.generator)
@@ -286,8 +451,9 @@ def test_nobody_can_tell_that_it_ran(setup, capfd):
         model.net[3].bias.register_hook(lambda gradient: seen.append(gradient.clone()))
         tr.parallelize(model, check=policy, recompute=False, **setup)
         results = [step(model, torch.randn(8, 4)) for _ in range(4)]
+        printed = capfd.readouterr().out
         generators = torch.get_rng_state(), model.generator.get_state(), random.random(), np.random.rand()
-        return results, seen, generators, model.calls, CALLS, capfd.readouterr().out.count("hook")
+        return results, seen, generators, model.calls, CALLS, list(map(printed.count, ("hook", "forward")))
 
     torch.testing.assert_close(run("warn"), run(False), rtol=0, atol=0)
 

@@ -144,7 +144,12 @@ class Driver(ABC):
         if not self.options.check or plan.count == 1 or current.traces is not None:
             return 0
         number = self.tracker.count_checkable_call(mode)
-        return number if check.is_due(number) else 0
+        has_reason = self.has_reason_to_check()
+        return number if has_reason or check.is_due(number) else 0
+
+    def has_reason_to_check(self) -> bool:
+        """Apart from the schedule."""
+        return False
 
     def task(self, program: Program, plan: ShardPlan, shards: list[ShardInput]) -> forward.Task:
         def note_kept_activations(place: str) -> None:

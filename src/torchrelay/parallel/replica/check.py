@@ -5,13 +5,14 @@ whole, and as two shards: a difference means that samples mix. Since some mixing
 or a ghost batch norm does, the first call also tries two real shards, where that is cheap.
 
 A difference counts only if it is far beyond what rounding does, which is measured by running again with the sums of
-products disturbed in their last bits.
+products disturbed in their last bits. To keep that small, a 16-bit module is tried in float32.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from torchrelay._torch.tensors import relative_distances
@@ -26,7 +27,10 @@ from torchrelay.parallel.replica.probe import SPARE_BYTES, Prober, ProbeResult, 
 from torchrelay.parallel.replica.runner import Program
 from torchrelay.parallel.state.watch import Slot
 
+_LONGEST_GAP = 1024  # calls
 _MARGIN = 8  # times the measured effect of rounding
+# The least disturbance is 170 times float32's rounding, and flips far more of the ReLUs that gradients pass through.
+_FLOAT32_GRADIENT_MARGIN = 3
 _LEAST_OUTPUT_ERROR, _LEAST_GRADIENT_ERROR = 1e-4, 1e-2
 _LEAST_DISTURBANCE = 2e-5
 _MOST_WIDE_BYTES = 4 << 20  # of the arguments of two real shards
@@ -48,7 +52,7 @@ class Finding(NamedTuple):
 
 
 def is_due(number: int) -> bool:
-    return number & (number - 1) == 0
+    return number & (number - 1) == 0 or number % _LONGEST_GAP == 0
 
 
 def choose_probes(batch: Batch, sizes: Sequence[int], number: int, *, repeats: bool, mixes: bool) -> Probes:
@@ -86,11 +90,31 @@ def run(link: Link, call: Call, program: Program, probes: Probes, shard_rows: in
     prober = Prober(call, program, link.transport.device, shard_rows)
     # After the first call, the outputs are enough to tell the replicas apart. They may have seen different hooks run.
     repeater = replace(prober if call.trial else prober.without_gradients(), runs_hooks=False)
-    findings = _compare_replicas(link, repeater, list(probes.repeated)) if probes.repeated else []
-    for runs_hooks in (True, False) if probes.whole else ():  # A hook may need what one that only watches has stored.
-        with _failures_logged():
-            return findings + _compare_cuts(replace(prober, runs_hooks=runs_hooks), probes)
+    findings = []
+    if probes.repeated:
+        widened = repeater.in_float32()
+        # The ranks of a job may hold different tensors, but must all make the same comparisons.
+        is_agreed = len(set(link.share("the start of a check", widened and widened.call.modes.grad))) == 1
+        findings += _finely(repeater, widened if is_agreed else None, partial(_compare_replicas, link, probes.repeated))
+    if probes.whole:
+        findings += _finely(prober, prober.in_float32(), partial(_try_cuts, probes))
     return findings
+
+
+def _finely(prober: Prober, widened: Prober | None, compare: Callable[[Prober], list[Finding] | None]) -> list[Finding]:
+    """Compare in float32, and in the real precision what that leaves out. `compare` gives None if it could not run."""
+    if widened and (findings := compare(widened)) is not None:
+        covers_all = widened.call.modes.grad == prober.call.modes.grad
+        if findings or covers_all:
+            return findings
+    return compare(prober) or []
+
+
+def _try_cuts(probes: Probes, prober: Prober) -> list[Finding] | None:
+    for runs_hooks in (True, False):  # A hook may need what one that only watches has stored.
+        with _failures_logged():
+            return _compare_cuts(replace(prober, runs_hooks=runs_hooks), probes)
+    return None
 
 
 def _compare_cuts(prober: Prober, probes: Probes) -> list[Finding]:
@@ -119,13 +143,14 @@ def _failures_logged() -> Iterator[None]:
         logger.debug("Skipping a check: %s: %s", type(error).__name__, error)
 
 
-def _compare_replicas(link: Link, prober: Prober, rows: list[ShardInput]) -> list[Finding]:
-    own = limit = None
+def _compare_replicas(link: Link, repeated: Sequence[ShardInput], prober: Prober) -> list[Finding] | None:
+    """Every replica comes to the same result."""
+    rows, own, limit = list(repeated), None, None
     with _failures_logged():
         own = prober.run(rows)
     results = link.share("a check of the replicas", own)
     if (first := results[0]) is None:
-        return []
+        return None
     distances = {rank: _distance(result, first) for rank, result in enumerate(results) if result is not None}
     if not any(distance.exceeds(_tolerance(first)) for distance in distances.values()):
         return []
@@ -134,11 +159,11 @@ def _compare_replicas(link: Link, prober: Prober, rows: list[ShardInput]) -> lis
         limit = _limit(prober, rows, own) if link.rank == 0 else None
     (first, limit), *others = link.share("a closer check of the replicas", (own, limit))
     for rank, (result, _) in enumerate(others, 1):
-        if link.rank == 0 and limit and result and _distance(result, first).exceeds(limit):
+        if limit and result and _distance(result, first).exceeds(limit):
             message = (
                 f"Replica {rank} computes other results than replica 0 from the same rows, first in "
                 f"{_locate(prober, result, first, limit)}. Some code or state differs there: a source file that "
-                "was edited after it was imported, a library's data, an environment variable, or something found by "
+                "was edited after it was imported, a library's data, a context variable, or something found by "
                 "getattr. Restart the script after an edit, and keep what forward depends on in the module."
             )
             return [Finding(message)]
@@ -229,9 +254,9 @@ def _limit(prober: Prober, shards: list[ShardInput], undisturbed: ProbeResult) -
     """The largest distance that rounding could explain. Opposite disturbances flip any near tie between them."""
     size = max(2 * undisturbed.eps, _LEAST_DISTURBANCE)
     noises = [_distance(prober.run(shards, disturbance=sign * size), undisturbed) for sign in (1, -1)]
-    return _Distance(
-        *(max(least, _MARGIN * max(noise)) for least, *noise in zip(_tolerance(undisturbed), *noises, strict=True))
-    )
+    margins = _MARGIN, _FLOAT32_GRADIENT_MARGIN if size == _LEAST_DISTURBANCE else _MARGIN
+    columns = zip(_tolerance(undisturbed), margins, *noises, strict=True)
+    return _Distance(*(max(least, margin * max(noise)) for least, margin, *noise in columns))
 
 
 def _locate(prober: Prober, found: ProbeResult, expected: ProbeResult, limit: _Distance) -> str:

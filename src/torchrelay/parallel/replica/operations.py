@@ -6,14 +6,16 @@ import weakref
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, backends
+from torch.overrides import TorchFunctionMode
 
-from torchrelay._torch import private
+from torchrelay._torch import private, trees
 from torchrelay.parallel.replica import trace
 
 _MOST_DRAWS = 3000  # With constant draws, a loop that waits for a lucky one would never end.
 _PATTERN_LENGTH = 4099  # a prime, so that no two rows are likely to get the same values
 _ROUNDING_OPERATIONS = ("mm", "conv", "norm", "attention", "rnn", "sum", "mean")
+_REDUCED_EPS = {"tf32": 2**-10, "bf16": 2**-7}  # of float32 operations, by their `fp32_precision`
 
 
 class _Skipped(Exception):
@@ -21,7 +23,7 @@ class _Skipped(Exception):
 
 
 class TooLarge(Exception):
-    """Gradients would take more memory than the real pass does."""
+    """Gradients, or a weight in float32, would take more memory than the real pass does."""
 
 
 @functools.cache
@@ -43,6 +45,8 @@ class _Operator(NamedTuple):
     written: list[str]
     rounds: bool  # by an amount that depends on the order of a sum
     normalises: bool
+    looks_up: bool
+    is_torchs: bool  # and so takes float32 wherever it takes 16 bits
 
     @staticmethod
     @functools.cache
@@ -50,8 +54,34 @@ class _Operator(NamedTuple):
         name, written = func.name(), private.written_arguments(func)
         rounds = not written and any(word in name for word in _ROUNDING_OPERATIONS)
         return _Operator(
-            torch.Tag.nondeterministic_seeded in func.tags, "c10d" in func.namespace, written, rounds, "norm" in name
+            is_random=torch.Tag.nondeterministic_seeded in func.tags,
+            communicates="c10d" in func.namespace,
+            written=written,
+            rounds=rounds,
+            normalises="norm" in name,
+            looks_up=name == "aten::embedding",
+            is_torchs=func.namespace == "aten",
         )
+
+
+def is_narrow(value: Any) -> bool:
+    return _is_float(value) and value.itemsize == 2
+
+
+def in_float32(value: Any) -> Any:
+    return value.float() if is_narrow(value) else value
+
+
+def _eps(operation: str, dtype: torch.dtype, device: torch.device) -> float:
+    """Of an operation's results. Some products of float32 numbers keep fewer bits than the type has."""
+    switches: Any = backends.cuda if device.type == "cuda" else backends.mkldnn
+    if dtype == torch.float32 and "mm" in operation:
+        return _REDUCED_EPS.get(switches.matmul.fp32_precision, torch.finfo(dtype).eps)
+    if dtype == torch.float32 and (kind := next((kind for kind in ("conv", "rnn") if kind in operation), None)):
+        # cuDNN also picks its algorithm by the batch's size, and some are far less exact than others.
+        precision = "tf32" if device.type == "cuda" else getattr(switches, kind).fp32_precision
+        return _REDUCED_EPS.get(precision, torch.finfo(dtype).eps)
+    return torch.finfo(dtype).eps
 
 
 class Memory:
@@ -76,16 +106,51 @@ class Memory:
         self._live -= size
 
 
-class Probing(trace.HeldStill):
-    """Holds random operations still, disturbs sums of products, and stops before anything that could not be undone."""
+class Widening(TorchFunctionMode):
+    """Where float32 meets a 16-bit weight, computes from a float32 copy of it. Those of one call take `most` bytes.
 
-    def __init__(self, constants: list[Tensor], disturbance: float, memory: Memory | None) -> None:
+    Nothing is widened just for being 16-bit, or a table that forward makes and caches would reach the real pass so.
+    """
+
+    def __init__(self, most: int) -> None:
         super().__init__()
-        self.memory = memory
-        self.dtypes = {torch.float64}
+        self._most = most
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        operands = trees.tensors_in((args, kwargs))
+        if any(map(is_narrow, operands)) and any(tensor.dtype == torch.float32 and tensor.dim() for tensor in operands):
+            writes = func.__name__ == "__setitem__" or (func.__name__.endswith("_") and func.__name__[-2] != "_")
+            if not (is_narrow(kwargs.get("out")) or (writes and is_narrow(operands[0]))):
+                args, kwargs = self.copies((args, kwargs))
+        return func(*args, **kwargs)
+
+    def copies(self, operands: Any) -> Any:
+        if 2 * sum(tensor.nbytes for tensor in trees.tensors_in(operands) if is_narrow(tensor)) > self._most:
+            raise TooLarge
+        return trees.map_tensors(in_float32, operands)
+
+
+class Probing(trace.HeldStill):
+    """Holds random operations still, disturbs sums of products, and stops before anything that could not be undone.
+
+    With `widening`, sums of 16-bit values, and rows of a 16-bit embedding, come out in float32.
+    """
+
+    def __init__(self, constants: list[Tensor], disturbance: float, memory: Memory, widening: Widening | None) -> None:
+        super().__init__()
+        self.memory: Memory | None = memory
+        self.draws = 0
         self._constants = {private.storage_id(tensor.untyped_storage()) for tensor in constants}
         self._disturbance = disturbance
-        self.draws = 0
+        self._widening = widening
+        self._results: set[tuple[Any, torch.dtype, torch.device]] = set()
+
+    @property
+    def eps(self) -> float:
+        """Of the least exact operation so far."""
+        each = (_eps(func.name(), dtype, device) for func, dtype, device in self._results)
+        return max(each, default=torch.finfo(torch.float64).eps)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator = _Operator.of(func)
@@ -102,6 +167,9 @@ class Probing(trace.HeldStill):
                         and private.storage_id(tensor.untyped_storage()) in self._constants
                     ):
                         raise _Skipped("forward writes to a parameter or a large buffer")
+        widening = self._widening if operator.is_torchs else None
+        if widening and operator.rounds:
+            args = widening.copies(args)
         disturbs = self._disturbance and operator.rounds
         if disturbs and operator.normalises and _is_float(args[0]):  # Subtracting a large mean magnifies its rounding.
             args = (self._disturbed(args[0].clone()), *args[1:])
@@ -110,8 +178,12 @@ class Probing(trace.HeldStill):
             if operator.is_random
             else func(*args, **(kwargs or {}))
         )
+        if widening and operator.looks_up:
+            result = in_float32(result)
         if _is_float(first := result[0] if isinstance(result, tuple) and result else result):
-            self.dtypes.add(first.dtype)
+            # What is left in 16 bits rounds alike however the batch is cut, but for ties, which a disturbance flips.
+            if not (widening and is_narrow(first)):
+                self._results.add((func, first.dtype, first.device))
             if self.memory is not None and type(first) is Tensor:
                 self.memory.note(first)
             if disturbs:

@@ -20,9 +20,9 @@ from torchrelay.parallel.batch.split import ShardInput
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.sums import GradientSum, Key, LocalSum
 from torchrelay.parallel.comm.transport import Local, SumLayout
-from torchrelay.parallel.replica import backward, forward, hooks, trace
+from torchrelay.parallel.replica import backward, forward, hooks, stubs, trace
 from torchrelay.parallel.replica.graph import Call
-from torchrelay.parallel.replica.operations import Memory, Probing, pattern
+from torchrelay.parallel.replica.operations import Memory, Probing, Widening, in_float32, is_narrow, pattern
 from torchrelay.parallel.replica.runner import Program
 from torchrelay.parallel.state.watch import Slot
 from torchrelay.parallel.state.writes import presumed_constant
@@ -57,8 +57,8 @@ class ProbeResult(NamedTuple):
     outputs: Samples
     shapes: dict[str, tuple[int, ...]]  # of the outputs that are summed or averaged
     gradients: Samples
-    eps: float  # of the coarsest type that any operation gave
-    # Where the shards left Python's and NumPy's generators, which cannot be held still, if they drew from them.
+    eps: float  # of the least exact operation
+    # Where the shards left Python's and NumPy's generators, if they drew from them in a way that is not held still.
     streams: frozenset[int]
     counts: list[dict[Slot, float]]  # `Prober.counts` after each shard
     peak: int  # the most bytes that the results of forward's operations took at once
@@ -72,6 +72,21 @@ class Prober:
     device: torch.device
     shard_rows: int
     runs_hooks: bool = True  # those that have been seen to return a value
+    is_widened: bool = False  # It computes in float32 what the real pass will in 16 bits.
+    widening: Widening | None = None  # for a module with 16-bit weights
+
+    def in_float32(self) -> "Prober | None":
+        """Rounding to 16 bits would hide most faults of a deep network. None if the module has nothing so narrow."""
+        has_narrow_tensors = any(map(is_narrow, self.program.tensors))
+        if not (has_narrow_tensors or self.call.modes.autocast):
+            return None
+        call = self.call._replace(modes=self.call.modes._replace(autocast=()))
+        widened = replace(self, call=call, is_widened=True, shard_rows=self.shard_rows // 2)  # Rows are twice the size.
+        if not has_narrow_tensors:
+            return widened
+        # Autograd would round the gradients to 16 bits. Their memory is free until the real pass.
+        gradient_bytes = sum(tensor.nbytes for tensor in self.program.trainable) if call.modes.grad else 0
+        return replace(widened.without_gradients(), widening=Widening(max(SPARE_BYTES, gradient_bytes)))
 
     def without_gradients(self) -> "Prober":
         return replace(self, call=self.call._replace(modes=self.call.modes._replace(grad=False)))
@@ -89,20 +104,23 @@ class Prober:
 
     def run(self, shards: list[ShardInput], *, disturbance: float = 0.0, traced: bool = False) -> ProbeResult:
         """A forward and a backward pass of their own, which leave no trace."""
+        if self.is_widened:
+            shards = [shard._replace(tensors=list(map(_argument_in_float32, shard.tensors))) for shard in shards]
         modes = self.call.modes._replace(inference=False)
         call = Call(modes, self.call.rng_seeds, sum(shard.rows for shard in shards), rounds=len(shards))
         call = call._replace(sync_batch_norm=len(shards) > 1, written=self.call.written, traced=traced, dry=True)
         streams, counts = set(), []
 
         def observed(*args: Any, **kwargs: Any) -> Any:
-            output = self.program.forward(*args, **kwargs)
+            with self.widening or nullcontext():
+                output = self.program.forward(*args, **kwargs)
             streams.add(hash((random.getstate(), pickle.dumps(np.random.get_state(legacy=False)))))
             counts.append(self.counts())
             return output
 
         program = self.program._replace(forward=observed, saved_tensor_hooks=None)
         memory = Memory(self.program.tensors, SPARE_BYTES if modes.grad and call.rows > self.shard_rows else math.inf)
-        probing = Probing(self._constants(), disturbance, memory)
+        probing = Probing(self._constants(), disturbance, memory, self.widening)
         with self._unnoticed():
             with probing:
                 ahead = forward.run(Link(_Sampling(self.device)), call, lambda: forward.Task(program, shards))
@@ -111,12 +129,11 @@ class Prober:
             with probing if disturbance or probing.draws else nullcontext():
                 outputs, gradients = self._finish(ahead)
         reduced = {piece.path for piece in ahead.shards[0].report.pieces if piece.is_reduced}
-        coarse = self.device.type == "cuda" or torch.get_float32_matmul_precision() != "highest"  # TensorFloat-32
         return ProbeResult(
             outputs=Samples.of({path: trace.sample(tensor) for path, tensor in outputs.items()}),
             shapes={path: tuple(tensor.shape) for path, tensor in outputs.items() if path in reduced},
             gradients=Samples.of(gradients),
-            eps=max(1e-3 if coarse and dtype == torch.float32 else torch.finfo(dtype).eps for dtype in probing.dtypes),
+            eps=probing.eps,
             streams=frozenset(streams if any(shard.report.drawn - {"torch"} for shard in ahead.shards) else ()),
             counts=counts,
             peak=memory.peak,
@@ -163,6 +180,7 @@ class Prober:
         flags = [(tensor, tensor.requires_grad) for tensor in self.program.tensors if tensor.is_leaf]
         with ExitStack() as stack:
             stack.enter_context(private.compiler_paused())
+            stack.enter_context(stubs.installed(self.call.rng_seeds))
             stack.enter_context(hooks.set_aside(self.program.watch, keep_replacing=self.runs_hooks))
             try:
                 yield
@@ -173,6 +191,10 @@ class Prober:
                 for tensor, memory in data:
                     if tensor.data_ptr() != memory.data_ptr():
                         tensor.data = memory
+
+
+def _argument_in_float32(tensor: Tensor) -> Tensor:
+    return in_float32(tensor.detach()).requires_grad_(tensor.requires_grad)
 
 
 class _SampledSum(LocalSum):

@@ -1,6 +1,8 @@
 """Runs a module's passes on the caller and a team of workers."""
 
+import contextvars
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +28,18 @@ class PoolDriver(Driver):
     _team: Team | None = None
     _mirror: Mirror | None = None
     _compiler: tuple[Any, bytes] | None = None  # the last one, and its recipe
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._context = contextvars.copy_context()
+        self._context_changes = Counter[str]()
+
+    def has_reason_to_check(self) -> bool:
+        """No context variable reaches the workers. One may be set for a few calls only, or anew for every call."""
+        before, self._context = self._context, (now := contextvars.copy_context())
+        changed = {variable.name for variable in (*before, *now) if before.get(variable) is not now.get(variable)}
+        self._context_changes.update(changed)
+        return any(check.is_due(self._context_changes[name]) for name in changed)
 
     def __call__(self, request: Request) -> Any:
         try:
