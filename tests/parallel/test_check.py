@@ -66,8 +66,11 @@ def encoder(middle):
 
 
 def language_model(middle):
-    model, _ = encoder(middle)
-    return nn.Sequential(nn.Embedding(50, 16), *model[1:]), torch.randint(50, (16, 6))
+    def cast_first(self, x):  # as T5's layers do
+        return self.layer(x.to(self.layer.linear1.weight.dtype))
+
+    layers = [layer if layer is middle else Lambda(cast_first, layer=layer) for layer in encoder(middle)[0][1:]]
+    return nn.Sequential(nn.Embedding(50, 16), *layers), torch.randint(50, (16, 6))
 
 
 def convolutions(middle):

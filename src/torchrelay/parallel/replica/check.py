@@ -22,9 +22,9 @@ from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.context import logger
 from torchrelay.parallel.replica import trace
 from torchrelay.parallel.replica.graph import Call
-from torchrelay.parallel.replica.operations import TooLarge
 from torchrelay.parallel.replica.probe import SPARE_BYTES, Prober, ProbeResult, Samples
 from torchrelay.parallel.replica.runner import Program
+from torchrelay.parallel.replica.widening import TooLarge
 from torchrelay.parallel.state.watch import Slot
 
 _LONGEST_GAP = 1024  # calls

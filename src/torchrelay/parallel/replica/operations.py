@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, backends
-from torch.overrides import TorchFunctionMode
 
-from torchrelay._torch import private, trees
+from torchrelay._torch import private
 from torchrelay.parallel.replica import trace
+from torchrelay.parallel.replica.widening import TooLarge, Widening, in_float32, is_narrow
 
 _MOST_DRAWS = 3000  # With constant draws, a loop that waits for a lucky one would never end.
 _PATTERN_LENGTH = 4099  # a prime, so that no two rows are likely to get the same values
@@ -20,10 +20,6 @@ _REDUCED_EPS = {"tf32": 2**-10, "bf16": 2**-7}  # of float32 operations, by thei
 
 class _Skipped(Exception):
     """The check cannot tell anything about this module, or not without being noticed."""
-
-
-class TooLarge(Exception):
-    """Gradients, or a weight in float32, would take more memory than the real pass does."""
 
 
 @functools.cache
@@ -64,14 +60,6 @@ class _Operator(NamedTuple):
         )
 
 
-def is_narrow(value: Any) -> bool:
-    return _is_float(value) and value.itemsize == 2
-
-
-def in_float32(value: Any) -> Any:
-    return value.float() if is_narrow(value) else value
-
-
 def _eps(operation: str, dtype: torch.dtype, device: torch.device) -> float:
     """Of an operation's results. Some products of float32 numbers keep fewer bits than the type has."""
     switches: Any = backends.cuda if device.type == "cuda" else backends.mkldnn
@@ -104,31 +92,6 @@ class Memory:
     def _free(self, key: int, size: int, _: object) -> None:
         del self._storages[key]
         self._live -= size
-
-
-class Widening(TorchFunctionMode):
-    """Where float32 meets a 16-bit weight, computes from a float32 copy of it. Those of one call take `most` bytes.
-
-    Nothing is widened just for being 16-bit, or a table that forward makes and caches would reach the real pass so.
-    """
-
-    def __init__(self, most: int) -> None:
-        super().__init__()
-        self._most = most
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        operands = trees.tensors_in((args, kwargs))
-        if any(map(is_narrow, operands)) and any(tensor.dtype == torch.float32 and tensor.dim() for tensor in operands):
-            writes = func.__name__ == "__setitem__" or (func.__name__.endswith("_") and func.__name__[-2] != "_")
-            if not (is_narrow(kwargs.get("out")) or (writes and is_narrow(operands[0]))):
-                args, kwargs = self.copies((args, kwargs))
-        return func(*args, **kwargs)
-
-    def copies(self, operands: Any) -> Any:
-        if 2 * sum(tensor.nbytes for tensor in trees.tensors_in(operands) if is_narrow(tensor)) > self._most:
-            raise TooLarge
-        return trees.map_tensors(in_float32, operands)
 
 
 class Probing(trace.HeldStill):

@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,8 +23,9 @@ from torchrelay.parallel.comm.sums import GradientSum, Key, LocalSum
 from torchrelay.parallel.comm.transport import Local, SumLayout
 from torchrelay.parallel.replica import backward, forward, hooks, stubs, trace
 from torchrelay.parallel.replica.graph import Call
-from torchrelay.parallel.replica.operations import Memory, Probing, Widening, in_float32, is_narrow, pattern
+from torchrelay.parallel.replica.operations import Memory, Probing, pattern
 from torchrelay.parallel.replica.runner import Program
+from torchrelay.parallel.replica.widening import Widening, in_float32, is_narrow
 from torchrelay.parallel.state.watch import Slot
 from torchrelay.parallel.state.writes import presumed_constant
 
@@ -110,10 +112,10 @@ class Prober:
         call = Call(modes, self.call.rng_seeds, sum(shard.rows for shard in shards), rounds=len(shards))
         call = call._replace(sync_batch_norm=len(shards) > 1, written=self.call.written, traced=traced, dry=True)
         streams, counts = set(), []
+        run = partial(self.widening.call, self.program.forward) if self.widening else self.program.forward
 
         def observed(*args: Any, **kwargs: Any) -> Any:
-            with self.widening or nullcontext():
-                output = self.program.forward(*args, **kwargs)
+            output = run(*args, **kwargs)
             streams.add(hash((random.getstate(), pickle.dumps(np.random.get_state(legacy=False)))))
             counts.append(self.counts())
             return output
