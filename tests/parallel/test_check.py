@@ -119,6 +119,14 @@ def test_a_kernel_that_insists_on_16_bits(precision):
         in_precision(precision, tr.parallelize(nn.Sequential(mlp(), Lambda(kernel)), 2), torch.randn(8, 4))
 
 
+def test_every_replica_keeps_the_settings_of_autocast():
+    def forward(self, x):
+        return x + torch.is_autocast_cache_enabled() + (torch.get_autocast_dtype("cpu") == torch.float16)
+
+    with quiet(), torch.autocast("cpu", torch.float16, cache_enabled=False):
+        assert tr.parallelize(Lambda(forward), 2)(torch.zeros(4)).tolist() == [1] * 4
+
+
 @functools.cache
 def position_table(length, dtype):
     return torch.arange(length).to(dtype).mul(0.37).sin()
@@ -131,16 +139,15 @@ def test_a_cached_table_keeps_its_16_bits():
 
 
 @pytest.mark.slow
-def test_a_large_frozen_weight_is_not_copied_to_float32(capfd):
-    def forward(self, x):
-        print((y := self.net(x)).dtype, file=sys.stdout)
-        return y
-
-    large = nn.Linear(4096, 2100, dtype=torch.bfloat16)
-    model = Lambda(forward, net=large, rest=nn.Parameter(large.weight.repeat(2, 1)))
-    for trains in (False, True):  # If it does, the copy fits where the gradients will be.
-        tr.parallelize(model.requires_grad_(trains), 1, micro_batch_size=2)(torch.randn(4, 4096).bfloat16())
-        assert ("float32" in capfd.readouterr().out) == trains
+@pytest.mark.parametrize("kind", [nn.Linear, functools.partial(nn.Conv1d, kernel_size=1)])
+def test_a_large_weight_is_never_whole_in_float32(kind, monkeypatch):
+    copied, to_float32 = [], torch.Tensor.float
+    monkeypatch.setattr(torch.Tensor, "float", lambda self: copied.append(4 * self.numel()) or to_float32(self))
+    model = nn.Sequential(kind(4096, 2100), Lambda(lambda self, x: x + 0.02 * x.mean(0))).bfloat16()
+    x = torch.randn(4, 4096) if kind is nn.Linear else torch.randn(4, 4096, 1)
+    with pytest.warns(tr.TorchrelayWarning, match="layer '1'") if kind is nn.Linear else quiet():
+        tr.parallelize(model, 1, micro_batch_size=2)(x.bfloat16())
+    assert 0 < max(copied) <= 32 << 20 < 4 * model[0].weight.numel()
 
 
 @pytest.mark.parametrize("owner", [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul])

@@ -82,13 +82,11 @@ class Prober:
         has_narrow_tensors = any(map(is_narrow, self.program.tensors))
         if not (has_narrow_tensors or self.call.modes.autocast):
             return None
-        call = self.call._replace(modes=self.call.modes._replace(autocast=()))
-        widened = replace(self, call=call, is_widened=True, shard_rows=self.shard_rows // 2)  # Rows are twice the size.
+        widened = replace(self, is_widened=True, shard_rows=self.shard_rows // 2)  # Rows are twice the size.
         if not has_narrow_tensors:
             return widened
-        # Autograd would round the gradients to 16 bits. Their memory is free until the real pass.
-        gradient_bytes = sum(tensor.nbytes for tensor in self.program.trainable) if call.modes.grad else 0
-        return replace(widened.without_gradients(), widening=Widening(max(SPARE_BYTES, gradient_bytes)))
+        # Autograd would keep every copy of a weight, and round the gradients to 16 bits.
+        return replace(widened.without_gradients(), widening=Widening(SPARE_BYTES))
 
     def without_gradients(self) -> "Prober":
         return replace(self, call=self.call._replace(modes=self.call.modes._replace(grad=False)))
@@ -115,7 +113,10 @@ class Prober:
         run = partial(self.widening.call, self.program.forward) if self.widening else self.program.forward
 
         def observed(*args: Any, **kwargs: Any) -> Any:
-            output = run(*args, **kwargs)
+            with ExitStack() as stack:
+                for device, _ in modes.autocast if self.is_widened else ():  # Its type still counts, for an inner one.
+                    stack.enter_context(torch.autocast(device, enabled=False))
+                output = run(*args, **kwargs)
             streams.add(hash((random.getstate(), pickle.dumps(np.random.get_state(legacy=False)))))
             counts.append(self.counts())
             return output

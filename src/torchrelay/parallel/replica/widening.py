@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -58,10 +59,19 @@ class Widening(TorchFunctionMode):
             target: Any = operands[0] if writes else kwargs.get("out")
             if is_narrow(target):  # such as a running mean
                 args = trees.map_tensors(lambda t: t.to(target.dtype) if t.dtype == torch.float32 else t, args)
+            elif func is functional.linear:
+                func = self._linear
             else:
                 args, kwargs = self.copies((args, kwargs))
         self._note_derived(result := func(*args, **kwargs))
         return result
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """By blocks of outputs, since a language model's largest weights are here."""
+        blocks = weight.split(max(1, self._most // (8 * weight.shape[1]))) if weight.dim() == 2 else [weight]
+        outputs = [functional.linear(in_float32(input), block.float()) for block in blocks]
+        output = torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
+        return output if bias is None else output + bias
 
     def _note_derived(self, value: Any) -> None:
         for tensor in trees.tensors_in(value):
