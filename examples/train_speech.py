@@ -55,7 +55,7 @@ class LengthBuckets:
 
 
 def collate(samples):
-    """Pads the whole batch. The transcripts get a row each too, since flat CTC targets could not be split."""
+    """Pads the whole batch. The transcripts get a row each too, so that they are split like the clips."""
     audio, texts = zip(*samples, strict=True)
     lengths = [torch.tensor([len(item) for item in column]) for column in (audio, texts)]
     return pad_sequence(audio, batch_first=True), lengths[0], pad_sequence(texts, batch_first=True), lengths[1]

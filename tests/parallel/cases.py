@@ -132,15 +132,19 @@ def losses_and_images_in_a_tuple(wrap):
     return outputs, state(model), model.eval()(x)
 
 
-@case
-def ctc_on_each_replica(wrap):
+@case(layout={"padded": 0, "flat": None})
+def ctc_on_each_replica(wrap, layout):
     def forward(self, x, input_lengths, targets, target_lengths):
         logits = self.net(x).log_softmax(-1)
         return {"loss": F.ctc_loss(logits, targets, input_lengths, target_lengths), "logits": logits}
 
-    model = wrap(Lambda(forward, net=mlp(4, 6)), split={"x": 1}, combine={"loss": "mean", "logits": None})
+    rules = {"split": {"x": 1, "targets": layout}, "combine": {"loss": "mean", "logits": None}}
+    model, targets = (
+        wrap(Lambda(forward, net=mlp(4, 6)), **rules),
+        torch.randint(1, 6, (5, 3) if layout == 0 else (11,)),
+    )
     lengths = {"input_lengths": torch.tensor([9, 8, 7, 9, 6]), "target_lengths": torch.tensor([3, 1, 2, 3, 2])}
-    loss = model(x=torch.randn(9, 5, 4), targets=torch.randint(1, 6, (5, 3)), **lengths)["loss"]
+    loss = model(x=torch.randn(9, 5, 4), targets=targets, **lengths)["loss"]
     loss.backward()
     return loss, state(model)
 

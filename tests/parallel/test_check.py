@@ -603,19 +603,29 @@ def test_a_nested_tensor():
 
 
 def test_flat_targets():
-    with refused("as flat CTC targets do"):
+    with refused("or is ctc_loss's flat targets, send it whole: split={'args': None}"):
         tr.parallelize(Lambda(lambda self, x, letters: F.pad(x, (0, len(letters)))), 2)(
             torch.zeros(4, 2), torch.zeros(9)
         )
 
 
-def test_flat_targets_that_are_sent_whole():
-    def forward(self, x, letters, lengths):
-        return F.ctc_loss(x.log_softmax(2).transpose(0, 1), letters, torch.full_like(lengths, 8), lengths)
+def spelling(self, x, letters, lengths):
+    return F.ctc_loss(self.net(x).log_softmax(2).transpose(0, 1), letters, torch.full_like(lengths, 8), lengths)
 
-    model = tr.parallelize(Lambda(forward), 2, split={"letters": None}, combine="mean")
+
+@pytest.mark.parametrize("letters", [9, 12])
+def test_flat_targets_are_checked_like_any_others(letters):
+    model = Lambda(spelling, net=Lambda(FAULTS["centring"]))
+    tr.parallelize(model, 2, split={"letters": None}, combine="mean")
+    lengths = torch.tensor([3, 1, 2, 3, 1, 2] if letters == 12 else [3, 1, 2, 3])
+    with pytest.warns(tr.TorchrelayWarning, match="depend on how the batch is cut, first in layer 'net'"):
+        model(torch.randn(len(lengths), 8, 5), letters=torch.randint(1, 5, (letters,)), lengths=lengths)
+
+
+def test_flat_targets_that_are_more_than_the_lengths_say():
+    model = tr.parallelize(Lambda(spelling, net=nn.Identity()), 2, split={"letters": None}, combine="mean")
     with pytest.raises(RuntimeError, match=r"all of letters.*pad it to a row a sample"):
-        model(torch.randn(4, 8, 5), letters=torch.ones(9, dtype=torch.long), lengths=torch.tensor([3, 1, 2, 3]))
+        model(torch.randn(4, 8, 5), letters=torch.ones(10, dtype=torch.long), lengths=torch.tensor([3, 1, 2, 3]))
 
 
 def test_a_mask_that_is_cut_like_a_batch():

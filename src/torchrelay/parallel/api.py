@@ -52,8 +52,8 @@ def parallelize(
         recompute: With `micro_batch_size`, `True` holds one micro-batch's activations at a time, and `False` keeps them
             all, which is faster. `None` recomputes unless the micro-batches must meet, as in batch norm.
         sync_batch_norm: `False` normalises each shard by its own statistics, as DistributedDataParallel does.
-        check: On calls 1, 2, 4, 8 and so on, a few rows are run again to see that the results are one device's. A
-            difference is a warning, or with "error" an error. `False` turns this off.
+        check: On calls 1, 2, 4, 8 and so on, at most 1,024 apart, a few rows are run again to see that the results are
+            one device's. A difference is a warning, or with "error" an error. `False` turns this off.
         timeout: The seconds to wait for another replica before giving up. By default a worker is waited for without
             end, and a rank for as long as the process group says.
 

@@ -35,6 +35,7 @@ class RunningShard:
     all_gather: Callable[[str, Tensor | None, Any], Gathered]
     collectives: int = 0  # how many it has entered in this pass
     in_backward: bool = False
+    is_probe: bool = False  # It is the check's, whose shards do not make up the batch.
     padded_length: int | None = None  # what `pad_packed_sequence` last padded to
     findings: list[str] = field(default_factory=list)  # reasons why the result is not one device's
 

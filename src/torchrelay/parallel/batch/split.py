@@ -99,9 +99,9 @@ class Batch:
             if size != rows:
                 raise TorchrelayError(
                     f"{first.path} has {rows} rows, but {leaf.path} has {size}. Name the batch dimension of each in "
-                    f"`split`. If one is the same for all samples, send it whole: split={{{_argument(leaf)!r}: None}}. "
-                    "If it holds the samples' values end to end, as flat CTC targets do, pad it to a row a sample, "
-                    f"or pass a list with split={{{_argument(leaf)!r}: 'items'}}."
+                    "`split`. If one is the same for all samples, or is ctc_loss's flat targets, send it whole: "
+                    f"split={{{_argument(leaf)!r}: None}}. If it holds other values of the samples end to end, pad it "
+                    f"to a row a sample, or pass a list with split={{{_argument(leaf)!r}: 'items'}}."
                 )
         return rows
 
@@ -149,8 +149,8 @@ class Splitter:
         )
         if isinstance(self._rules, Mapping) and (whole := [name for name, rule in self._rules.items() if rule is None]):
             note += (
-                f" forward got all of {', '.join(whole)}. If that holds the samples' values end to end, as flat CTC "
-                "targets do, pad it to a row a sample, and take its rule out."
+                f" forward got all of {', '.join(whole)}. If that holds the samples' values end to end, pad it to a "
+                "row a sample, and take its rule out."
             )
         error.add_note(note)
 

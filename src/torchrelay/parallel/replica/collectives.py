@@ -11,6 +11,7 @@ from torchrelay._torch import private
 from torchrelay.parallel.context import Gathered, current, uncompiled
 
 _Addend = TypeVar("_Addend", Tensor, int, float)
+_ROOT = "the module's own forward"
 
 
 def all_sum(x: _Addend) -> _Addend:
@@ -78,6 +79,6 @@ def calling_layer() -> CallingLayer:
             layer = frame.f_locals.get("self")
             if (name := current.shard.layer_names.get(id(layer))) is not None:
                 is_stock = frame.f_globals["__name__"] == private.BatchNorm.__module__
-                return CallingLayer(f"layer {name!r}" if name else "the module's own forward", layer, is_stock)
+                return CallingLayer(f"layer {name!r}" if name else _ROOT, layer, is_stock)
         frame = frame.f_back
-    return CallingLayer("a function")
+    return CallingLayer(_ROOT)  # Only a caller has the module's own `__call__` on its stack, and all must say the same.

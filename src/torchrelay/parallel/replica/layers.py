@@ -106,6 +106,23 @@ def _embedding_renorm(weight: Tensor, input: Tensor, max_norm: float, norm_type:
     return _original(*private.EMBEDDING_RENORM)(weight, input, max_norm, norm_type)
 
 
+def _ctc_loss(
+    log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, *rest: Any, **kw: Any
+) -> Any:
+    if targets.dim() == 1 and current.shard is not None and not private.is_fake(targets):
+        targets = uncompiled(_own_targets)(current.shard, targets, target_lengths)
+    return _original(torch, "ctc_loss")(log_probs, targets, input_lengths, target_lengths, *rest, **kw)
+
+
+def _own_targets(shard: RunningShard, flat: Tensor, lengths: Any) -> Tensor:
+    """If every shard has the whole batch's transcripts end to end, its own start where the earlier shards' stop."""
+    if (count := int(torch.as_tensor(lengths).sum())) >= len(flat):
+        return flat
+    notes = all_gather(f"the flat CTC targets in {calling_layer().name}", None, (shard.index, count)).notes
+    start, total = sum(size for index, size in notes if index < shard.index), sum(size for _, size in notes)
+    return flat[start : start + count] if total == len(flat) or shard.is_probe else flat  # torch says what is wrong.
+
+
 def _pad_packed_sequence(data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, length: int) -> Any:
     if current.shard is not None:
         current.shard.padded_length = length
@@ -128,6 +145,7 @@ def _refused_collective(name: str) -> Callable[..., Any]:
 _ALWAYS = [
     StandIn(nn.SyncBatchNorm, "forward", _sync_batch_norm),
     StandIn(*private.EMBEDDING_RENORM, _embedding_renorm),
+    StandIn(torch, "ctc_loss", _ctc_loss),
 ]
 _WHOLE_BATCH_NORM = [
     StandIn(functional, "batch_norm", _functional_batch_norm),

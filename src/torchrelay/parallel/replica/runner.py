@@ -62,6 +62,7 @@ class Runner:
             stack.enter_context(_unreadable(program.watch, call.row_state if job.index else ()))
             drawn = stack.enter_context(rng.own_streams(call.rng_seeds, 0 if call.dry else job.index, self.device))
             shard = stack.enter_context(scheduler.running(job, program.watch.layer_names, stand_ins))
+            shard.is_probe = call.dry
             stack.enter_context(call.modes.applied())
             stack.enter_context(hooks.observed(program.watch) if call.observes_hooks else nullcontext())
             events = stack.enter_context(trace.traced(program.watch.layers)) if call.traced else None
