@@ -169,18 +169,42 @@ def wide(seed):
     return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
 
 
+def bytes_read(path, **targets):
+    counts, preadv = [], os.preadv
+    with mock.patch("os.preadv", lambda *arguments: counts.append(preadv(*arguments)) or counts[-1]):
+        tr.load(path, **targets)
+    return sum(counts)
+
+
 def a_rank_reads_its_share():
-    items, fresh, counts, preadv = wide(0), wide(1), [], os.preadv
+    items, fresh = wide(0), wide(1)
     items["model"](torch.ones(1024)).sum().backward()
     items["optimizer"].step()
     tr.save(ROOT / "wide", **items)
-    with mock.patch("os.preadv", lambda *arguments: counts.append(preadv(*arguments)) or counts[-1]):
-        tr.load(ROOT / "wide", **fresh)
     # Weights are read twice, to verify and to fill, and the two moments once.
-    assert sum(counts) < 1.5 * (ROOT / "wide").stat().st_size / SIZE
+    assert bytes_read(ROOT / "wide", **fresh) < 1.5 * (ROOT / "wide").stat().st_size / SIZE
     assert_same(whole(fresh.values()), whole(items.values()))
     with pytest.raises(KeyError, match="every rank would hold it whole"):
         tr.load(ROOT / "wide", model=fresh["model"])["optimizer"]
+
+
+def column_shards_are_verified_in_even_parts():
+    def build(seed):
+        torch.manual_seed(seed)
+        return parallelize_module(nn.Linear(3000, 1001, bias=False), line(), RowwiseParallel())
+
+    saved, model, path = build(0), build(1), ROOT / "columns"
+    tr.save(path, model=saved)
+    size = path.stat().st_size
+    assert bytes_read(path, model=model) < 2.1 * size / SIZE  # once to verify, and once to fill
+    assert_same(whole([model]), whole([saved]))
+    before = whole([model := build(2)])
+    for position in (*range(size // 20, size, size // 10), size - 1):
+        on_rank_0(lambda position=position: flip_bit(path, position))
+        with pytest.raises(tr.DamagedFileError, match="checksum"):
+            tr.load(path, model=model)
+        on_rank_0(lambda position=position: flip_bit(path, position))
+    assert_same(whole([model]), before)
 
 
 def damage_on_one_rank_changes_none():

@@ -29,6 +29,7 @@ SCENARIOS = {
         "read_dcp",
         "zero_redundancy",
         "a_rank_reads_its_share",
+        "column_shards_are_verified_in_even_parts",
         "damage_on_one_rank_changes_none",
         "one_ranks_signal_stops_all",
     ],

@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -23,17 +23,13 @@ from torchrelay.checkpoint import casts, dtensor, memory, verification
 from torchrelay.checkpoint.dtensor import Box
 from torchrelay.checkpoint.ranks import Call
 from torchrelay.checkpoint.rebuilding import is_plain, rebuild
+from torchrelay.checkpoint.verification import Job
 from torchrelay.formats.core.tensor import LazyTensor, is_run, row_major
 from torchrelay.formats.core.tree import Contents
 from torchrelay.formats.native.checksums import CheckedTensor
 from torchrelay.formats.native.values import Keys, spelled
 
 _MOST_THREADS = 8
-
-
-class _Job(NamedTuple):
-    size: int  # in bytes
-    run: Callable[[], object]
 
 
 class _Copy(NamedTuple):
@@ -112,9 +108,9 @@ class Transfer:
             elif not is_new:
                 whole[tuple(saved.storages)] = saved
             if is_new:
-                jobs.append(_Job(copy.size, functools.partial(_copy, copy)))
-        share = verification.own_share(self._call, self._contents.files, shared)
-        jobs += [_Job(tensor.nbytes, tensor.verify) for tensor in (*whole.values(), *share)]
+                jobs.append(Job(copy.size, functools.partial(_copy, copy)))
+        jobs += [Job(tensor.nbytes, tensor.verify) for tensor in whole.values()]
+        jobs += verification.own_share(self._call, self._contents.files, shared)
         _run(jobs, unread, interruptible=True)
 
     def losses(self, *, exact: bool) -> dict[str, str]:
@@ -135,10 +131,10 @@ class Transfer:
                 live.materialize(saved.shape)
         # Autograd must notice, or a backward pass begun earlier would use the new values.
         torch.autograd.graph.increment_version([copy.target for copy in copies])
-        _run([_Job(copy.size, functools.partial(_copy, copy)) for copy in copies], copies, interruptible=False)
+        _run([Job(copy.size, functools.partial(_copy, copy)) for copy in copies], copies, interruptible=False)
 
 
-def _by_blocks(copy: _Copy, *, keeps: bool) -> _Job | None:
+def _by_blocks(copy: _Copy, *, keeps: bool) -> Job | None:
     """A job that verifies a shard by its own blocks, and fills the target if it `keeps`; or None if it cannot."""
     saved, box, local = copy.saved, copy.box, dtensor.local(copy.target)
     if not (isinstance(saved, CheckedTensor) and 0 < saved.block_bytes <= copy.size and is_run(box.shape, saved.shape)):
@@ -151,7 +147,7 @@ def _by_blocks(copy: _Copy, *, keeps: bool) -> _Job | None:
         if keeps and not is_direct:
             _copy(copy)
 
-    return _Job(copy.size, run)
+    return Job(copy.size, run)
 
 
 def _copy(copy: _Copy) -> None:
@@ -184,7 +180,7 @@ def _as_array(flat: Tensor, saved: LazyTensor) -> np.ndarray:
     return np.frombuffer(bytes_of(flat), saved.dtype.bits).reshape(flat.shape)
 
 
-def _run(jobs: list[_Job], copies: list[_Copy], *, interruptible: bool) -> None:
+def _run(jobs: list[Job], copies: list[_Copy], *, interruptible: bool) -> None:
     """Share the jobs among threads, the largest first so that the threads finish together."""
     devices = {copy.target.device for copy in copies}
     for device in devices:

@@ -1,13 +1,21 @@
 """Shares out among ranks the verifying of tensors of which each needs only a part."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 from torchrelay.checkpoint.dtensor import Box
 from torchrelay.checkpoint.ranks import Call, share_out
 from torchrelay.formats.core.assembled import TiledTensor
 from torchrelay.formats.core.storage import File
 from torchrelay.formats.core.tensor import LazyTensor
+from torchrelay.formats.native.checksums import CheckedTensor
+
+
+class Job(NamedTuple):
+    size: int  # in bytes
+    run: Callable[[], object]
 
 
 def parts_under(tensor: LazyTensor, box: Box) -> Iterator[LazyTensor]:
@@ -18,14 +26,33 @@ def parts_under(tensor: LazyTensor, box: Box) -> Iterator[LazyTensor]:
             yield tile
 
 
-def own_share(call: Call, files: Iterable[File], needed: Iterable[LazyTensor]) -> list[LazyTensor]:
-    """Those of `needed` that this rank must verify. It trusts another only if they read the very same files."""
+def own_share(call: Call, files: Iterable[File], needed: Iterable[LazyTensor]) -> list[Job]:
+    """What this rank must verify of `needed`. It trusts another only if they read the very same files."""
     parts = {repr([(each.source.name, each.start, each.size) for each in part.storages]): part for part in needed}
     inodes = [[s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns] for s in (file.status for file in files)]
-    takers, sizes = defaultdict(list), {}
-    for rank, (their_inodes, theirs) in enumerate(call.all_gather([inodes, {k: p.nbytes for k, p in parts.items()}])):
-        for key, size in theirs.items() if their_inodes == inodes else ():
+    takers, extents = defaultdict(list), {}
+    ours = {key: [part.nbytes, _whole_blocks(part)] for key, part in parts.items()}
+    for rank, (their_inodes, theirs) in enumerate(call.all_gather([inodes, ours])):
+        for key, extent in theirs.items() if their_inodes == inodes else ():
             takers[key].append(rank)
-            sizes[key] = size
-    owners = share_out({key: (sizes[key], ranks) for key, ranks in takers.items()})
-    return [part for key, part in parts.items() if owners[key] == call.rank]
+            extents[key] = extent
+    # A tensor with a block for each of its takers is cut evenly, or one rank might read a whole embedding.
+    owners = share_out(
+        {key: (size, takers[key]) for key, (size, blocks) in extents.items() if blocks < len(takers[key])}
+    )
+    return [
+        Job(part.nbytes, part.verify) if key in owners else _run_of_blocks(part, takers[key], call.rank)
+        for key, part in parts.items()
+        if owners.get(key, call.rank) == call.rank
+    ]
+
+
+def _whole_blocks(tensor: LazyTensor) -> int:
+    return tensor.nbytes // tensor.block_bytes if isinstance(tensor, CheckedTensor) and tensor.block_bytes else 0
+
+
+def _run_of_blocks(tensor: LazyTensor, takers: list[int], rank: int) -> Job:
+    assert isinstance(tensor, CheckedTensor)
+    edges = [_whole_blocks(tensor) * turn // len(takers) * tensor.block_bytes for turn in range(len(takers))]
+    start, stop = [*edges, tensor.nbytes][takers.index(rank) :][:2]
+    return Job(stop - start, partial(tensor.verify_run, start, stop - start))
