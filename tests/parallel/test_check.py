@@ -4,8 +4,10 @@ import contextvars
 import copy
 import functools
 import os
+import queue
 import random
 import sys
+import threading
 import types
 import warnings
 
@@ -466,6 +468,21 @@ def test_nobody_can_tell_that_it_ran(setup, capfd):
         return results, seen, generators, model.calls, CALLS, list(map(printed.count, ("hook", "forward")))
 
     torch.testing.assert_close(run("warn"), run(False), rtol=0, atol=0)
+
+
+def test_state_beside_something_that_cannot_be_pickled():
+    def forward(self, x):
+        self.history["scales"].append(2.0)
+        with self.guard:
+            self.events.put(len(x))
+        return x * sum(self.history["scales"])
+
+    model = Lambda(forward, history={"scales": []}, guard=threading.Lock(), events=queue.Queue())
+    tr.parallelize(model, 1, micro_batch_size=4)
+    with quiet():
+        assert [model(torch.ones(8)).tolist() for _ in range(3)] == [[2] * 8, [4] * 8, [6] * 8]
+    assert model.history == {"scales": [2.0] * 3}
+    assert model.events.qsize() >= 6  # Another thread may be reading it, so nothing is taken back.
 
 
 def deep(width=16, depth=24):

@@ -7,10 +7,10 @@ import io
 import pickle
 import sys
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -27,6 +27,20 @@ from torchrelay.parallel.workers.dependencies import Binding
 
 _ROOT_HOOKS = private.CALL_HOOK_TABLES  # The module's own hooks run around the parallel call, in the caller.
 _WITHHELD = "withheld"
+_TRANSPARENT = (
+    *trees.SCALARS,
+    nn.Module,
+    Tensor,
+    dict,
+    list,
+    tuple,
+    set,
+    deque,
+    type,
+    FunctionType,
+    MethodType,
+    CellType,
+)
 _MOST_ATTEMPTS = 2  # to leave bulky values out. One that a __getstate__ makes anew each time can never be named.
 
 # Classes that went by value (a script's or a notebook's) come back by their id in the caller. By value again,
@@ -146,6 +160,24 @@ class _ModulePickler(_Pickler):
         return *reduced[:2], state, *reduced[3:]
 
 
+class _LenientPickler(_ModulePickler):
+    """Leaves out each object that cannot be pickled, and all that it holds, which another thread may be using."""
+
+    def __init__(self, root: nn.Module, needed: Collection[int] | None) -> None:
+        super().__init__(root, needed)
+        self._picklable: dict[int, Any] = {}
+
+    def persistent_id(self, value: Any) -> int | str | None:
+        if not isinstance(value, _TRANSPARENT) and id(value) not in self._picklable:
+            trial = _ShallowPickler(self.root, self._needed)
+            try:
+                trial.dump(value)
+            except Exception:
+                return _WITHHELD
+            self._picklable |= trial.memo.copy()
+        return super().persistent_id(value)
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, tensors: Mapping[int, Tensor]) -> None:
         super().__init__(io.BytesIO(data))
@@ -171,16 +203,12 @@ class _ReplyPickler(_Pickler):
 
 def take_inventory(module: nn.Module, combine: Any, *, send: bool) -> Inventory:
     """Pickle the module, and note what it consists of. Unless it is to be sent, a part that fails is no error."""
-    needed = {id(tensor): tensor for tensor in bulk.tensors_of_layers(module)}
     try:
-        for _ in range(_MOST_ATTEMPTS):
-            inventory, more = _pickle_module(module, combine, needed)
-            if not more:
-                return inventory
-            needed |= {key: inventory.withheld[key] for key in more}
-        return _pickle_module(module, combine, None)[0]
+        return _without_bulk(_ModulePickler, module, combine)
     except Exception as error:
         if not send:
+            with suppress(Exception):
+                return _without_bulk(_LenientPickler, module, combine)
             return Inventory()
         raise TorchrelayError(
             f"{_culprit(module, combine)} cannot be sent to the other replicas: {error}. Keep it outside the "
@@ -188,10 +216,22 @@ def take_inventory(module: nn.Module, combine: Any, *, send: bool) -> Inventory:
         ) from error
 
 
-def _pickle_module(module: nn.Module, combine: Any, needed: Collection[int] | None) -> tuple[Inventory, set[int]]:
+def _without_bulk(kind: type[_ModulePickler], module: nn.Module, combine: Any) -> Inventory:
+    needed = {id(tensor): tensor for tensor in bulk.tensors_of_layers(module)}
+    for _ in range(_MOST_ATTEMPTS):
+        inventory, more = _pickle_module(kind, module, combine, needed)
+        if not more:
+            return inventory
+        needed |= {key: inventory.withheld[key] for key in more}
+    return _pickle_module(kind, module, combine, None)[0]
+
+
+def _pickle_module(
+    kind: type[_ModulePickler], module: nn.Module, combine: Any, needed: Collection[int] | None
+) -> tuple[Inventory, set[int]]:
     """Bulky values are withheld, unless `needed` is `None` or has them. Also returns those that the code reads."""
     classes = [*{base: None for layer in module.modules() for base in type(layer).__mro__}, Tensor]
-    pickler = _ModulePickler(module, needed)
+    pickler = kind(module, needed)
     pickler.dump([op for op, home in private.custom_ops().items() if home == "__main__"])
     pickler.dump((module, combine))
     functions = [item for item in pickler.code if isinstance(item, FunctionType)]
