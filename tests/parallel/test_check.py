@@ -3,6 +3,7 @@
 import contextvars
 import copy
 import functools
+import gc
 import os
 import queue
 import random
@@ -10,6 +11,7 @@ import sys
 import threading
 import types
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -208,6 +210,24 @@ def test_mixing_that_shows_only_in_many_rows(forward, options):
     tr.parallelize(model, combine="mean" if forward is hardest_examples else 0, recompute=False, **options)
     with pytest.warns(tr.TorchrelayWarning, match="outputs depend on how the batch is cut"):
         model(torch.randn(48, 4))
+
+
+@pytest.mark.parametrize("width", [3 << 18, 1])
+def test_a_probe_that_is_given_up_leaves_no_activations(width, request, capsys):
+    """Four wide rows are more than the check may keep, and four narrow ones are refused."""
+
+    def forward(self, x):
+        hidden = self.net(x).expand(-1, width).tanh()
+        print("made", file=sys.stdout), weakref.finalize(hidden, sys.stdout.write, "freed\n")
+        if width == 1 and len(x) == 4:
+            raise ValueError("too many rows")
+        return hidden.tanh().sum(1)
+
+    gc.disable(), request.addfinalizer(gc.enable)
+    with torch.set_grad_enabled(width > 1):
+        tr.parallelize(Lambda(forward, net=nn.Linear(4, 1)), 1, micro_batch_size=2)(torch.randn(4, 4))
+    events = capsys.readouterr().out.split()
+    assert len(events) > 6 and events == ["made", "freed"] * (len(events) // 2)
 
 
 def test_a_ghost_batch_norm_that_is_not_synchronised():

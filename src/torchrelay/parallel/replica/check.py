@@ -141,13 +141,19 @@ def _failures_logged() -> Iterator[None]:
         yield
     except Exception as error:
         logger.debug("Skipping a check: %s: %s", type(error).__name__, error)
+        _drop_frames(error)
+
+
+def _drop_frames(error: Exception) -> None:
+    """They hold a probe's activations, and the error too, so only the garbage collector would free them."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
 
 
 def _compare_replicas(link: Link, repeated: Sequence[ShardInput], prober: Prober) -> list[Finding] | None:
     """Every replica comes to the same result."""
     rows, own, limit = list(repeated), None, None
     with _failures_logged():
-        own = prober.run(rows)
+        prober, own = _run_whole(prober, rows)
     results = link.share("a check of the replicas", own)
     if (first := results[0]) is None:
         return None
@@ -174,7 +180,8 @@ def _run_whole(prober: Prober, whole: list[ShardInput]) -> tuple[Prober, ProbeRe
     """The result, and the prober that could afford it."""
     try:
         return prober, prober.run(whole)
-    except TooLarge:
+    except TooLarge as error:
+        _drop_frames(error)
         prober = prober.without_gradients()
         return prober, prober.run(whole)
 
