@@ -136,6 +136,23 @@ def position_table(length, dtype):
     return torch.arange(length).to(dtype).mul(0.37).sin()
 
 
+@functools.cache
+def projection(source, width):
+    if source == "numpy":
+        return torch.from_numpy(np.random.randn(width, width))
+    return torch.randn(width, width, generator=torch.Generator().manual_seed(0) if source == "seeded" else None)
+
+
+@pytest.mark.parametrize("source", ["seeded", "torch", "numpy"])
+def test_a_cached_random_matrix_is_not_held_still(source, setup):
+    model = Lambda(lambda self, x: x @ projection(source, x.shape[1])[:4, :4].repeat(x.shape[1] // 4, 1))
+    tr.parallelize(model, **setup)
+    for width in (4, 8) if setup["devices"] == 1 else (12, 16):  # The second is first seen by the second check.
+        with quiet():
+            output = model(torch.eye(4, width).repeat(2, 1))
+        assert len(output.unique()) == 16 and torch.equal(output[:4], projection(source, width)[:4, :4])
+
+
 def test_a_cached_table_keeps_its_16_bits():
     position_table.cache_clear()
     model = Lambda(lambda self, x: self.net(x) + position_table(3, self.net[0].weight.dtype), net=mlp()).bfloat16()

@@ -91,6 +91,9 @@ def run(link: Link, call: Call, program: Program, probes: Probes, shard_rows: in
     # After the first call, the outputs are enough to tell the replicas apart. They may have seen different hooks run.
     repeater = replace(prober if call.trial else prober.without_gradients(), runs_hooks=False)
     findings = []
+    if rows := list(probes.repeated or probes.halves[:1]):
+        with _failures_logged():  # What forward caches out of our reach, such as a random matrix, must be the real one.
+            replace(prober, holds_still=False, runs_hooks=bool(probes.whole)).without_gradients().run(rows)
     if probes.repeated:
         widened = repeater.in_float32()
         # The ranks of a job may hold different tensors, but must all make the same comparisons.

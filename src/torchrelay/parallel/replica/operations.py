@@ -100,13 +100,16 @@ class Probing(trace.HeldStill):
     With `widening`, sums of 16-bit values, and rows of a 16-bit embedding, come out in float32.
     """
 
-    def __init__(self, constants: list[Tensor], disturbance: float, memory: Memory, widening: Widening | None) -> None:
+    def __init__(
+        self, constants: list[Tensor], memory: Memory, widening: Widening | None, disturbance: float, holds_still: bool
+    ) -> None:
         super().__init__()
         self.memory: Memory | None = memory
         self.draws = 0
         self._constants = {private.storage_id(tensor.untyped_storage()) for tensor in constants}
         self._disturbance = disturbance
         self._widening = widening
+        self._holds_still = holds_still
         self._results: set[tuple[Any, torch.dtype, torch.device]] = set()
 
     @property
@@ -138,7 +141,7 @@ class Probing(trace.HeldStill):
             args = (self._disturbed(args[0].clone()), *args[1:])
         result = (
             super().__torch_dispatch__(func, types, args, kwargs)
-            if operator.is_random
+            if operator.is_random and self._holds_still
             else func(*args, **(kwargs or {}))
         )
         if widening and operator.looks_up:

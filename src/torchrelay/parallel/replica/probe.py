@@ -74,6 +74,7 @@ class Prober:
     device: torch.device
     shard_rows: int
     runs_hooks: bool = True  # those that have been seen to return a value
+    holds_still: bool = True  # random draws
     is_widened: bool = False  # It computes in float32 what the real pass will in 16 bits.
     widening: Widening | None = None  # for a module with 16-bit weights
 
@@ -123,7 +124,7 @@ class Prober:
 
         program = self.program._replace(forward=observed, saved_tensor_hooks=None)
         memory = Memory(self.program.tensors, SPARE_BYTES if modes.grad and call.rows > self.shard_rows else math.inf)
-        probing = Probing(self._constants(), disturbance, memory, self.widening)
+        probing = Probing(self._constants(), memory, self.widening, disturbance, holds_still=self.holds_still)
         with self._unnoticed():
             with probing:
                 ahead = forward.run(Link(_Sampling(self.device)), call, lambda: forward.Task(program, shards))
@@ -183,7 +184,7 @@ class Prober:
         flags = [(tensor, tensor.requires_grad) for tensor in self.program.tensors if tensor.is_leaf]
         with ExitStack() as stack:
             stack.enter_context(private.compiler_paused())
-            stack.enter_context(stubs.installed(self.call.rng_seeds))
+            stack.enter_context(stubs.installed(self.call.rng_seeds, holds_still=self.holds_still))
             stack.enter_context(hooks.set_aside(self.program.watch, keep_replacing=self.runs_hooks))
             try:
                 yield

@@ -61,13 +61,12 @@ def _print(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
 
 
 @contextmanager
-def installed(seeds: Seeds) -> Iterator[None]:
-    still = _HeldStill(seeds)
-    stubs: list[tuple[Any, str, Callable[..., Any]]] = [
-        (builtins, "print", _print),
-        *((random, name, partial(still.python, name)) for name in _PYTHONS),
-        *((np.random, name, partial(still.numpy, name)) for name in (*_NUMPYS, *_ORDERS)),
-    ]
+def installed(seeds: Seeds, *, holds_still: bool) -> Iterator[None]:
+    stubs: list[tuple[Any, str, Callable[..., Any]]] = [(builtins, "print", _print)]
+    if holds_still:
+        still = _HeldStill(seeds)
+        stubs += [(random, name, partial(still.python, name)) for name in _PYTHONS]
+        stubs += [(np.random, name, partial(still.numpy, name)) for name in (*_NUMPYS, *_ORDERS)]
 
     def call(stub: Callable[..., Any], stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return stub(stock, *args, **kwargs) if stubs and current.shard is not None else stock(*args, **kwargs)
