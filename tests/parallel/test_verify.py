@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -10,6 +11,17 @@ from tests.parallel.models import Lambda, mlp, normed, observer, state, step
 
 def centre():
     return Lambda(lambda self, x: x - x.mean(0))
+
+
+@functools.cache
+def projection(width):
+    return torch.randn(width, width, generator=torch.Generator().manual_seed(0))
+
+
+def test_a_cached_random_matrix_is_not_held_still():
+    model = tr.parallelize(Lambda(lambda self, x: x @ projection(x.shape[1])), 2)
+    assert tr.verify(model, torch.randn(4, 6)).ok
+    assert torch.equal(model(torch.eye(6)), projection.__wrapped__(6))
 
 
 def test_names_the_layer_that_mixes_samples():

@@ -152,7 +152,7 @@ def _options(graph: ParallelGraph, ctx: Any) -> BackwardOptions:
         keep_graph=graph.retained or private.backward_retains_graph(),
         modes=modes,
         rng_seeds=rng.current_seeds(),
-        held_still=current.traces is not None,
+        held_still=current.holds_still,
     )
 
 

@@ -43,6 +43,7 @@ class RunningShard:
 class _Current(threading.local):
     shard: RunningShard | None = None
     traces: list[Any] | None = None  # Set while `verify` runs.
+    holds_still = False  # `verify` is holding random draws still.
     has_whole_batch = False  # It has gathered every rank's rows for a module with `sharded=True`.
 
 

@@ -136,7 +136,7 @@ class Driver(ABC):
             written=frozenset(tracker.written),
             row_state=tracker.row_state(),
             traced=current.traces is not None,
-            held_still=current.traces is not None,
+            held_still=current.holds_still,
         )
 
     def check_number(self, mode: Hashable, plan: ShardPlan) -> int:

@@ -79,6 +79,8 @@ def verify(module: nn.Module, /, *args: Any, **kwargs: Any) -> VerifyReport:
         raise UsageError("verify changes nothing, so it cannot set up lazy layers. Call the module once first.")
     if any(engine.options.sharded and engine.job for engine in engines):
         args, kwargs = _whole_batch(module, args, kwargs)
+    # What forward caches out of our reach, such as a random matrix, must be the real one.
+    _run(module, (args, kwargs), None, widen=False, holds_still=False)
     report = _judge(module, (args, kwargs), widen=False)
     if report.ok or not any(map(_is_narrow, module.parameters())):
         return report
@@ -152,7 +154,7 @@ def _judge(module: nn.Module, arguments: Any, *, widen: bool) -> VerifyReport:
     return VerifyReport(False, layer, error, "\n".join(lines))
 
 
-def _run(module: nn.Module, arguments: Any, wanted: set[str] | None, widen: bool) -> _Run:
+def _run(module: nn.Module, arguments: Any, wanted: set[str] | None, widen: bool, *, holds_still: bool = True) -> _Run:
     """One forward and backward pass: on the replicas, or, for the outputs that those gave, on one device."""
     template, tensors = trees.extract(arguments)
     inputs = [
@@ -166,25 +168,26 @@ def _run(module: nn.Module, arguments: Any, wanted: set[str] | None, widen: bool
     leaves |= {name: p for name, p in module.named_parameters() if p.requires_grad and p.is_leaf}
     on_replicas = wanted is None
     traces: list[Any] = []
+    draws = trace.HeldStill if holds_still else nullcontext
     with (
         gradients_set_aside(list(leaves.values())),
         _undone_afterwards(module, widen),
         nullcontext() if on_replicas else local(module),
         torch.autograd.set_multithreading_enabled(False),
     ):
-        current.traces, current.has_whole_batch = traces, True
+        current.traces, current.holds_still, current.has_whole_batch = traces, holds_still, True
         try:
-            with trace.traced({} if on_replicas else dict(module.named_modules())) as events, trace.HeldStill():
+            with trace.traced({} if on_replicas else dict(module.named_modules())) as events, draws():
                 args, kwargs = template.fill([tensor.clone() for tensor in inputs])
                 outputs = trees.named_tensors(module(*args, **kwargs), "output")
             outputs = {path: tensor for path, tensor in outputs.items() if wanted is None or path in wanted}
             roots = [tensor for tensor in outputs.values() if tensor.requires_grad]
             generator = torch.Generator().manual_seed(0)
             grad_outputs = [torch.randn(root.shape, generator=generator, device="cpu").to(root) for root in roots]
-            with trace.HeldStill():
+            with draws():
                 torch.autograd.backward(roots, grad_outputs) if roots else None
         finally:
-            current.traces, current.has_whole_batch = None, False
+            current.traces, current.holds_still, current.has_whole_batch = None, False, False
         gradients = {name: take_gradient(leaf) for name, leaf in leaves.items()}
         buffers = {name: buffer.detach().clone() for name, buffer in module.named_buffers()}
         return _Run(
