@@ -18,3 +18,9 @@ def transport(request, monkeypatch):
     if request.param == "gloo":
         monkeypatch.setattr(rendezvous, "choose_backend", lambda devices: "gloo")
     return request.param
+
+
+@pytest.fixture(params=["workers", "micro-batches"])
+def setup(request):
+    """The options for each of the two ways to get two shards out of 8 rows."""
+    return {"devices": 2} if request.param == "workers" else {"devices": 1, "micro_batch_size": 4}
