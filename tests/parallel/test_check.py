@@ -229,7 +229,7 @@ def test_a_probe_that_is_given_up_leaves_no_activations(width, request, capsys):
 
     def forward(self, x):
         hidden = self.net(x).expand(-1, width).tanh()
-        print("made", file=sys.stdout), weakref.finalize(hidden, sys.stdout.write, "freed\n")
+        print("made"), weakref.finalize(hidden, sys.stdout.write, "freed\n")
         if width == 1 and len(x) == 4:
             raise ValueError("too many rows")
         return hidden.tanh().sum(1)
@@ -251,7 +251,7 @@ def test_a_ghost_batch_norm_that_is_not_synchronised():
 @pytest.mark.parametrize(("depth", "grad", "most_rows"), [(12, True, 64), (1, True, 32), (12, False, 32)])
 def test_two_shards_are_tried_at_once_only_in_the_memory_of_the_real_pass(depth, grad, most_rows, capfd):
     def forward(self, x):
-        print(len(x), file=sys.stdout)
+        print(len(x))
         wide = self.net(x)[:, :1].expand(-1, 1 << 16)  # half a MiB a row
         for _ in range(depth):
             wide = wide.tanh()
@@ -480,7 +480,6 @@ def test_nobody_can_tell_that_it_ran(setup, capfd):
     def forward(self, x):
         global CALLS
         CALLS += 1
-        print("forward", flush=True)
         self.calls += 1
         self.net[0].weight.data.mul_(0.9)
         return self.net(x) * random.random() * np.random.rand() * torch.rand((), generator=self.generator)
@@ -494,9 +493,8 @@ def test_nobody_can_tell_that_it_ran(setup, capfd):
         model.net[3].bias.register_hook(lambda gradient: seen.append(gradient.clone()))
         tr.parallelize(model, check=policy, recompute=False, **setup)
         results = [step(model, torch.randn(8, 4)) for _ in range(4)]
-        printed = capfd.readouterr().out
         generators = torch.get_rng_state(), model.generator.get_state(), random.random(), np.random.rand()
-        return results, seen, generators, model.calls, CALLS, list(map(printed.count, ("hook", "forward")))
+        return results, seen, generators, model.calls, CALLS, capfd.readouterr().out.count("hook")
 
     torch.testing.assert_close(run("warn"), run(False), rtol=0, atol=0)
 

@@ -21,7 +21,7 @@ from torchrelay.parallel.batch.split import ShardInput
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.sums import GradientSum, Key, LocalSum
 from torchrelay.parallel.comm.transport import Local, SumLayout
-from torchrelay.parallel.replica import backward, forward, hooks, stubs, trace
+from torchrelay.parallel.replica import backward, draws, forward, hooks, trace
 from torchrelay.parallel.replica.graph import Call
 from torchrelay.parallel.replica.operations import Memory, Probing, pattern
 from torchrelay.parallel.replica.runner import Program
@@ -184,7 +184,7 @@ class Prober:
         flags = [(tensor, tensor.requires_grad) for tensor in self.program.tensors if tensor.is_leaf]
         with ExitStack() as stack:
             stack.enter_context(private.compiler_paused())
-            stack.enter_context(stubs.installed(self.call.rng_seeds, holds_still=self.holds_still))
+            stack.enter_context(draws.held_still(self.call.rng_seeds) if self.holds_still else nullcontext())
             stack.enter_context(hooks.set_aside(self.program.watch, keep_replacing=self.runs_hooks))
             try:
                 yield

@@ -1,6 +1,5 @@
-"""What `print`, and Python's and NumPy's random functions, do in the check's shards. Other threads pass through."""
+"""Holds Python's and NumPy's random functions still in the check's shards. Other threads pass through."""
 
-import builtins
 import random
 from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
@@ -55,25 +54,19 @@ class _HeldStill:
         return self._draws <= _MOST_HELD
 
 
-def _print(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    if kwargs.get("file") is not None:  # A debugger's, or text that forward builds.
-        stock(*args, **kwargs)
-
-
 @contextmanager
-def installed(seeds: Seeds, *, holds_still: bool) -> Iterator[None]:
-    stubs: list[tuple[Any, str, Callable[..., Any]]] = [(builtins, "print", _print)]
-    if holds_still:
-        still = _HeldStill(seeds)
-        stubs += [(random, name, partial(still.python, name)) for name in _PYTHONS]
-        stubs += [(np.random, name, partial(still.numpy, name)) for name in (*_NUMPYS, *_ORDERS)]
+def held_still(seeds: Seeds) -> Iterator[None]:
+    still, is_over = _HeldStill(seeds), False
 
-    def call(stub: Callable[..., Any], stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return stub(stock, *args, **kwargs) if stubs and current.shard is not None else stock(*args, **kwargs)
+    def call(stand_in: Callable[..., Any], stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return stock(*args, **kwargs) if is_over or current.shard is None else stand_in(stock, *args, **kwargs)
 
     with ExitStack() as stack:
-        stack.callback(stubs.clear)  # A file that forward has imported meanwhile may keep one under its own name.
-        for owner, name, stub in stubs:
-            stack.callback(setattr, owner, name, stock := getattr(owner, name))
-            setattr(owner, name, partial(call, stub, stock))
-        yield
+        for owner, names, stand_in in (random, _PYTHONS, still.python), (np.random, _NUMPYS + _ORDERS, still.numpy):
+            for name in names:
+                stack.callback(setattr, owner, name, stock := getattr(owner, name))
+                setattr(owner, name, partial(call, partial(stand_in, name), stock))
+        try:
+            yield
+        finally:
+            is_over = True  # A file that forward has imported meanwhile may keep a stand-in under its own name.
