@@ -10,8 +10,8 @@ import numpy as np
 
 from torchrelay._torch.rng import Seeds
 from torchrelay.parallel.context import current
+from torchrelay.parallel.replica.trace import MOST_HELD_DRAWS
 
-_MOST_HELD = 3000  # With constant draws, a loop that waits for a lucky one would never end.
 _PYTHONS = (
     *("random", "uniform", "randint", "randrange", "choice", "sample", "shuffle"),
     *("gauss", "normalvariate", "lognormvariate", "betavariate", "expovariate", "gammavariate"),
@@ -51,7 +51,7 @@ class _HeldStill:
 
     def _may_hold(self) -> bool:
         self._draws += 1
-        return self._draws <= _MOST_HELD
+        return self._draws <= MOST_HELD_DRAWS
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from torchrelay._torch import private
 from torchrelay.parallel.replica import trace
 from torchrelay.parallel.replica.widening import TooLarge, Widening, in_float32, is_narrow
 
-_MOST_DRAWS = 3000  # With constant draws, a loop that waits for a lucky one would never end.
 _PATTERN_LENGTH = 4099  # a prime, so that no two rows are likely to get the same values
 _ROUNDING_OPERATIONS = ("mm", "conv", "norm", "attention", "rnn", "sum", "mean")
 _REDUCED_EPS = {"tf32": 2**-10, "bf16": 2**-7}  # of float32 operations, by their `fp32_precision`
@@ -121,7 +120,7 @@ class Probing(trace.HeldStill):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator = _Operator.of(func)
         self.draws += operator.is_random
-        if operator.communicates or self.draws > _MOST_DRAWS:
+        if operator.communicates or self.draws > trace.MOST_HELD_DRAWS:
             raise _Skipped(f"forward calls {func}")
         if operator.written:
             given = dict(zip(private.argument_names(func), args, strict=False)) | (kwargs or {})

@@ -19,6 +19,7 @@ _CONSTANTS = {
     **dict.fromkeys(("rand", "rand_like", "randn", "randn_like", "uniform", "normal"), 0.5),
     **dict.fromkeys(("randint", "randint_like", "random", "multinomial"), 0.0),
 }
+MOST_HELD_DRAWS = 3000  # With constant draws, a loop that waits for a lucky one would never end.
 SAMPLE_SIZE = 256
 _ARGUMENTS = {"dropout_p": 0.0, "dropout": 0.0, "lower": 0.25, "upper": 0.25}  # attention, cuDNN's RNNs, RReLU
 
