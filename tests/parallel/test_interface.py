@@ -157,7 +157,6 @@ def test_a_parametrized_copy_uses_its_own_weights():
     torch.testing.assert_close(twin(x), expected)
 
 
-@pytest.mark.slow
 def test_a_forward_that_does_not_call_its_module_self():
     class Centre(nn.Module):
         def forward(module, x):
@@ -167,6 +166,7 @@ def test_a_forward_that_does_not_call_its_module_self():
     torch.testing.assert_close(tr.parallelize(Centre(), 2)(x), x - x.sum(0))
 
 
+@pytest.mark.slow
 def test_compile_and_export():
     reference, x = normed(), torch.randn(5, 4)
     outer = torch.compile(tr.parallelize(copy.deepcopy(reference), 2), backend="eager")
