@@ -65,8 +65,10 @@ def test_the_export_formats_numbers_for_types():
 
     from torchrelay.formats.pytorch.programs import _SCALAR_TYPES
 
-    torchs = {int(k): str(v) for k, v in _SERIALIZE_TO_TORCH_DTYPE.items()}  # An older torch has fewer.
-    assert len(torchs) >= 18 and torchs.items() <= {k: f"torch.{v}" for k, v in _SCALAR_TYPES.items()}.items()
+    torchs = {int(k): str(v) for k, v in _SERIALIZE_TO_TORCH_DTYPE.items()}
+    ours = {k: f"torch.{v}" for k, v in _SCALAR_TYPES.items()}
+    assert len(torchs) >= 18 and torchs.items() <= ours.items()
+    assert torchs == ours or torch.__version__ < "2.13"  # An older torch has fewer.
 
 
 def arrays():
