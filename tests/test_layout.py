@@ -15,6 +15,7 @@ import torchrelay as tr
 SOURCE = Path(tr.__file__).parent
 FILES = sorted(SOURCE.rglob("*.py"))
 MAY_IMPORT = {
+    "_fs": set(),  # which every package may import
     "_torch": {"torch"},
     "formats": set(),
     "weights": {"formats"},
@@ -69,7 +70,7 @@ def imports(path):
 
 def packages(paths):
     tops = {name.removeprefix("torchrelay.").partition(".")[0] for path in paths for name in imports(path)}
-    return tops & {*MAY_IMPORT, "torch"}
+    return tops & {*MAY_IMPORT, "torch"} - {"_fs"}
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)

@@ -1,4 +1,4 @@
-"""Every call into libc, OpenMP and /proc. Each does nothing, or says so, on a system that lacks it."""
+"""The way into libc, OpenMP and /proc. Each call does nothing, or says so, on a system that lacks it."""
 
 import ctypes
 import functools
@@ -14,14 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_FALLOC_FL_KEEP_SIZE = 1
 _MADV_HUGEPAGE = 14
 _MAP_FIXED = 0x10  # on Linux and macOS alike; the mmap module lacks it
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _OMP_PAUSE_SOFT = 1
 _PF_FORKNOEXEC = 0x40
-_SYNC_FILE_RANGE_WRITE = 2
 _SPIN_SECONDS = 0.02
 
 
@@ -31,26 +28,12 @@ def _function(name: str, library: str | None = None) -> Any:
     return getattr(ctypes.CDLL(library, use_errno=True), name, None) if os.name == "posix" else None
 
 
-def _succeeds(name: str, *arguments: object) -> bool:
+def succeeds(name: str, *arguments: object) -> bool:
+    """Call a function of Linux's libc, and say whether it returned 0."""
     return sys.platform == "linux" and (function := _function(name)) is not None and function(*arguments) == 0
 
 
-# Files
-
-
-def reserve_blocks(descriptor: int, size: int) -> bool:
-    """Allocate a file's blocks at once, which speeds up writing. (`posix_fallocate` may fall back to writing zeros.)"""
-    return _succeeds("fallocate64", descriptor, _FALLOC_FL_KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(size))
-
-
-def start_writeback(descriptor: int) -> bool:
-    """Not `fsync`, at each of which a mounted object store would upload the file again."""
-    return _succeeds("sync_file_range", descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
-
-
-def exchange_paths(first: Path, second: Path) -> bool:
-    """Swap two files or folders in one step."""
-    return _succeeds("renameat2", _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE)
+# Descriptors
 
 
 def anonymous_file() -> int:
@@ -90,7 +73,7 @@ def memory_at(address: int, size: int) -> memoryview:
 def advise_huge_pages(address: int, size: int) -> None:
     skipped = -address % mmap.PAGESIZE
     length = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
-    _succeeds("madvise", ctypes.c_void_p(address + skipped), ctypes.c_size_t(length), _MADV_HUGEPAGE)
+    succeeds("madvise", ctypes.c_void_p(address + skipped), ctypes.c_size_t(length), _MADV_HUGEPAGE)
 
 
 def remap_private(address: int, size: int, descriptor: int) -> None:

@@ -16,7 +16,7 @@ import torch
 import torchrelay as tr
 from tests.checkpoint.helpers import Net, flip_bit, trained
 from tests.checkpoint.test_rotation import file_of
-from torchrelay import _atomic
+from torchrelay._fs import disk
 from torchrelay.checkpoint import transfer
 from torchrelay.formats import safetensors
 
@@ -62,7 +62,7 @@ def test_other_failures_are_refused_with_the_cause(path, monkeypatch, call, code
 def test_a_slow_file_is_synced_once_so_that_an_object_store_uploads_it_once(path, monkeypatch):
     syncs = []
     monkeypatch.setattr(os, "fsync", syncs.append)
-    with _atomic.synced_file(path) as out:
+    with disk.synced_file(path) as out:
         out.write(bytes(1 << 20))
         time.sleep(0.07)
     assert len(syncs) == 1
@@ -76,7 +76,7 @@ def test_a_temporary_left_on_another_host_goes_at_once_but_not_another_writers(t
     with monkeypatch.context() as killed:
         killed.setattr(platform, "node", lambda: "another-pod")
         killed.setattr(os, "replace", lambda *_: None)
-        killed.setattr(_atomic, "_remove", lambda *_: None)
+        killed.setattr(disk, "_remove", lambda *_: None)
         tr.save(tmp_path / "other")  # That writer may be alive, with a lock that does not show here.
         others = set(tmp_path.glob("*.tmp"))
         save(1)

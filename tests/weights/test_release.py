@@ -14,7 +14,7 @@ from safetensors.torch import load_file, load_model, save_file
 
 import torchrelay as tr
 from tests.formats.support import assert_refused, assert_same, metadata_of, network, released, saved, tied_network
-from torchrelay import _atomic
+from torchrelay import _os
 from torchrelay.formats.core.storage import File
 
 OUTPUTS = ["out.safetensors", "out.pt", "out"]
@@ -114,7 +114,7 @@ def test_umask(source, tmp_path, output):
 @pytest.mark.parametrize("portable", [False, True])
 def test_replaced_only_with_force(source, tmp_path, output, portable, monkeypatch):
     if portable:
-        monkeypatch.setattr(_atomic._os, "_succeeds", lambda *_: False)
+        monkeypatch.setattr(_os, "succeeds", lambda *_: False)
         monkeypatch.setitem(sys.modules, "fcntl", None)
         monkeypatch.setattr(os, "link", raiser(OSError(errno.EPERM, "no links here")))
     target = tr.release(source, tmp_path / output, dtype="float16").output

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchrelay._errors import MismatchError, TorchrelayError, UsageError
-from torchrelay._paths import StrPath, as_path
+from torchrelay._fs import StrPath, as_path
 from torchrelay._torch.optimizers import innermost, is_optimizer
 from torchrelay.checkpoint import dtensor, ranks
 from torchrelay.checkpoint.items import optimizer, optimizer_target, scheduler, stateful

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchrelay._arguments import whole_number
 from torchrelay._errors import DamagedFileError, Preempted, TorchrelayError, UsageError, warn
-from torchrelay._paths import StrPath, as_path
+from torchrelay._fs import StrPath, as_path
 from torchrelay.checkpoint import ranks
 from torchrelay.checkpoint.background import Background
 from torchrelay.checkpoint.loading import Loaded, Request, check_targets, load_step

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torchrelay._paths import StrPath, as_path
+from torchrelay._fs import StrPath, as_path
 from torchrelay.checkpoint import dtensor, ranks, sharded_writer
 from torchrelay.checkpoint.capture import Snapshot
 from torchrelay.checkpoint.items import zero

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchrelay._atomic import atomic_shared_file, shared_part
 from torchrelay._errors import MismatchError, TorchrelayError
+from torchrelay._fs.disk import atomic_shared_file, shared_part
 from torchrelay._text import listed
 from torchrelay.checkpoint.capture import LiveTensor, Snapshot
 from torchrelay.checkpoint.ranks import Call, share_out

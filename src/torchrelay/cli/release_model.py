@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from torchrelay._atomic import atomic_file
 from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._fs import atomic_file
 from torchrelay._text import printable
 from torchrelay.weights.releasing import release_torch7
 

@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from torchrelay._advice import option
 from torchrelay._errors import UsageError
-from torchrelay._paths import StrPath, as_path
-from torchrelay.formats.core.storage import Files, unreadable
+from torchrelay._fs import StrPath, as_path, unreadable
+from torchrelay.formats.core.storage import Files
 from torchrelay.formats.core.tree import Contents
 from torchrelay.formats.folders import components, locate
 from torchrelay.formats.native.folder import open_good, steps
@@ -34,7 +34,7 @@ def open_source(
                 )
             elif path.is_dir():
                 contents = (components.read(path, files) if whole else None) or locate.read_folder(path, files)
-                unread = _unread(path, files)
+                unread = unread_files(path, files.opened)
                 contents.path, contents.size = path, sum(unread.values())
                 contents.unread_files |= unread
             else:
@@ -46,9 +46,9 @@ def open_source(
         yield contents
 
 
-def _unread(folder: Path, files: Files) -> dict[str, int]:
+def unread_files(folder: Path, opened: Iterable[Path]) -> dict[str, int]:
     """The sizes of a folder's other files. An inner folder from which nothing was read is one entry."""
-    used = {parent for path in files.opened for parent in (path, *path.parents)}
+    used = {parent for path in opened for parent in (path, *path.parents)}
     sizes, pending = {}, sorted(folder.iterdir())
     for path in pending:
         name = path.relative_to(folder).as_posix()

@@ -12,9 +12,9 @@ from safetensors.torch import save
 from torch import nn
 
 from torchrelay._advice import option
-from torchrelay._atomic import atomic_file, atomic_folder, refuse_existing, synced_file
 from torchrelay._errors import FormatError, TorchrelayError, UsageError
-from torchrelay._paths import StrPath, as_path
+from torchrelay._fs import StrPath, as_path
+from torchrelay._fs.disk import atomic_file, atomic_folder, refuse_existing, synced_file
 from torchrelay._text import counted, listed, printable, size_text
 from torchrelay._torch import private
 from torchrelay.torch7._build import build
@@ -82,7 +82,7 @@ def convert(
         print(torch7.convert("linear.t7", "linear/", input_shape=(1, 4)))
     """
     path, target, shapes = as_path(source), as_path(output), _shapes(input_shape)
-    suffix = "" if os.fspath(output).endswith(("/", os.sep)) else target.suffix.lower()
+    suffix = "" if str(output).endswith(("/", os.sep)) else target.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise UsageError(f"convert writes an .onnx file or a folder, not {target}. For the weights alone, use release.")
     if suffix == ".onnx" and not shapes:

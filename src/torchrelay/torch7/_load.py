@@ -4,7 +4,7 @@ from torch import nn
 
 from torchrelay._advice import option
 from torchrelay._errors import FormatError, MismatchError
-from torchrelay._paths import StrPath
+from torchrelay._fs import StrPath
 from torchrelay._text import listed, quoted
 from torchrelay.formats.t7.reader import Document, load_document
 from torchrelay.formats.t7.values import Object

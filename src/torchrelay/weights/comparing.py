@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchrelay._advice import option
 from torchrelay._errors import TorchrelayError, UsageError
-from torchrelay._paths import StrPath
+from torchrelay._fs import StrPath
 from torchrelay._text import counted, listed, printable, shortened
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.core.tree import Contents

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from torchrelay._errors import TorchrelayError
-from torchrelay._paths import StrPath, as_path
+from torchrelay._fs import StrPath, as_path
 
 _MODEL_NAME = re.compile(r"([\w-][\w.-]*/)?[\w-][\w.-]*")
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from torchrelay._advice import option
 from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._fs import StrPath
 from torchrelay._names import removed_segments
-from torchrelay._paths import StrPath
 from torchrelay._text import counted, listed, printable, shortened, size_text
 from torchrelay.formats.core import limits
 from torchrelay.formats.core.storage import Storage

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from torchrelay._paths import StrPath, as_path
+from torchrelay._fs import StrPath, as_path
 from torchrelay.formats.core.dtypes import DTYPES
 from torchrelay.formats.core.tree import Contents
 from torchrelay.formats.source import open_source

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchrelay._advice import option
 from torchrelay._errors import TorchrelayError, UsageError
-from torchrelay._paths import StrPath, as_path
+from torchrelay._fs import StrPath, as_path
 from torchrelay._text import counted
 from torchrelay.formats.folders.companions import CONFIGS
 from torchrelay.formats.native.folder import step_path, steps

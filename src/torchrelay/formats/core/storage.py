@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 from torchrelay._errors import DamagedFileError, TorchrelayError
+from torchrelay._fs import unreadable
 from torchrelay.formats.core import limits
 
 CHUNK_BYTES = 1 << 20  # small enough to be hashed and written while it is still in the processor's cache
@@ -162,14 +163,6 @@ class File:
             if not count:
                 raise truncated(self.name, f"it ends before byte {position + len(buffer):,}")
             buffer, position = buffer[count:], position + count
-
-
-def unreadable(name: object, error: OSError) -> TorchrelayError:
-    if isinstance(error, FileNotFoundError):
-        if os.path.islink(str(name)):
-            return TorchrelayError(f"{name} is a link to a file that does not exist. Fetch the file that it names.")
-        return TorchrelayError(f"{name} does not exist. Check the path.")
-    return TorchrelayError(f"{name} cannot be read: {error.strerror or error}. Check the path and its permissions.")
 
 
 class Files:

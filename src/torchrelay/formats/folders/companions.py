@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from torchrelay._fs import unreadable
 from torchrelay.formats.core.jsonfile import load_json
-from torchrelay.formats.core.storage import unreadable
 from torchrelay.formats.naming import PRETRAINED_WEIGHTS
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"

@@ -14,7 +14,8 @@ from typing import Literal, NamedTuple, TypeVar
 
 from torchrelay._advice import option
 from torchrelay._errors import DamagedFileError, TorchrelayError, UsageError, warn
-from torchrelay.formats.core.storage import Files, unreadable
+from torchrelay._fs import unreadable
+from torchrelay.formats.core.storage import Files
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.native.reader import Checkpoint, open_checkpoint
 from torchrelay.formats.native.schema import VERSION, VERSION_KEY, Item

@@ -8,8 +8,8 @@ from typing import Any
 
 import xxhash
 
-from torchrelay._atomic import atomic_file
 from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._fs import atomic_file
 from torchrelay.formats import safetensors
 from torchrelay.formats.core import limits
 from torchrelay.formats.core.collector import collector_paused

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrelay._errors import FormatError, TorchrelayError
-from torchrelay._paths import StrPath, as_path
+from torchrelay._fs import StrPath, as_path
 from torchrelay.formats import foreign, safetensors
 from torchrelay.formats.core import compression
 from torchrelay.formats.core import storage as stored

@@ -7,9 +7,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from torchrelay._atomic import atomic_file
 from torchrelay._errors import UsageError
-from torchrelay._paths import StrPath, as_path
+from torchrelay._fs import StrPath, as_path, atomic_file
 from torchrelay.formats.core import storage as stored
 from torchrelay.formats.t7 import values as lua
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from torchrelay._errors import FormatError
-from torchrelay._paths import StrPath
+from torchrelay._fs import StrPath
 from torchrelay._text import shortened
 from torchrelay.formats.core.storage import well_formed
 from torchrelay.formats.t7.reader import Document, load_document

@@ -6,7 +6,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from torchrelay._atomic import atomic_file
+from torchrelay._fs import atomic_file
 from torchrelay._text import counted, quoted
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.core.tree import Contents, dotted

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from torchrelay._advice import option
-from torchrelay._atomic import atomic_file
+from torchrelay._fs import atomic_file
 from torchrelay._text import listed
 from torchrelay.formats import safetensors
 from torchrelay.formats.core.tensor import LazyTensor

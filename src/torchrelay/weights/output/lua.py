@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchrelay._advice import option
-from torchrelay._atomic import atomic_file
 from torchrelay._errors import FormatError, UsageError
+from torchrelay._fs import atomic_file
 from torchrelay._text import quoted
 from torchrelay.formats.core.dtypes import DTYPES
 from torchrelay.formats.core.tensor import LazyTensor, StridedTensor

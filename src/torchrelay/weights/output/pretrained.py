@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from torchrelay._advice import option
-from torchrelay._atomic import atomic_folder, sync_folder, synced_file
 from torchrelay._errors import MismatchError, TorchrelayError
+from torchrelay._fs.disk import atomic_folder, sync_folder, synced_file
 from torchrelay._text import listed, quoted
 from torchrelay.formats.core import storage
 from torchrelay.formats.core.dtypes import DType

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from torchrelay._advice import option
-from torchrelay._atomic import refuse_existing
 from torchrelay._errors import TorchrelayError, UsageError
-from torchrelay._paths import StrPath, as_path
+from torchrelay._fs import StrPath, as_path, refuse_existing
 from torchrelay.formats.core.tree import Contents
 from torchrelay.formats.folders import companions
 from torchrelay.formats.naming import PRETRAINED_WEIGHTS, stem
@@ -79,7 +78,7 @@ def resolve_target(path: Path, form: Form, sources: Sequence[Contents], options:
 def _form_of(output: StrPath) -> Form:
     path = as_path(output)
     suffix = path.suffix.lower()
-    if os.fsdecode(output).endswith(("/", os.sep)):
+    if str(output).endswith(("/", os.sep)):
         return "folder"
     if suffix in _SUFFIXES:
         return _SUFFIXES[suffix]

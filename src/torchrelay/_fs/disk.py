@@ -1,4 +1,4 @@
-"""Outputs that appear whole or not at all: written beside the target, synced, and then renamed into place.
+"""Files on a disk. An output appears whole or not at all: it is written beside the target, synced, and renamed.
 
 A writer holds a lock on its temporary. The system drops the lock however the writer dies, so the next writer in that
 folder can tell an abandoned temporary from a live one, and removes it.
@@ -13,16 +13,18 @@ import os
 import platform
 import re
 import shutil
+import stat
 import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Self
 
-from torchrelay import _os
 from torchrelay._advice import option
 from torchrelay._errors import TorchrelayError
+from torchrelay._fs import linux
+from torchrelay._fs.stores import Status
 
 _TEMPORARY = re.compile(r"\.torchrelay-(?P<host>[0-9a-f]{8})-((?P<series>[0-9a-f]{8})-)?[0-9a-f]{12}\.tmp")
 _WRITEBACK_SECONDS = 0.02
@@ -34,21 +36,94 @@ _descriptors: set[int] = set()  # those that a forked child must not keep
 _descriptors_lock = threading.RLock()
 
 
-class _Lock(NamedTuple):
+class AlreadyExistsError(TorchrelayError):
+    """A write that was not forced has found its target taken."""
+
+    @classmethod
+    def at(cls, target: object) -> Self:
+        return cls(f"{target} already exists. Pass {option('force', True)} to replace it, or choose another output.")
+
+
+class Lock(NamedTuple):
     held: bool | None  # False if it is taken or its file is gone; None if this file system has no locks
     descriptor: int | None = None  # through which it is held
 
 
+class NewFolder:
+    """A folder in the making, at a temporary `path`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.kept: list[str] = []
+
+    def create(self, name: str, *, size: int = 0) -> contextlib.AbstractContextManager[BinaryIO]:
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        return synced_file(self.path / name, size=size)
+
+    def take_over(self, old: Path, keeps: Callable[[str], object]) -> None:
+        """Link in the files of the `old` folder that stay, and make the inner folders durable."""
+        for path in sorted(old.rglob("*")):
+            name = path.relative_to(old).as_posix()
+            new = self.path / name
+            if (path.is_symlink() or not path.is_dir()) and not new.exists() and keeps(name):
+                self.kept.append(name)
+                new.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    os.link(path, new, follow_symlinks=False)
+                except (OSError, NotImplementedError):
+                    shutil.copy2(path, new, follow_symlinks=False)
+        for inner in self.path.rglob("*/"):
+            sync_folder(inner)
+
+
+def status(path: Path) -> Status | None:
+    try:
+        found = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise unreadable(path, error) from None
+    return Status(stat.S_ISDIR(found.st_mode), found.st_size, found.st_mtime, stamp(found))
+
+
+def stamp(found: os.stat_result) -> str:
+    return f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+
+
+def listing(folder: Path) -> dict[str, Status]:
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise unreadable(folder, error) from None
+    return {name: found for name in names if (found := status(folder / name))}
+
+
+def create(path: Path, data: bytes) -> bool:
+    try:
+        with atomic_file(path, force=False) as out:
+            out.write(data)
+    except AlreadyExistsError:
+        return False
+    return True
+
+
+def remove(path: Path, *, is_folder: bool = False) -> None:
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(path) if is_folder else path.unlink()
+    except OSError as error:
+        raise TorchrelayError(f"{path} could not be deleted: {error.strerror or error}. Delete it yourself.") from None
+
+
 @contextlib.contextmanager
 def atomic_file(target: Path, *, size: int = 0, force: bool = True, series: str = "") -> Iterator[BinaryIO]:
-    """A seekable stream that becomes `target` if the block ends without an error. `size` bytes must be free.
-
-    Files that one writer at a time produces in a folder may share a `series`. An unlocked temporary of that series is
-    then removed at once, even if it was made under another host name, as after a pre-emption.
-    """
-    with _file_temporary(target, size, force, series) as (temporary, lock):
+    """A seekable stream that becomes `target` if the block ends without an error. `size` bytes must be free."""
+    with _file_temporary(target, size, force, series) as (temporary, (_, descriptor)):
         # On SMB a lock is mandatory, so that only the descriptor that holds it can write.
-        with synced_file(temporary, size=size) if lock.descriptor is None else _synced(lock.descriptor, size) as out:
+        with synced_file(temporary, size=size) if descriptor is None else _synced(descriptor, size) as out:
+            _inherit_access(temporary, target)
             yield out
         if not force:
             # Unlike a rename, a link fails if someone else has made the target meanwhile.
@@ -66,9 +141,10 @@ def atomic_shared_file(target: Path, *, size: int, series: str) -> Iterator[str]
     with _file_temporary(target, size, True, series) as (temporary, _):
         data = _data_file(temporary)  # The lock is on an empty file, where it cannot keep the others out.
         with _opened(data, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-            _os.reserve_blocks(descriptor, size)
+            linux.reserve_blocks(descriptor, size)
             os.ftruncate(descriptor, size)
         yield data.name
+        _inherit_access(data, target)
         os.replace(data, target)
 
 
@@ -91,12 +167,15 @@ def atomic_folder(target: Path, *, size: int = 0, force: bool = True) -> Iterato
             raise TorchrelayError(f"{target} is a file. Name a folder to write.")
         refuse_existing(target, force=force)
         with _parents(real), _temporary(real, size, "", Path.mkdir) as (temporary, _):
+            _inherit_access(temporary, real, also=stat.S_IRWXU)
             yield temporary
+            for path in temporary.rglob("*"):
+                _inherit_access(path, real / path.relative_to(temporary))
             sync_folder(temporary)
             refuse_existing(target, force=force)
             if not real.exists():
                 temporary.rename(real)
-            elif not _os.exchange_paths(temporary, real):
+            elif not linux.exchange_paths(temporary, real):
                 _replace_in_two_steps(temporary, real)
 
 
@@ -111,9 +190,15 @@ def refuse_existing(target: Path, *, force: bool) -> None:
     """Refuse to replace anything but an empty folder, unless forced."""
     with _explained(target):
         if not force and os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
-            raise TorchrelayError(
-                f"{target} already exists. Pass {option('force', True)} to replace it, or choose another output."
-            )
+            raise AlreadyExistsError.at(target)
+
+
+def unreadable(name: object, error: OSError) -> TorchrelayError:
+    if isinstance(error, FileNotFoundError):
+        if os.path.islink(str(name)):
+            return TorchrelayError(f"{name} is a link to a file that does not exist. Fetch the file that it names.")
+        return TorchrelayError(f"{name} does not exist. Check the path.")
+    return TorchrelayError(f"{name} cannot be read: {error.strerror or error}. Check the path and its permissions.")
 
 
 def sync_folder(folder: Path) -> None:
@@ -122,9 +207,20 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
 
 
+def _inherit_access(new: Path, old: Path, *, also: int = 0) -> None:
+    """Give `new` the mode, the group and, if we may, the owner of what it replaces, as writing in place would."""
+    with contextlib.suppress(OSError):  # Nothing is replaced, or the file system has no modes.
+        before = old.stat()
+        if stat.S_IFMT(before.st_mode) == stat.S_IFMT(new.lstat().st_mode):
+            with contextlib.suppress(OSError, AttributeError):
+                os.chown(new, -1, before.st_gid)
+                os.chown(new, before.st_uid, -1)
+            new.chmod(stat.S_IMODE(before.st_mode) | also)
+
+
 @contextlib.contextmanager
 def _synced(descriptor: int, size: int) -> Iterator[BinaryIO]:
-    reserved = size >= _RESERVE_BYTES and _os.reserve_blocks(descriptor, size)
+    reserved = size >= _RESERVE_BYTES and linux.reserve_blocks(descriptor, size)
     with _writing_back(descriptor), io.BufferedWriter(io.FileIO(descriptor, "w", closefd=False), 1 << 18) as out:
         yield out
     if reserved:
@@ -147,7 +243,7 @@ def _writing_back(descriptor: int) -> Iterator[None]:
     done = threading.Event()
 
     def run() -> None:
-        while not done.wait(_WRITEBACK_SECONDS) and _os.start_writeback(descriptor):
+        while not done.wait(_WRITEBACK_SECONDS) and linux.start_writeback(descriptor):
             pass
 
     helper = threading.Thread(target=run, name="torchrelay-writeback", daemon=True)
@@ -191,7 +287,7 @@ def _watch_forks() -> None:
 
 
 @contextlib.contextmanager
-def _file_temporary(target: Path, size: int, force: bool, series: str) -> Iterator[tuple[Path, _Lock]]:
+def _file_temporary(target: Path, size: int, force: bool, series: str) -> Iterator[tuple[Path, Lock]]:
     with _explained(target):
         if target.exists() and not target.is_file():
             kind = "a folder" if target.is_dir() else "not a regular file"
@@ -218,9 +314,9 @@ def _parents(target: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _temporary(target: Path, size: int, series: str, create: Callable[[Path], None]) -> Iterator[tuple[Path, _Lock]]:
-    folder, host, series = target.parent, _tag(platform.node()), series and _tag(series)
-    _remove_abandoned(folder, host, series)
+def _temporary(target: Path, size: int, series: str, create: Callable[[Path], None]) -> Iterator[tuple[Path, Lock]]:
+    folder, tags = target.parent, [_tag(text) for text in (platform.node(), series or target.name)]
+    clear_abandoned(folder, series or target.name)
     usage = shutil.disk_usage(folder)
     if usage.total and usage.free < size:  # some network file systems report zeros
         raise TorchrelayError(
@@ -228,13 +324,13 @@ def _temporary(target: Path, size: int, series: str, create: Callable[[Path], No
             "Make space, or write to another disk."
         )
     while True:
-        path = folder / f".torchrelay-{'-'.join(filter(None, [host, series, os.urandom(6).hex()]))}.tmp"
+        path = folder / f".torchrelay-{'-'.join([*tags, os.urandom(6).hex()])}.tmp"
         try:
             create(path)
-            with _lock(path) as lock:
+            with lock(path) as locked:
                 # Until it was locked, another writer could take it for abandoned.
-                if lock.held is not False and path.exists():
-                    yield path, lock
+                if locked.held is not False and path.exists():
+                    yield path, locked
                     return
         finally:
             _remove(_data_file(path), path)
@@ -249,13 +345,14 @@ def _data_file(temporary: Path) -> Path:
     return temporary.with_suffix(".data")
 
 
-def _remove_abandoned(folder: Path, host: str, series: str) -> None:
-    """Delete the temporaries that dead writers left in `folder`."""
+def clear_abandoned(folder: Path, series: str) -> None:
+    """Delete the temporaries that dead writers left in `folder`. An unlocked one of `series` is dead on any host."""
+    host, series = _tag(platform.node()), _tag(series)
     with contextlib.suppress(OSError):
         for name in os.listdir(folder):
             if found := _TEMPORARY.fullmatch(name):
                 path = folder / name
-                with contextlib.suppress(OSError), _lock(path) as (held, _):
+                with contextlib.suppress(OSError), lock(path) as (held, _):
                     # On a network file system, another machine's lock may be invisible here.
                     is_conclusive = held and (found["host"] == host or found["series"] == series)
                     if is_conclusive or (held is not False and _is_idle(path)):
@@ -263,8 +360,9 @@ def _remove_abandoned(folder: Path, host: str, series: str) -> None:
 
 
 @contextlib.contextmanager
-def _lock(path: Path) -> Iterator[_Lock]:
-    lock = _Lock(None)
+def lock(path: Path) -> Iterator[Lock]:
+    """Try to lock an existing file or folder, until the block ends or this process dies."""
+    locked = Lock(None)
     with contextlib.ExitStack() as stack:
         try:
             import fcntl
@@ -272,12 +370,12 @@ def _lock(path: Path) -> Iterator[_Lock]:
             flags = (os.O_RDONLY if path.is_dir() else os.O_RDWR) | os.O_NONBLOCK
             descriptor = stack.enter_context(_opened(path, flags))
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            lock = _Lock(True, descriptor)
+            locked = Lock(True, descriptor)
         except (BlockingIOError, FileNotFoundError):
-            lock = _Lock(False)
+            locked = Lock(False)
         except (ImportError, OSError):
             stack.close()
-        yield lock
+        yield locked
 
 
 def _is_idle(path: Path) -> bool:
