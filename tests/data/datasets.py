@@ -20,6 +20,17 @@ class Augmented(torch.utils.data.Dataset):
         return torch.tensor([index, torch.rand(()), np.random.randn(), random.gauss(0, 1)], dtype=torch.float64)
 
 
+class Drawn(torch.utils.data.Dataset):
+    def __init__(self, draw, length=16):
+        self.draw, self.length = draw, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.draw()
+
+
 class Buckets:
     """Batches of several sizes, drawn lazily from all three generators."""
 

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
 import torchrelay as tr
-from tests.data.datasets import Augmented, Buckets
+from tests.data.datasets import Augmented, Buckets, Drawn
 
 RANK = int(os.environ.get("RANK", 0))
 CASES = {}
@@ -81,11 +81,24 @@ def steps_resume_through_either_object():
 def torchs_loader_with_a_dataset_that_draws():
     assert_gathers_whole(lambda: data.DataLoader(Augmented(), 7, shuffle=True))
     assert_gathers_whole(lambda: data.DataLoader(Augmented(), 7, shuffle=True, num_workers=1), collate="whole")
-    with pytest.warns(tr.TorchrelayWarning, match="Use torchrelay.DataLoader"):
+    with pytest.raises(tr.UsageError, match=r"Use torchrelay\.DataLoader"):
         list(tr.shard(data.DataLoader(Augmented(), 7, num_workers=1)))
     loader = tr.shard(data.DataLoader(Augmented(21), 21), collate="rank")
     assert torch.cat([tr.gather(x) for _ in range(2) for x in loader])[:, 1:].unique().numel() == 2 * 21 * 3
     assert len(loader.dataset.reads) == 14
+
+
+@case
+def torchs_loader_with_a_dataset_that_holds_a_generator():
+    assert_gathers_whole(lambda: data.DataLoader(Drawn(np.random.default_rng(0).random), 7))
+
+
+@case
+def noise_before_the_module_is_refused_on_ranks_without_rows_too():
+    model = micro_batched()
+    x = next(iter(tr.shard(tr.DataLoader(Augmented(), 2), model)))
+    with pytest.raises(tr.UsageError, match="Draw it in forward"):
+        model(x + torch.randn_like(x))
 
 
 def mixup(samples):
@@ -133,7 +146,7 @@ def lists_of_samples_and_flat_targets():
             rules = ["items", "items"]
             assert_gathers_whole(lambda kind=kind: kind(samples, 6, collate_fn=as_lists), model, rules)
             assert_gathers_whole(lambda kind=kind: kind(samples, 6, collate_fn=flat), model, collate="whole")
-        with pytest.warns(tr.TorchrelayWarning, match=r"batch\[1\] has not one row for each sample"):
+        with pytest.raises(tr.UsageError, match=r"batch\[1\] has not one row for each sample"):
             list(tr.shard(kind(samples, 6, collate_fn=flat)))
 
 
@@ -146,10 +159,9 @@ class Opaque:
 def batches_that_cannot_be_cut():
     for kind in LOADERS:
         loader = kind(range(6), 6, collate_fn=Opaque)
-        with pytest.warns(tr.TorchrelayWarning, match="each rank collates only its own"):
-            assert [tr.gather(batch.x).tolist() for batch in tr.shard(loader)] == [list(range(6))]
+        assert [tr.gather(batch.x).tolist() for batch in tr.shard(loader, collate="rank")] == [list(range(6))]
         with pytest.raises(tr.UsageError, match="pass collate='rank'"):
-            list(tr.shard(loader, collate="whole"))
+            list(tr.shard(loader))
 
 
 @case

@@ -1,7 +1,9 @@
 import copy
 import itertools
+import json
 import pickle
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +14,6 @@ import torchrelay as tr
 from tests.data import datasets
 from tests.data.datasets import Augmented
 from torchrelay._torch import rng
-from torchrelay.data import generators
 from torchrelay.data.fetching import Fetcher, Task
 
 ORDERS = {
@@ -190,11 +191,14 @@ def test_long_streams_have_nothing_in_common():
     assert torch.cat(list(tr.DataLoader(Long(40), 20, seed=0))).unique().numel() == 40 * 1400
 
 
-def test_generators_whose_memory_is_laid_out_otherwise(monkeypatch):
-    assert generators._memory_is_as_expected()
-    monkeypatch.setattr(generators, "_memory_is_as_expected", lambda: False)
-    test_a_sample_depends_only_on_its_place(Noisy)
-    test_the_callers_generators_stay("buckets", 0, 1)
+RELEASED = json.loads(Path(__file__).with_name("positions-0.2.0.json").read_text())
+
+
+@pytest.mark.parametrize("order", RELEASED)
+def test_a_position_that_0_2_0_saved_goes_on_in_its_order(order):
+    loader = make(order, seed=None)
+    loader.load_state_dict(RELEASED[order]["state"])
+    assert [batch.reshape(-1, 4)[:, 0].tolist() for _, batch in loader.steps(20)] == RELEASED[order]["batches"]
 
 
 @pytest.mark.parametrize(("order", "workers", "normals"), [("collate_fn", 0, 1), ("buckets", 0, 2), ("buckets", 1, 1)])

@@ -197,8 +197,9 @@ def misuse_of_shard():
     x, _, _ = next(iter(tr.shard(DataLoader(data, batch_size=6))))
     with refused("pass sharded=True"):
         whole(x)
-    with pytest.warns(UserWarning, match="repeats on the other ranks"):
+    with refused("would repeat on the others"):
         sharded(x + torch.randn_like(x))
+    x, _, _ = next(iter(tr.shard(DataLoader(data, batch_size=6))))
     with refused("Every rank passed the same rows"):
         sharded(data.tensors[0])
     with refused("Move the trainable layers"):
@@ -271,8 +272,10 @@ def statistics_refreshed_from_a_sharded_loader():
     model, loader = normed(), DataLoader(TensorDataset(torch.randn(14, 4)), batch_size=7)
     torch.optim.swa_utils.update_bn(loader, expected := copy.deepcopy(model))
     averaged = torch.optim.swa_utils.AveragedModel(tr.parallelize(model, sharded=True))
-    for each in (averaged, model):
-        torch.optim.swa_utils.update_bn(tr.shard(loader), each)
+    with refused("Pass it the loader itself"):
+        torch.optim.swa_utils.update_bn(tr.shard(loader), copy.deepcopy(averaged))
+    torch.optim.swa_utils.update_bn(loader, averaged)
+    torch.optim.swa_utils.update_bn(tr.shard(loader), model)
     torch.testing.assert_close(state(averaged.module, model), state(expected, expected))
 
 

@@ -42,7 +42,7 @@ class Layout(NamedTuple):
 
 
 class RowFinder:
-    """Usually every tensor has the rows on dimension 0. Otherwise, collating each sample twice shows what doubles."""
+    """Finds each value's batch dimension. If it is not plainly 0, collating each sample twice shows what doubles."""
 
     def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
         self._collate = collate
@@ -51,7 +51,7 @@ class RowFinder:
         self._doubling_helps = True
 
     def layout(self, whole: Any, samples: Any) -> Layout:
-        """Of `whole`, which was collated from `samples`. Raises a `TorchrelayError` if it cannot be cut."""
+        """Find the rows in `whole`, the collated `samples`. Raise a `TorchrelayError` if it cannot be cut."""
         rows = len(samples) if isinstance(samples, list) else None
         with suppress(TorchrelayError):
             found = self._by_rules(whole)
@@ -77,7 +77,7 @@ class RowFinder:
         return Layout(split.Batch(spec, leaves), uncut, self._flat)
 
     def _infer(self, value: Any, doubled: Any, rows: int, path: str) -> Any:
-        """Rules as for `parallelize`'s `split`, nested like `value`."""
+        """Return rules of the kind that `parallelize` takes as `split`, nested like `value`."""
         if is_dataclass(value):
             value, doubled = vars(value), vars(doubled)
         if isinstance(value, Mapping):

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, Subset, default_collate
 
-from torchrelay.data.generators import Use
-from torchrelay.data.streams import Generators
+from torchrelay.data.generators import Generators
 
 _WATCHED_SAMPLES = 16
 
@@ -25,9 +24,8 @@ class Task(NamedTuple):
 class Fetcher(Dataset[Any]):
     """Maps a task to its batch.
 
-    Seeding every generator takes as long as reading a small sample, so each is seeded only as far as the data set uses
-    it, which the first samples show. If a later batch has used more, it is read again. The result is that of seeding
-    them all.
+    Seeding every generator takes as long as reading a small sample, so only those are seeded that the data set has
+    drawn from. A batch that draws from another is read again, so the result is that of seeding them all.
     """
 
     dataset: Any
@@ -35,14 +33,14 @@ class Fetcher(Dataset[Any]):
     batched: bool  # False for `batch_size=None`, where a task has one key
 
     def __post_init__(self) -> None:
-        self._uses: dict[str, Use] = {}  # of the generators that have been drawn from
+        self._used = Generators()  # those that have been drawn from
         self._reads_many = self.batched and _has_own_getitems(self.dataset)
         self._left_to_watch = 0 if self._reads_many else _WATCHED_SAMPLES
 
     @cached_property
     def generators(self) -> Generators:
-        """Looked up on first use: in a worker, that is after `worker_init_fn`."""
-        return Generators([self.dataset, self.collate])
+        """The generators are looked up on first use, which in a worker is after `worker_init_fn`."""
+        return Generators.of([self.dataset, self.collate])
 
     def __getitem__(self, task: Task) -> Any:
         return self.fetch(task, range(len(task.keys)))
@@ -60,35 +58,29 @@ class Fetcher(Dataset[Any]):
 
     def collated(self, task: Task, samples: Any) -> Any:
         if self.collate is not default_collate:
-            self.generators.start(f"{task.stream} collate", task.place)
+            self.generators.starter(f"{task.stream} collate")(task.place)
         return self.collate(samples if self.batched else samples[0])
 
     def _read_and_watch(self, task: Task, rows: Sequence[int]) -> Any:
-        generators, uses = self.generators.by_name, self._uses
         while True:
-            if len(rows) == 1 or (self._reads_many and not uses):
-                self.generators.start(task.stream, task.place + rows[0])
-            marks = {name: each.mark() for name, each in generators.items() if uses.get(name) is not Use.ALL}
+            unused = Generators({name: each for name, each in self.generators.items() if name not in self._used})
+            drawn_from = unused.watch(task.stream, task.place + rows[0])
             samples = self._read_on_streams(task, rows)
-            found = {name: generators[name].use_since(mark) for name, mark in marks.items()}
-            grown = {name: use for name, use in found.items() if use > uses.get(name, Use.NONE)}
             if not (isinstance(samples, list) and len(samples) == len(rows)):
                 return samples  # `__getitems__` has made one object of them, so the batch has one stream.
-            uses.update(grown)
-            if not grown or len(rows) == 1:  # A single row's streams were started in full.
+            self._used.update(new := {name: unused[name] for name in drawn_from()})
+            if not new or len(rows) == 1:  # For a single row, `watch` has seeded the others.
                 return samples
 
     def _read_on_streams(self, task: Task, rows: Sequence[int]) -> Any:
         dataset, keys = self.dataset, [task.keys[row] for row in rows]
-        if not self._uses or len(rows) == 1:
+        if not self._used:
             return dataset.__getitems__(keys) if self._reads_many else [dataset[key] for key in keys]
-        places, starts = [task.place + row for row in rows], []
-        for name, use in self._uses.items():
-            starts += self.generators.by_name[name].starts(f"{task.stream} {name}", places, use)
-        started = zip(keys, zip(*starts, strict=False), strict=False)
-        if self._reads_many:
-            return [dataset.__getitems__([key])[0] for key, _ in started]
-        return [dataset[key] for key, _ in started]
+        start, samples = self._used.starter(task.stream), []
+        for row, key in zip(rows, keys, strict=True):
+            start(task.place + row)
+            samples.append(dataset.__getitems__([key])[0] if self._reads_many else dataset[key])
+        return samples
 
 
 def _has_own_getitems(dataset: Any) -> bool:

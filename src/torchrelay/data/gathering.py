@@ -75,7 +75,7 @@ def gather(value: _Value, *, combine: Any = 0) -> _Value:
 
 
 def _join(plan: ShardPlan, ranks: list[int], pieces: tuple[Piece, ...], values: tuple[Any, ...]) -> Any:
-    """One leaf, from its values on `ranks`."""
+    """Join the values that one leaf has on `ranks`."""
     path, rule, _ = pieces[0]
     if not pieces[0].is_reduced and _is_whole_already(values, [sum(map(len, plan.rows_of(r))) for r in ranks]):
         return values[0]

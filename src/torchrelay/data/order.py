@@ -15,7 +15,8 @@ from torch.utils.data import BatchSampler, Dataset, RandomSampler, SequentialSam
 
 from torchrelay._errors import MismatchError
 from torchrelay.data.fetching import Task
-from torchrelay.data.streams import Generators, nearby
+from torchrelay.data.generators import Generators
+from torchrelay.data.search import nearby
 
 _CHUNK = 64  # batches drawn for each exchange of the generators' states, and covered by a fingerprint
 _STATELESS = (SequentialSampler, RandomSampler, WeightedRandomSampler)
@@ -36,16 +37,16 @@ class Order:
 
     def tasks(self, epoch: int, start: int) -> tuple[Fingerprint, Iterator[Task]]:
         """The epoch's batches, less the first `start`. The sampler runs on a stream of its own."""
-        stream, generators = f"{self.seed} {epoch}", Generators(self.sampler)
+        stream, generators = f"{self.seed} {epoch}", Generators.of(self.sampler)
         with generators.preserved():
-            generators.start(f"{stream} sampler")
+            generators.start_sampler(f"{stream} sampler")
             for sampler in self._nested_samplers():
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epoch)
             head, place, batches = self._open(start)
             states = generators.states()
 
-        def generate(place: int, states: list[Any]) -> Iterator[Task]:
+        def generate(place: int, states: dict[str, Any]) -> Iterator[Task]:
             chunk = head[start:]
             while True:
                 for keys in chunk:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -12,6 +12,7 @@ from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._torch import rng, trees
 from torchrelay.data.cutting import Dealer, RowFinder
 from torchrelay.data.fetching import Fetcher, Task
+from torchrelay.data.generators import Generators
 from torchrelay.data.order import digest_of
 from torchrelay.parallel.batch import split
 from torchrelay.parallel.torchrun.agreement import fingerprint
@@ -22,11 +23,10 @@ class Part(NamedTuple):
     rows: int  # of the whole batch
     batch_hash: int  # identifies the whole batch
     uncut: Sequence[Tensor] = ()  # the tensors in `batch` that every rank has whole
-    warning: str = ""  # for the caller to give, since a worker's would be lost
 
 
 def part_of(whole: Any, dealer: Dealer) -> Part:
-    """Of a batch whose samples are not known, by dimension 0."""
+    """Cut a batch whose samples are not known, on dimension 0."""
     batch = split.collated(whole)
     template, tensors = trees.extract(whole)
     return Part(dealer.cut(batch), batch.rows, hash(fingerprint(tensors, template.objects())))
@@ -34,7 +34,10 @@ def part_of(whole: Any, dealer: Dealer) -> Part:
 
 @dataclass
 class PartLoader:
-    """`mode` is `shard`'s `collate`. Here "auto" stands for "whole" if the batch can be cut, and else for "rank"."""
+    """Loads this rank's part in the way that `mode` names, which is `shard`'s `collate`.
+
+    Here "auto" is "whole", but refuses a value that would go uncut to every rank although it grows with the batch.
+    """
 
     dealer: Dealer
     mode: str
@@ -52,36 +55,30 @@ class PartLoader:
         some: Callable[[Sequence[int]], Any],
     ) -> Part:
         """`whole()` gives a batch of `count` samples and those samples; `some(rows)` a batch of some of them."""
-        warning = ""
-        if self.mode != "rank":
-            batch, samples = whole()
-            try:
-                layout = self._finder.layout(batch, samples)
-            except TorchrelayError as error:
-                cause = f"shard cannot find the rows in what collate_fn returns ({str(error).partition('. ')[0]})"
-                if self.mode == "whole":
-                    raise UsageError(f"{cause}. Return tensors in lists or dicts, or pass collate='rank'.") from error
-                self.mode = "rank"
-                warning = (
-                    f"{cause}, so each rank collates only its own samples. If collate_fn pads or mixes them, that is "
-                    "not the batch of one process. Return tensors in lists or dicts, or accept it with collate='rank'."
-                )
-            else:
-                if layout.flat and self.mode == "auto":
-                    warning = (
-                        f"{layout.flat[0]} has not one row for each sample, so shard gives all of it to every rank. "
-                        "That is right for a loss outside the module: say so with collate='whole'. To pass it to the "
-                        "module, pad it to a row for each sample, or have each rank collate its own: collate='rank'."
-                    )
-                return Part(self.dealer.cut(layout.batch), layout.batch.rows, batch_hash, layout.uncut, warning)
-        own = self.dealer.own_rows(count)
-        batch = some(own) if own else split.emptied(some([0]))  # A batch of no rows takes its shapes from a sample.
-        return Part(batch, count, batch_hash, (), warning)
+        if self.mode == "rank":
+            own = self.dealer.own_rows(count)
+            # A batch of no rows takes its shapes from a sample.
+            return Part(some(own) if own else split.emptied(some([0])), count, batch_hash)
+        batch, samples = whole()
+        try:
+            layout = self._finder.layout(batch, samples)
+        except TorchrelayError as error:
+            raise UsageError(
+                f"shard cannot find the rows in what collate_fn returns ({str(error).partition('. ')[0]}). Return "
+                "tensors in lists, dicts or dataclasses. If collate_fn neither pads nor mixes, pass collate='rank'."
+            ) from error
+        if layout.flat and self.mode == "auto":
+            raise UsageError(
+                f"{layout.flat[0]} has not one row for each sample, so shard cannot cut it. If only a loss outside the "
+                "module uses it, pass collate='whole', and every rank gets all of it. If the module does, pad it to a "
+                "row for each sample, or have each rank collate its own samples: collate='rank'."
+            )
+        return Part(self.dealer.cut(layout.batch), layout.batch.rows, batch_hash, layout.uncut)
 
 
 @dataclass(eq=False)
 class PartFetcher(Fetcher):
-    """For our `DataLoader`, whose samples have the same values whichever rank reads them."""
+    """Fetches parts for our `DataLoader`, whose samples have the same values whichever rank reads them."""
 
     parts: PartLoader
 
@@ -95,17 +92,21 @@ class PartFetcher(Fetcher):
 
 @dataclass(eq=False)
 class PlainPartFetcher(Dataset[Any]):
-    """For torch's `DataLoader`, where a sample's random numbers depend on all the samples read before it.
+    """Fetches parts for torch's `DataLoader`, where a sample's random numbers depend on all the samples before it.
 
-    So only a rank that reads them all gets those of one process. `any_rank`, which tells whether its argument is true
-    on any rank, lets a loader without workers go over to that if its first batch draws.
+    Only a rank that reads them all gets the numbers of one process. A loader without workers goes over to that if its
+    first batch draws on any rank, which `any_rank` tells. Other draws are refused, if `refuses_draws`.
     """
 
     dataset: Any
     parts: PartLoader
-    warns_of_draws: bool
+    refuses_draws: bool
     any_rank: Callable[[bool], bool] | None = None
     _batches: int = 0
+
+    @cached_property
+    def _generators(self) -> Generators:
+        return Generators.of([self.dataset, self.parts.collate])
 
     def __getitem__(self, keys: Sequence[Any]) -> Part:
         keys, drawn = list(keys), set[str]()
@@ -117,22 +118,20 @@ class PlainPartFetcher(Dataset[Any]):
 
         def some(rows: Sequence[int]) -> Any:
             # All ranks have the same generators, and must keep them so, yet not augment their samples alike.
-            stream = self.parts.dealer.rank
-            with rng.preserved(), rng.own_streams(rng.current_seeds(), stream, torch.device("cpu")) as names:
+            with self._generators.preserved():
+                drawn_from = self._generators.watch(f"{rng.current_seeds()} {self.parts.dealer.rank}", self._batches)
                 batch = self.parts.collate(self._read([keys[row] for row in rows]))
-            drawn.update(names)
+                drawn.update(drawn_from())
             return batch
 
         part = self.parts.load(len(keys), digest_of(keys), whole, some)
         if self.any_rank is not None and self._batches == 1 and self.any_rank(bool(drawn)):
             self.parts.mode = "whole"
             return self[keys]
-        rng.advance(drawn)
-        if drawn and self.warns_of_draws:
-            return part._replace(
-                warning="The dataset draws random numbers, which under torch's DataLoader are not those of one "
-                "process, and change with the number of ranks. Use torchrelay.DataLoader, or pass collate='whole' to "
-                "have every rank read the whole batch, or accept it with collate='rank'."
+        if drawn and self.refuses_draws:
+            raise UsageError(
+                "The dataset draws random numbers, which under torch's DataLoader would change with the number of "
+                "ranks. Use torchrelay.DataLoader, which takes the same arguments."
             )
         return part
 
@@ -141,7 +140,7 @@ class PlainPartFetcher(Dataset[Any]):
         return read_many(keys) if read_many else [self.dataset[key] for key in keys]
 
     def __getattr__(self, name: str) -> Any:
-        """For a `worker_init_fn`, which finds this in place of the dataset."""
+        """Pass attributes on, since a `worker_init_fn` finds this object in place of the data set."""
         if name == "dataset" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.dataset, name)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset, default_collate
 
-from torchrelay._errors import UsageError, warn
+from torchrelay._errors import UsageError
 from torchrelay._text import listed
 from torchrelay._torch import attachment
 from torchrelay.data import gathering
@@ -37,7 +37,7 @@ def shard(loader: _Loader, model: nn.Module | None = None, *, collate: Collate =
             collation, and otherwise "whole".
 
     Returns:
-        A stand-in with the loader's length, attributes, `steps` and `state_dict`. Outside a job, `loader` itself.
+        A wrapper with the loader's length, attributes, `steps` and `state_dict`. Outside a job, `loader` itself.
 
     Example:
         data = torch.utils.data.TensorDataset(torch.randn(20, 8), torch.randint(3, (20,)))
@@ -62,19 +62,25 @@ def shard(loader: _Loader, model: nn.Module | None = None, *, collate: Collate =
     return kind(loader, job, dealer, collate)
 
 
-def _is_read_for_a_plain_model() -> bool:
-    """`swa_utils.update_bn` feeds an averaged copy, which is not parallelized, and so needs the whole batches."""
+def _refuse_update_bn_of_a_plain_model() -> None:
+    """`swa_utils.update_bn` is mostly given an averaged copy, which is not parallelized and would see one rank's rows.
+
+    That copy never calls us, so only the caller's frame shows it. The batches never depend on what is found here.
+    """
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__") != "torch.optim.swa_utils":
         frame = frame.f_back
-    model = frame and frame.f_locals.get("model")
-    if not isinstance(model, nn.Module):
-        return False
-    return not any(engine.options.sharded for layer in model.modules() if (engine := attachment.engine_of(layer)))
+    if isinstance(model := frame and frame.f_locals.get("model"), nn.Module) and not any(
+        engine.options.sharded for layer in model.modules() if (engine := attachment.engine_of(layer))
+    ):
+        raise UsageError(
+            "update_bn got shard(loader) and a module without sharded=True, whose statistics would be those of one "
+            "rank's rows. Pass it the loader itself."
+        )
 
 
 class _Shards:
-    """Stands in for the loader: its length and its attributes are the loader's."""
+    """Wraps a loader, and has its length and its attributes."""
 
     def __init__(self, loader: Any, job: Job, dealer: Dealer) -> None:
         self._loader, self._job, self._dealer = loader, job, dealer
@@ -93,8 +99,6 @@ class _Shards:
         return PartLoader(self._dealer, mode, function)
 
     def _hand_out(self, part: Part) -> Any:
-        if part.warning:
-            warn(part.warning)
         feed.give(part.batch, self._dealer.plan(part.rows), self._job.rank, part.batch_hash)
         gathering.uncut[:] = part.uncut
         return part.batch
@@ -111,8 +115,8 @@ class _PlainShards(_Shards):
         is_indexed = type(loader) is torch.utils.data.DataLoader and not isinstance(loader.dataset, IterableDataset)
         if is_indexed and loader.batch_sampler is not None:
             parts = self._part_loader(collate)
-            fetcher = PlainPartFetcher(loader.dataset, parts, warns_of_draws=parts.mode != collate)
-            if fetcher.warns_of_draws and not loader.num_workers:
+            fetcher = PlainPartFetcher(loader.dataset, parts, refuses_draws=parts.mode != collate)
+            if fetcher.refuses_draws and not loader.num_workers:
                 fetcher.any_rank = lambda drew: any(self._share("whether the dataset draws random numbers", drew))
             names = *SHARED_SETTINGS, "worker_init_fn", "multiprocessing_context", "generator"
             settings = {name: getattr(loader, name) for name in names}
@@ -122,15 +126,13 @@ class _PlainShards(_Shards):
 
     def __iter__(self) -> Iterator[Any]:
         self._job.adopt_generators(getattr(self._loader, "generator", None))
-        if _is_read_for_a_plain_model():
-            yield from self._loader
-            return
+        _refuse_update_bn_of_a_plain_model()
         parts = (part_of(whole, self._dealer) for whole in self._loader) if self._parts is None else self._parts
         yield from map(self._hand_out, parts)
 
 
 class _ResumableShards(_Shards):
-    """Moves the loader's own position, so that either of the two can be the item that is saved."""
+    """Wraps our `DataLoader` and moves its position, so that either of the two can be the item that is saved."""
 
     def __init__(self, loader: DataLoader[Any], job: Job, dealer: Dealer, collate: Collate) -> None:
         super().__init__(loader, job, dealer)
@@ -141,13 +143,11 @@ class _ResumableShards(_Shards):
 
     def __iter__(self) -> Iterator[Any]:
         self._agree_on_seed()
-        if _is_read_for_a_plain_model():
-            yield from self._loader
-            return
+        _refuse_update_bn_of_a_plain_model()
         yield from map(self._hand_out_any, self._loader._iterate(self._workers) if self._workers else self._loader)
 
     def steps(self, n: int) -> Iterator[tuple[int, Any]]:
-        """As the loader's."""
+        """Yield `(step, this rank's rows)` across epochs, up to step `n`."""
         self._agree_on_seed()
         for step, batch in self._loader._steps(n, self._workers) if self._workers else self._loader.steps(n):
             yield step, self._hand_out_any(batch)
@@ -156,5 +156,5 @@ class _ResumableShards(_Shards):
         return self._hand_out(batch if self._workers else part_of(batch, self._dealer))
 
     def _agree_on_seed(self) -> None:
-        """Ranks that were not seeded alike have each drawn their own."""
+        """Replace a drawn seed by rank 0's, since ranks that were not seeded alike have each drawn their own."""
         self._loader._replace_drawn_seed(self._share("the loader's seed", self._loader.seed)[0])

@@ -29,7 +29,7 @@ class Workers:
         self._idle: DataLoader[Any] | None = None
 
     def run(self, tasks: Iterator[Task], seed: int) -> Iterator[Any]:
-        """`seed` is for what a worker draws outside any sample, as in `worker_init_fn`."""
+        """Yield each task's batch. `seed` serves what a worker draws outside any sample, as in `worker_init_fn`."""
         inner, self._idle = self._inner_loader(seed) if self._idle is None else self._idle, None
         inner.sampler.tasks = tasks  # type: ignore[attr-defined]
         try:
@@ -87,7 +87,7 @@ def _context(loader: DataLoader[Any]) -> Any:
 
 @contextmanager
 def _job_signals_held(context: Any) -> Iterator[None]:
-    """Workers inherit the mask, which protects them until they have their handlers."""
+    """Block the job's signals. Workers inherit the mask, which protects them until they have their handlers."""
     if context is None or not _JOB_SIGNALS:
         yield
         return

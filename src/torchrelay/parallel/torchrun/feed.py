@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrelay._errors import MismatchError, warn
+from torchrelay._errors import MismatchError, UsageError
 from torchrelay._torch import rng, trees
 from torchrelay._torch.tensors import digests
 from torchrelay.parallel.batch.plan import ShardPlan
@@ -19,7 +19,7 @@ class Feed:
     batch: Any = None
     plan: ShardPlan | None = None  # of the whole batch; None until there has been one
     rows: int = 0  # this rank's
-    batch_hash: int | None = None  # identifies the whole batch
+    batch_hash: int | None = None  # identifies the whole batch; None once the script has drawn noise for it
     generators: rng.Seeds | None = None  # how they stood when the batch was given, until a module has taken it
 
     def give(self, batch: Any, plan: ShardPlan, rank: int, batch_hash: int) -> None:
@@ -28,11 +28,9 @@ class Feed:
         self.rows = sum(map(len, plan.rows_of(rank)))
 
     def warn_of_shared_noise(self) -> None:
+        """Note whether the script has drawn since `give`. `check` then refuses the call, on every rank at once."""
         if self.generators not in (None, _generator_positions()):
-            warn(
-                "Random numbers were drawn between shard(loader) and the module. Every rank has the same generators, "
-                "so noise drawn there for its rows repeats on the other ranks. Draw it in forward or in the dataset."
-            )
+            self.batch_hash = None
         self.generators = None
 
     def is_empty(self, tensors: Sequence[Tensor]) -> bool:
@@ -40,6 +38,12 @@ class Feed:
 
     def check(self, link: Link, hashes: list[int | None], arguments: list[Tensor], *, all_same: bool) -> None:
         """Make sure that the ranks' `arguments` are the parts of one batch."""
+        if None in hashes:
+            raise UsageError(
+                "Random numbers were drawn between shard(loader) and the module. Every rank has the same generators, "
+                "so noise for one rank's rows would repeat on the others. Draw it in forward or in the dataset. Draw a "
+                "choice for the whole batch from a generator of your own, seeded alike on every rank."
+            )
         if len(set(hashes)) > 1:
             raise MismatchError(
                 "The ranks' loaders gave different batches to shard, so samples would be repeated or dropped. Give "

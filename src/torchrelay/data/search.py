@@ -1,16 +1,11 @@
-"""The generators that a data set, a sampler or a `collate_fn` may draw from, and the streams that we start them on."""
+"""Finds the objects that a data set, a sampler or a `collate_fn` holds."""
 
 import functools
-import random
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import islice
 from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
-
-from torchrelay._torch import rng
-from torchrelay.data.generators import Seedable, Use, global_generators
 
 _MOST_ENTRIES = 64  # A longer container holds data, and is not searched.
 _MOST_OBJECTS = 2000
@@ -42,34 +37,3 @@ def _reachable(root: object) -> Iterator[tuple[str, Any]]:
 def nearby(root: object, kind: Any) -> dict[str, Any]:
     """The instances of `kind` that `root` holds, by their paths."""
     return {path: value for path, value in islice(_reachable(root), _MOST_OBJECTS) if isinstance(value, kind)}
-
-
-class Generators:
-    """The global generators of torch, Python and NumPy, and those that `owner` holds, each under a lasting name."""
-
-    def __init__(self, owner: object) -> None:
-        self.by_name = global_generators()
-        known = [each.generator for each in self.by_name.values()]
-        for path, held in nearby(owner, rng.Generator).items():
-            if held not in known and not isinstance(held, random.SystemRandom):
-                self.by_name[path] = Seedable(held)
-
-    def states(self) -> list[Any]:
-        return [each.state() for each in self.by_name.values()]
-
-    def set_states(self, states: list[Any]) -> None:
-        for each, state in zip(self.by_name.values(), states, strict=True):
-            each.set_state(state)
-
-    @contextmanager
-    def preserved(self) -> Iterator[None]:
-        states = self.states()
-        try:
-            yield
-        finally:
-            self.set_states(states)
-
-    def start(self, key: str, place: int = 0) -> None:
-        """Start every generator on the stream that `key` and `place` stand for."""
-        for name, each in self.by_name.items():
-            next(zip(*each.starts(f"{key} {name}", [place], Use.ALL), strict=False))
