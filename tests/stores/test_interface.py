@@ -103,7 +103,7 @@ def test_a_folder_is_replaced_whole(folders, bucket):
 
 @pytest.mark.slow
 def test_only_the_uploads_of_a_series_are_cleared(bucket):
-    for key in "run/step-1", "run/other", "run/inner/step-1", "run2/step-1":
+    for key in "run/step-1", "run/other", "run/inner/step-1", "run2/step-1", "run/step-1.parts/0":
         bucket.fs.call_s3("create_multipart_upload", Bucket=bucket.name, Key=key)
     write(_fs.as_location(f"{bucket.url}/run/step-2"), b"", series="step-*")
     assert bucket.uploads() == ["run/inner/step-1", "run/other", "run2/step-1"]

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, load_model, save_file
 import torchrelay as tr
 from tests.formats.support import assert_refused, assert_same, metadata_of, network, released, saved, tied_network
 from torchrelay import _os
-from torchrelay.formats.core.storage import File
+from torchrelay.formats.core.storage import DiskFile
 
 OUTPUTS = ["out.safetensors", "out.pt", "out"]
 
@@ -175,13 +175,13 @@ def test_free_space_is_checked_first(source, monkeypatch):
 
 def test_source_overwritten_meanwhile(tmp_path, monkeypatch):
     source = saved(network().state_dict(), tmp_path / "m.pt", _use_new_zipfile_serialization=False)
-    read_into = File.read_into
+    read_into = DiskFile.read_into
 
     def read_and_overwrite(*arguments):
         read_into(*arguments)
         os.utime(source, (1, 1))
 
-    monkeypatch.setattr(File, "read_into", read_and_overwrite)
+    monkeypatch.setattr(DiskFile, "read_into", read_and_overwrite)
     assert_refused(source, "changed while it was being read")
 
 

@@ -27,10 +27,13 @@ __all__ = [
     "atomic_folder",
     "clear_abandoned",
     "create",
+    "entries",
+    "files_under",
     "listing",
     "locked",
     "read_small",
     "refuse_existing",
+    "relative",
     "remove",
     "remove_folder",
     "status",
@@ -54,6 +57,23 @@ def status(path: Location) -> Status | None:
 def listing(folder: Location) -> dict[str, Status]:
     """A folder's entries by name."""
     return folder.store.listing(folder.key) if isinstance(folder, Url) else disk.listing(folder)
+
+
+def entries(folder: Location) -> list[Location]:
+    """A folder's entries, in the order of their names."""
+    found: list[Location] = [*folder.iterdir()]
+    return sorted(found, key=lambda path: path.name)
+
+
+def files_under(folder: Location) -> dict[str, Location]:
+    """The files in a folder and in its inner folders, by their relative names, in order."""
+    found: dict[str, Location] = {relative(path, folder): path for path in folder.rglob("*") if path.is_file()}
+    return {name: found[name] for name in sorted(found, key=lambda name: name.split("/"))}
+
+
+def relative(path: Location, folder: Location) -> str:
+    """The name of `path` within `folder`, with forward slashes."""
+    return path.relative_to(str(folder)).as_posix()
 
 
 def read_small(path: Location) -> bytes | None:
@@ -83,7 +103,7 @@ def remove(*paths: Location) -> None:
 def remove_folder(folder: Location) -> None:
     """Delete a folder with all that it holds. One that is already gone is no error."""
     if isinstance(folder, Url):
-        remove(*[path for path in folder.rglob("*") if not path.is_dir()])
+        remove(*files_under(folder).values())
     else:
         disk.remove(folder, is_folder=True)
 

@@ -103,11 +103,15 @@ class Store:
             self.fs.rm_file(self.address(key))
 
     def abort_uploads(self, folder: str, pattern: str) -> None:
-        """Drop unfinished uploads, where the back end can list them. Other stores expire theirs within a week."""
+        """Drop the unfinished uploads of a folder's matching entries, and of all inside those.
+
+        That takes a back end that can list them. Other stores let theirs expire.
+        """
+        prefix = folder and f"{folder}/"
         with contextlib.suppress(Exception):  # Many roles may write and may not do this, which only costs space.
             for upload in self.fs.list_multipart_uploads(self._host):
-                parent, _, name = upload["Key"].rpartition("/")
-                if parent == folder and fnmatchcase(name, pattern):
+                key = upload["Key"]
+                if key.startswith(prefix) and fnmatchcase(key.removeprefix(prefix).partition("/")[0], pattern):
                     self.fs.abort_mpu(self._host, upload["Key"], upload["UploadId"])
 
     @contextlib.contextmanager

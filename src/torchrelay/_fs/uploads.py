@@ -135,8 +135,7 @@ class NewFolder:
     @contextlib.contextmanager
     def create(self, name: str, *, size: int = 0) -> Iterator[BinaryIO]:
         path = self._target / name
-        if all(upload.target.parent != path.parent for upload in self.uploads):
-            path.store.abort_uploads(path.parent.key, "*")
+        path.store.abort_uploads(path.parent.key, glob.escape(path.name))
         self.uploads.append(upload := _Upload(path, size, force=True))
         yield cast(BinaryIO, upload)
         upload.set_aside()

@@ -29,7 +29,7 @@ def parts_under(tensor: LazyTensor, box: Box) -> Iterator[LazyTensor]:
 def own_share(call: Call, files: Iterable[File], needed: Iterable[LazyTensor]) -> list[Job]:
     """What this rank must verify of `needed`. It trusts another only if they read the very same files."""
     parts = {repr([(each.source.name, each.start, each.size) for each in part.storages]): part for part in needed}
-    inodes = [[s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns] for s in (file.status for file in files)]
+    inodes = [file.stamp for file in files]
     takers, extents = defaultdict(list), {}
     ours = {key: [part.nbytes, _whole_blocks(part)] for key, part in parts.items()}
     for rank, (their_inodes, theirs) in enumerate(call.all_gather([inodes, ours])):

@@ -97,5 +97,5 @@ _READERS: list[tuple[Callable[[bytes], bool], Reader]] = [
     (legacy.matches, legacy.read),
     (legacy.matches_tar, _read_tar),
     (legacy.matches_pickle, legacy.read_pickle),
-    (_is_torch7, lambda file, _: t7.read(file)),
+    (_is_torch7, t7.read),
 ]

@@ -10,7 +10,7 @@ from torchrelay.formats.core import limits, storage
 from torchrelay.formats.core.dtypes import DTYPES, DType
 from torchrelay.formats.core.jsonfile import parse_json
 from torchrelay.formats.core.storage import Bytes, Storage, damaged
-from torchrelay.formats.core.tensor import Shape, StridedTensor, checked_shape
+from torchrelay.formats.core.tensor import LazyTensor, Shape, StridedTensor, checked_shape, expect
 from torchrelay.formats.core.tree import Contents, Unread
 
 _BY_CODE = {dtype.code: dtype for dtype in DTYPES.values() if dtype.code}
@@ -117,6 +117,7 @@ def layout(tensors: Mapping[str, Described], metadata: Mapping[str, str]) -> Lay
 def write(out: BinaryIO, plan: Layout, tensors: Mapping[str, Streamed], advance: Callable[[int], object]) -> None:
     """Stream the file that `plan` describes, telling `advance` of each chunk's size."""
     out.write(plan.header)
+    expect(tensor for name in plan.starts if isinstance(tensor := tensors[name], LazyTensor))
     for name in plan.starts:
         for chunk in tensors[name].chunks():
             out.write(chunk)

@@ -4,15 +4,18 @@ import functools
 import struct
 import zipfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 from torchrelay._errors import FormatError, TorchrelayError
+from torchrelay._fs import Location, files_under
+from torchrelay._fs.ranges import Span
 from torchrelay.formats.core import limits, storage
 from torchrelay.formats.core.compression import Crc32, Unpacked, decompressed
 from torchrelay.formats.core.storage import Bytes, Checksum, Files, Storage, damaged, truncated
 
 LOCAL_HEADER = struct.Struct("<4s22xHH")
 ZIP_MAGIC = b"PK\x03\x04"
+_TAIL_BYTES = 4 << 10  # zipfile reads a file's end backwards, in several steps
+_PADDING_BYTES = 128  # the most that a header usually holds after the member's name
 _DESCRIPTION_FLOOR = 16 << 20  # a pickle grows again in memory, so it may expand less than tensors may
 
 
@@ -54,7 +57,36 @@ class Archive:
         return {name: size for name, size in self.sizes.items() if name not in self.opened}
 
 
+class _Unlocated(Storage):
+    """A zip member in a store. Its header costs a request, and so waits until the data behind it is wanted."""
+
+    __slots__ = ("_member", "_start")
+    _start: int | None
+
+    def __init__(self, file: Bytes, member: zipfile.ZipInfo, checksum: Checksum | None) -> None:
+        super().__init__(file, member.header_offset, member.file_size, checksum=checksum)
+        self._member = member
+
+    @property
+    def start(self) -> int:
+        if self._start is None:
+            self._start = Storage(self.source, _data_start(self.source, self._member), self.size).start
+        return self._start
+
+    @start.setter
+    def start(self, _: int) -> None:
+        self._start = None
+
+    def spans(self, start: int, size: int) -> list[Span]:
+        if self._start is not None or size != self.size:
+            return super().spans(start, size)
+        header = LOCAL_HEADER.size + len(self._member.filename) + _PADDING_BYTES
+        return Storage(self.source, 0, self.source.size).spans(self._member.header_offset, header + size)
+
+
 def open_zip(file: Bytes, files: Files) -> Archive:
+    tail = min(file.size, _TAIL_BYTES)
+    Storage(file, file.size - tail, tail).expect(0, tail)
     try:
         archive = zipfile.ZipFile(storage.stream(file))
     except TorchrelayError:
@@ -71,18 +103,24 @@ def open_zip(file: Bytes, files: Files) -> Archive:
     return Archive(file.name, file.size, sizes, lambda name: _zip_member(file, archive, members[name], files))
 
 
-def _zip_member(file: Bytes, archive: zipfile.ZipFile, member: zipfile.ZipInfo, files: Files) -> Storage:
-    # Only the local header knows the padding that aligns the data.
+def _data_start(file: Bytes, member: zipfile.ZipInfo) -> int:
+    """Only the local header knows the padding that aligns the data."""
     signature, name_size, extra_size = LOCAL_HEADER.unpack(storage.read(file, member.header_offset, LOCAL_HEADER.size))
     if signature != ZIP_MAGIC:
         raise damaged(file.name, f"its member {member.filename!r:.200} is not where the directory says")
+    return member.header_offset + LOCAL_HEADER.size + name_size + extra_size
+
+
+def _zip_member(file: Bytes, archive: zipfile.ZipFile, member: zipfile.ZipInfo, files: Files) -> Storage:
+    start = None if storage.is_remote(file) else _data_start(file, member)
     if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise FormatError(
             f"{file.name} is encrypted, or compressed by a method other than deflate. Unpack it, and zip it again."
         )
     checksum = Checksum(Crc32, member.CRC) if member.CRC else None  # torch writes 0 when told to skip checksums
     if member.compress_type == zipfile.ZIP_STORED:
-        start = member.header_offset + LOCAL_HEADER.size + name_size + extra_size
+        if start is None:
+            return _Unlocated(file, member, checksum)
         return Storage(file, start, member.file_size, checksum=checksum)
     chunks = functools.partial(decompressed, file.name, lambda: archive.open(member))
     return Storage(Unpacked(file.name, member.file_size, files, chunks), 0, member.file_size, checksum=checksum)
@@ -110,9 +148,9 @@ def open_tar(file: Bytes) -> Archive:
     return Archive(file.name, file.size, {name: data.size for name, data in members.items()}, members.__getitem__)
 
 
-def open_folder(folder: Path, files: Files) -> Archive:
+def open_folder(folder: Location, files: Files) -> Archive:
     """An archive that its owner has unpacked."""
-    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    paths = files_under(folder)
     sizes = {name: path.stat().st_size for name, path in paths.items()}
     return Archive(
         str(folder), sum(sizes.values()), sizes, lambda name: Storage(files.open(paths[name]), 0, sizes[name])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchrelay.formats.core.dtypes import DType
 from torchrelay.formats.core.storage import Storage, damaged
-from torchrelay.formats.core.tensor import LazyTensor, Shape, StridedTensor, checked_shape, is_run, row_major
+from torchrelay.formats.core.tensor import LazyTensor, Shape, StridedTensor, checked_shape, expect, is_run, row_major
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -43,6 +43,7 @@ class TiledTensor(LazyTensor):
 
     def chunks(self) -> Iterator[memoryview]:
         if all(is_run(tile.shape, self.shape) for _, tile in self.tiles):
+            expect([self])
             return itertools.chain.from_iterable(tile.chunks() for _, tile in self.tiles)
         return super().chunks()
 

@@ -1,9 +1,9 @@
 """JSON from a user's file: of bounded size, in any Unicode encoding, and with no key given twice."""
 
 import json
-from pathlib import Path
 from typing import Any
 
+from torchrelay._fs import Location
 from torchrelay.formats.core import limits, storage
 from torchrelay.formats.core.storage import Bytes, Files, damaged
 
@@ -35,6 +35,6 @@ def read_json(file: Bytes, kind: type = dict) -> Any:
     return parse_json(file.name, storage.read(file, 0, file.size), kind)
 
 
-def load_json(path: Path, kind: type = dict) -> Any:
+def load_json(path: Location, kind: type = dict) -> Any:
     with Files() as files:
         return read_json(files.open(path), kind)

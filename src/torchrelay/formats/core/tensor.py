@@ -4,9 +4,10 @@ import itertools
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from torchrelay._fs import ranges
 from torchrelay.formats.core import limits
 from torchrelay.formats.core.dtypes import DType
 from torchrelay.formats.core.storage import Storage, damaged
@@ -230,6 +231,19 @@ class StridedTensor(LazyTensor):
             window[width - 1 :: width] ^= 0x80
         if self.conj and is_complex:
             window[2 * width - 1 :: 2 * width] ^= 0x80
+
+
+def expect(tensors: Iterable[LazyTensor]) -> None:
+    """Announce that these tensors will be read whole, in this order, so that a store is asked ahead and in bulk."""
+    ranges.expect(
+        span
+        for tensor in tensors
+        for storage in tensor.storages
+        # A small view of a large storage is left to ask for itself, unless a checksum calls for all of it.
+        if storage.is_remote
+        and (storage.size <= 8 * tensor.numel + _GAP_BYTES or (storage.checksum and not storage.verified))
+        for span in storage.spans(0, storage.size)
+    )
 
 
 def checked_shape(subject: str, shape: Sequence[int]) -> Shape:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torchrelay.formats.core import limits
-from torchrelay.formats.core.storage import File, Storage
+from torchrelay.formats.core.storage import File, Storage, check_unchanged
 from torchrelay.formats.core.tensor import LazyTensor
 
 
@@ -70,14 +70,14 @@ class Contents:
     )  # the sizes of the rest of its folder or archive, by name
     components: dict[str, "Contents"] = field(default_factory=dict)  # of a pipeline, by the prefix of their names
     # The remaining fields are set on the way out of `open_source`.
-    path: Path = field(default_factory=Path)
+    path: Any = field(default_factory=Path)
     files: list[File] = field(default_factory=list)  # those that were opened to read it
     size: int = 0  # on disk, with the rest of its folder
 
     @property
-    def others(self) -> list[Path]:
+    def others(self) -> list[Any]:
         """The rest of its folder, such as optimizer.pt."""
-        return [self.path / name for name in self.unread_files] if self.path.is_dir() else []
+        return [self.path / name for name in self.unread_files] if self.unread_files and self.path.is_dir() else []
 
     @property
     def is_torch7(self) -> bool:
@@ -91,8 +91,7 @@ class Contents:
 
     def check_unchanged(self) -> None:
         """Refuse a source that was overwritten while it was being read."""
-        for file in self.files:
-            file.check_unchanged()
+        check_unchanged(self.files)
 
 
 def children(node: Any) -> Iterable[tuple[Any, Any]]:

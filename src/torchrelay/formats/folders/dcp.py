@@ -3,10 +3,10 @@
 import functools
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from torchrelay._errors import FormatError
+from torchrelay._fs import Location
 from torchrelay.formats import detect, safetensors
 from torchrelay.formats.core import limits
 from torchrelay.formats.core.assembled import TiledTensor
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 METADATA = ".metadata"
+_HEAD_BYTES = 64 << 10  # of a chunk, which hold its pickle and, if it is small, the rest of it
 _RANK_METADATA = re.compile(r"__[0-9]+\.metadata")
 
 
@@ -37,6 +38,7 @@ class _Chunk(LazyTensor):
 
     def _opened(self) -> LazyTensor:
         if self._tensor is None:
+            self._range.expect(0, min(self._range.size, _HEAD_BYTES))
             tensor, label = self._read(self._range, self._name, self.nbytes), f"tensor {self._name!r}"
             if not isinstance(tensor, LazyTensor) or (tensor.dtype, tensor.shape) != (self.dtype, self.shape):
                 raise damaged(self._range.name, f"a chunk of {label} is not the {self} that {METADATA} states")
@@ -67,7 +69,7 @@ def is_metadata(head: bytes) -> bool:
     return head.startswith(b"\x80") and b"checkpoint.metadata" in head[:80]
 
 
-def indexes_in(entries: Sequence[Path]) -> list[Path]:
+def indexes_in(entries: Sequence[Location]) -> list[Location]:
     whole = [path for path in entries if path.name.lower() == METADATA]
     return whole or [path for path in entries if _RANK_METADATA.fullmatch(path.name)]
 

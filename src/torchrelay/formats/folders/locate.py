@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
+from typing import Any
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._text import listed
@@ -26,7 +26,7 @@ _STANDARD = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model
 _ACCELERATE = re.compile(r"(pytorch_)?model(_fsdp)?(_[0-9]{1,2})?")
 
 
-def read_member(path: Path, files: Files) -> Contents:
+def read_member(path: Any, files: Files) -> Contents:
     """One file, or all that it is the index of."""
     file = files.open(path)
     head = detect.read_head(file)
@@ -46,26 +46,26 @@ def read_member(path: Path, files: Files) -> Contents:
     return contents
 
 
-def _listing(folder: Path) -> list[Path]:
+def _listing(folder: Any) -> list[Any]:
     return sorted(folder.iterdir(), key=lambda path: natural_order(path.name))
 
 
-def _is_unpacked(folder: Path) -> bool:
+def _is_unpacked(folder: Any) -> bool:
     return (folder / PICKLE).is_file() and ((folder / "data").is_dir() or (folder / "version").is_file())
 
 
-def _read_unpacked(folder: Path, files: Files) -> Contents:
+def _read_unpacked(folder: Any, files: Files) -> Contents:
     """A `torch.save` file that was unzipped, as happens to those whose names end in .tar or .zip."""
     contents = detect.read_archive(archives.open_folder(folder, files), "unpacked", files)
     contents.format += ", unpacked"
     return contents
 
 
-def read_folder(folder: Path, files: Files) -> Contents:
+def read_folder(folder: Any, files: Files) -> Contents:
     entries = _listing(folder)
     names = {path.name.lower() for path in entries}
     if indexes := dcp.indexes_in(entries):
-        return dcp.read([files.open(path) for path in indexes], files)
+        return dcp.read(files.open_all(indexes), files)
     if _is_unpacked(folder):
         return _read_unpacked(folder, files)
     if any(name.endswith(".distcp") for name in names):
@@ -96,9 +96,9 @@ def read_folder(folder: Path, files: Files) -> Contents:
     raise _no_single_model(folder, [paths[0] for paths in models.values()], entries)
 
 
-def _models(entries: Iterable[Path], *, has_several: bool) -> dict[str, list[Path]]:
+def _models(entries: Iterable[Any], *, has_several: bool) -> dict[str, list[Any]]:
     """The files that could hold weights, grouped by the model that they belong to."""
-    forms: dict[str, dict[tuple[bool, int, str], list[Path]]] = {}
+    forms: dict[str, dict[tuple[bool, int, str], list[Any]]] = {}
     for path in entries:
         name = path.name.lower()
         if TRAINING_STATE.match(name) or not (
@@ -123,7 +123,7 @@ def _models(entries: Iterable[Path], *, has_several: bool) -> dict[str, list[Pat
     return models
 
 
-def _read_model(paths: list[Path], files: Files) -> Contents:
+def _read_model(paths: list[Any], files: Files) -> Contents:
     first = paths[0]
     if first.is_dir():
         return read_folder(first, files)
@@ -134,7 +134,7 @@ def _read_model(paths: list[Path], files: Files) -> Contents:
     return read_member(first, files)
 
 
-def _no_single_model(folder: Path, models: list[Path], entries: list[Path]) -> TorchrelayError:
+def _no_single_model(folder: Any, models: list[Any], entries: list[Any]) -> TorchrelayError:
     if models:
         return TorchrelayError(
             f"{folder} holds several checkpoints: {listed(p.name for p in models)}. Name one of them."

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from torchrelay._errors import FormatError
+from torchrelay._fs import Location
 from torchrelay.formats import bundles, safetensors
 from torchrelay.formats.core.assembled import TiledTensor
 from torchrelay.formats.core.jsonfile import parse_json
@@ -17,7 +17,7 @@ _Box = tuple[Shape, Shape]  # a corner and a shape
 _OFFSETS = "DCP_SHARDING_INFO"
 
 
-def read(folder: Path, paths: Sequence[Path], files: Files) -> Contents:
+def read(folder: Location, paths: Sequence[Location], files: Files) -> Contents:
     """The files give each piece's corner and no whole shape, so a tensor ends where its last piece does."""
     ranks = {int(found[1]) for path in paths if (found := RANK_FILE.fullmatch(path.name))}
     if absent := sorted(set(range(1, max(ranks))) - ranks):
@@ -29,8 +29,8 @@ def read(folder: Path, paths: Sequence[Path], files: Files) -> Contents:
         )
     pieces: dict[str, dict[_Box, LazyTensor]] = {}
     with well_formed(folder, "its table of pieces"):
-        for path in paths:
-            shard = safetensors.read(files.open(path))
+        for file in files.open_all(paths):
+            shard = safetensors.read(file)
             for name, corner in _corners(shard).items():
                 piece = shard.tree[name]
                 pieces.setdefault(name, {}).setdefault((corner, piece.shape), piece)  # a repeated box is a replica
@@ -39,7 +39,7 @@ def read(folder: Path, paths: Sequence[Path], files: Files) -> Contents:
     return Contents("torch.distributed.checkpoint, as safetensors", tree, notes=[note])
 
 
-def refuse_piece(contents: Contents, path: Path) -> None:
+def refuse_piece(contents: Contents, path: Location) -> None:
     """One rank's file, taken alone, would pass for a model with smaller tensors."""
     if _OFFSETS in contents.metadata:
         with well_formed(path, "its table of pieces"):

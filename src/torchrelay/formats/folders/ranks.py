@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from torchrelay._errors import TorchrelayError
+from torchrelay._fs import Location
 from torchrelay._text import listed
 from torchrelay.formats import detect
 from torchrelay.formats.bundles import missing
@@ -28,7 +28,7 @@ def split_rank(stem: str) -> tuple[str, int | None]:
     return stem, None
 
 
-def read(paths: list[Path], present: list[int | None], files: Files) -> Contents:
+def read(paths: list[Location], present: list[int | None], files: Files) -> Contents:
     """`paths` are in order, and `present` are their ranks."""
     folder, first = paths[0].parent, detect.read_file(files.open(paths[0]), files)
     is_shared = any(name.endswith(("DTensor", "ShardedTensor")) for name in first.classes)
@@ -43,7 +43,7 @@ def read(paths: list[Path], present: list[int | None], files: Files) -> Contents
     for rank in range(int(stated[1]) if stated else len(present)):
         if rank >= len(present) or present[rank] != rank:
             raise missing(folder, f"of rank {rank}")
-    trees = [first.tree, *(detect.read_file(files.open(path), files).tree for path in paths[1:])]
+    trees = [first.tree, *(detect.read_file(file, files).tree for file in files.open_all(paths[1:]))]
     differing: list[str] = []
     with well_formed(folder, "a rank's file"):
         tree = _joined(folder, (), trees, differing, {})
@@ -51,7 +51,9 @@ def read(paths: list[Path], present: list[int | None], files: Files) -> Contents
     return Contents(f"{first.format}, one file for each of {len(paths)} ranks", tree, first.classes, notes=notes)
 
 
-def _joined(folder: Path, path: tuple[str, ...], values: list[Any], differing: list[str], done: dict[int, Any]) -> Any:
+def _joined(
+    folder: Location, path: tuple[str, ...], values: list[Any], differing: list[str], done: dict[int, Any]
+) -> Any:
     """Merge what the ranks hold at one place. `done` keeps shared containers shared."""
     first = values[0]
     if whole := [value for value in values if isinstance(value, LazyTensor)]:

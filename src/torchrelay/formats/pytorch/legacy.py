@@ -69,7 +69,8 @@ def read(file: Bytes, files: Files) -> Contents:
             raise damaged(file.name, "it does not list the storages that its tensors use")
         for key in keys:
             data = storages[key_text(key)]
-            if _count(file, position) != data.numel:
+            # In a store each count costs a request, and the last is in its place only if the others are right.
+            if (key is keys[-1] or not storage.is_remote(file)) and _count(file, position) != data.numel:
                 raise damaged(file.name, f"the storage at byte {position:,} does not have its stated length")
             data.storage.start = position + 8
             position += 8 + data.nbytes

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import BinaryIO
 
 from torchrelay.formats.core.archives import LOCAL_HEADER
-from torchrelay.formats.core.tensor import LazyTensor, row_major
+from torchrelay.formats.core.tensor import LazyTensor, expect, row_major
 from torchrelay.formats.pytorch.archive import METADATA_MEMBER
 from torchrelay.formats.pytorch.rebuild import STORAGE_CLASSES
 
@@ -42,6 +42,7 @@ def write(
         "version": b"3\n",
         METADATA_MEMBER: json.dumps(metadata).encode(),
     }
+    expect(tensors.values())
     with zipfile.ZipFile(out, "w") as archive:
 
         def add(name: str, size: int, chunks: Iterable[bytes | memoryview], advance: Callable[[int], object]) -> None:

@@ -1,6 +1,7 @@
 """Reads the primitives of each mode. Records are read from a stream, so that parsing touches no mapped page."""
 
 import io
+import mmap
 import struct
 from typing import Any
 
@@ -12,6 +13,7 @@ from torchrelay.formats.t7.values import ELEMENTS, NUMBER, STRING, Storage
 _INT, _DOUBLE = struct.Struct("<i").unpack, struct.Struct("<d").unpack
 _TAG_AND_INT, _DOUBLE_AT = struct.Struct("<ii").unpack_from, struct.Struct("<d").unpack_from
 _EXACT = 2.0**53
+_DESCRIBED_BYTES = 64 << 10  # A larger storage holds weights or data, and no setting of a layer.
 _TEXT_BLOCK = 1 << 20
 _LONGEST_NUMBER = 400  # characters
 
@@ -43,6 +45,7 @@ class BinaryDecoder:
     mode = "binary"
 
     def __init__(self, file: stored.Bytes, stream: io.BufferedReader, memory: Any, long_size: int) -> None:
+        """`memory` holds the file's bytes. With None, the file is only described, and large storages are not read."""
         self.file, self.stream, self.memory, self.long_size = file, stream, memory, long_size
         self._read = stream.read
 
@@ -93,8 +96,13 @@ class BinaryDecoder:
             return widened
         size, start = count * dtype.itemsize, self.stream.tell()
         self.expect(size, "a storage")
+        if self.memory is not None:
+            mapped = Storage(count, dtype, self.memory, start)
+        elif size > _DESCRIBED_BYTES:
+            mapped = Storage(count, dtype, mmap.mmap(-1, size))  # zeros, which take no memory
+        else:
+            mapped = Storage(count, dtype, bytearray(self._read(size)))
         self.stream.seek(start + size)
-        mapped = Storage(count, dtype, self.memory, start)
         mapped._origin = stored.Storage(self.file, start, size)
         return mapped
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrelay._errors import FormatError, TorchrelayError
-from torchrelay._fs import StrPath, as_path
+from torchrelay._fs import StrPath, as_location
 from torchrelay.formats import foreign, safetensors
 from torchrelay.formats.core import compression
 from torchrelay.formats.core import storage as stored
@@ -17,6 +17,7 @@ from torchrelay.formats.t7.decoding import AsciiDecoder, BinaryDecoder, Malforme
 from torchrelay.formats.t7.parser import Parser
 from torchrelay.formats.t7.sniff import matches
 
+_HELD_BYTES = 32 << 20  # of a file in a store, past which it goes to the temporary folder
 _SMALL_FILE = 1 << 18  # is read whole: each mapping holds a file descriptor, and data sets have thousands of files
 
 
@@ -55,16 +56,18 @@ def load(path: StrPath) -> Any:
 
 def load_document(path: StrPath) -> Document:
     with stored.Files() as files:
-        file: stored.Bytes = files.open(as_path(path))
-        return parse(compression.gunzip(file, files) if _head(file).startswith(b"\x1f\x8b") else file)
+        file: stored.Bytes = files.open(as_location(path))
+        return parse(compression.gunzip(file, files) if _head(file).startswith(b"\x1f\x8b") else file, files)
 
 
-def parse(file: stored.Bytes) -> Document:
+def parse(file: stored.Bytes, files: stored.Files) -> Document:
     head = _head(file)
     if not matches(head):
         raise _refusal(file.name, head)
     decoder, long_sizes = (BinaryDecoder, (8, 4)) if head[0] <= lua.FUNCTION else (AsciiDecoder, (8,))
-    memory = _memory(file)
+    if stored.is_remote(file) and not files.shapes_only:
+        file = _fetched(file, files)
+    memory = None if stored.is_remote(file) else _memory(file)
     attempts: list[Parser] = []
     readings: list[Document] = []
     # Nothing records the size of a long, or that a class writes two values. A wrong guess fails, or leaves values over.
@@ -88,9 +91,16 @@ def _head(file: stored.Bytes) -> bytes:
     return bytes(stored.read(file, 0, min(file.size, 512)))
 
 
+def _fetched(file: stored.Bytes, files: stored.Files) -> stored.Bytes:
+    """A copy of a file in a store. Lua's tensors become arrays, which need memory or a file to map."""
+    if file.size <= _HELD_BYTES:
+        return stored.Memory(file.name, stored.read(file, 0, file.size))
+    return files.spill(file.name, map(bytes, stored.Storage(file, 0, file.size).chunks(0, file.size)))
+
+
 def _stream(file: stored.Bytes) -> io.BufferedReader:
     """Records are a few bytes each, and small reads are much faster on a real file than on one written in Python."""
-    if not isinstance(file, stored.File):
+    if not isinstance(file, stored.DiskFile):
         return stored.stream(file)
     raw = io.FileIO(file.handle.fileno(), closefd=False)
     raw.seek(0)
@@ -98,9 +108,10 @@ def _stream(file: stored.Bytes) -> io.BufferedReader:
 
 
 def _memory(file: stored.Bytes) -> mmap.mmap | bytearray:
-    if isinstance(file, stored.File) and file.size > _SMALL_FILE:
+    on_disk = file.source if isinstance(file, stored.Storage) and not file.start else file
+    if isinstance(on_disk, stored.DiskFile) and file.size > _SMALL_FILE:
         with contextlib.suppress(OSError, ValueError):  # some file systems cannot map
-            return mmap.mmap(file.handle.fileno(), file.size, access=mmap.ACCESS_COPY)
+            return mmap.mmap(on_disk.handle.fileno(), file.size, access=mmap.ACCESS_COPY)
     return stored.read(file, 0, file.size)
 
 

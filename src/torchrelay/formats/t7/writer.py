@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from torchrelay._errors import UsageError
-from torchrelay._fs import StrPath, as_path, atomic_file
+from torchrelay._fs import StrPath, as_location, atomic_file
 from torchrelay.formats.core import storage as stored
 from torchrelay.formats.t7 import values as lua
 
@@ -34,7 +34,7 @@ def save(path: StrPath, value: object, *, mode: str = "binary", long_size: int =
     """
     if mode not in ("binary", "ascii") or long_size not in (4, 8):
         raise UsageError(f"mode must be 'binary' or 'ascii' and long_size 4 or 8, not {mode!r} and {long_size!r}.")
-    with atomic_file(as_path(path)) as out:
+    with atomic_file(as_location(path)) as out:
         (AsciiWriter if mode == "ascii" else Writer)(out, long_size).write(value)
 
 
