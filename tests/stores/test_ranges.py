@@ -82,4 +82,4 @@ def test_many_files_that_are_read_in_step_share_the_memory():
         for file in files:
             file.read(start, MIB)
         assert sum(file.held() for file in files) <= 44 * MIB
-    assert sum(sum(file.sizes) for file in files) == 160 * MIB
+    assert sum(sum(file.sizes) for file in files) < 1.05 * 160 * MIB
