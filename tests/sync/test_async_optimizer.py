@@ -164,16 +164,15 @@ def test_counts_in_other_groups_are_refused(store):
         train(*worker(store, CountsInGroups), [1])
 
 
-def test_an_optimizer_inside_the_optimizer_is_named(store):
+@pytest.mark.parametrize("holding", [lambda inner: inner, lambda inner: [inner], lambda inner: {"all": inner}])
+def test_an_optimizer_inside_the_optimizer_is_refused(store, holding):
     def make(parameters):
         outer = optim.SGD(parameters)
-        outer.base = optim.Adam(outer.param_groups)
+        outer.base = holding(optim.Adam(outer.param_groups))
         return outer
 
-    with pytest.warns(tr.TorchrelayWarning, match="'base', whose state is not shared"):
+    with pytest.raises(tr.UsageError, match="another optimizer in 'base'"):
         worker(store, make)
-    with pytest.raises(tr.UsageError, match="locked=True"):
-        worker(store, make, locked=False)
 
 
 def test_lbfgs_shares_its_growing_history(attach):
@@ -277,12 +276,60 @@ def test_a_worker_publishes_the_buffers_that_it_changed_and_no_others(store, loc
     assert torch.equal(store.state_dict()["1.running_mean"], changed)
 
 
-def test_an_edit_that_the_master_copy_replaces_is_reported(store):
-    model, optimizer = worker(store, partial(optim.SGD, lr=1), uniform())
+@both_modes
+def test_an_edit_counts_unless_the_master_copy_has_moved_on(store, locked):
+    model, optimizer = worker(store, partial(optim.SGD, lr=1), uniform(), locked=locked)
+    descend(model, optimizer)
+    descend(fill(model, 5), optimizer)
+    assert pulled(store) == 6
     store.push(uniform(10))
-    with pytest.warns(UserWarning, match="'0' was changed outside the optimizer"):
-        descend(fill(model, 5), optimizer)
-    assert pulled(store) == 11
+    model[1].data.clamp_(max=3)
+    with pytest.raises(tr.MismatchError, match="'1' was changed outside the optimizer"):
+        descend(model, optimizer)
+    assert pulled(store) == 10
+    store.load_state_dict(uniform(20).state_dict())
+    descend(model, optimizer)
+    assert value_of(model) == 20
+
+
+@both_modes
+def test_weights_are_clipped_in_a_hook(attach, locked):
+    def clip(optimizer, *_):
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.data.clamp_(max=2.5)
+
+    workers = [worker(attach(), partial(optim.SGD, lr=1), uniform(), locked=locked) for _ in range(2)]
+    for _, optimizer in workers:
+        optimizer.register_step_post_hook(clip)
+    assert [descend(*pair) or value_of(pair[0]) for pair in workers * 2] == [1, 2, 2.5, 2.5]
+
+
+@both_modes
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_batch_norm_sees_every_workers_batches(attach, locked, momentum):
+    make = partial(nn.BatchNorm1d, 3, momentum=momentum, dtype=torch.float64)
+    workers, expected = [worker(attach(), partial(optim.SGD, lr=0), make(), locked=locked) for _ in range(3)], make()
+    for turn, (model, optimizer) in enumerate(workers * 3):
+        for x in torch.randn(1 + turn % 2, 4, 3, dtype=torch.float64) + turn:
+            model(x).sum().backward(), expected(x)
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-12, atol=1e-12)
+
+
+def test_another_buffer_that_two_workers_change_needs_a_closure(attach):
+    def counting():
+        model = uniform()
+        model.register_buffer("seen", torch.zeros(()))
+        model.register_buffer("unset", torch.tensor(torch.nan))
+        return model
+
+    workers = [worker(attach(), partial(optim.SGD, lr=1), counting()) for _ in range(2)]
+    for model, optimizer in workers * 2:
+        optimizer.step(partial(model.seen.add_, 1))
+    assert model.seen == 4
+    workers[0][0].seen += 1
+    with pytest.raises(tr.MismatchError, match="both changed the buffer 'seen'"):
+        descend(*workers[0])
 
 
 def test_a_gradient_scaler_unscales_for_a_fused_optimizer(store):

@@ -180,12 +180,19 @@ def test_a_timeout_names_the_absent_and_loses_no_step(attach):
     assert step(1) == 2
 
 
-def test_a_push_in_the_middle_of_a_block_is_not_overwritten(store):
-    step = mover(store, every=2)
+def test_a_block_goes_on_top_of_a_push_and_starts_anew_after_a_load(store):
+    model, optimizer = worker(store, uniform(), partial(optim.SGD, lr=1), every=3)
+    step = partial(move, model, optimizer)
     step(1)
     store.push(uniform(10))
-    with pytest.warns(UserWarning, match="last 2 steps"):
-        assert step(1) == 10
+    assert (step(1), step(1)) == (2, 13)
+    step(1)
+    store.push(model)  # Its own step must not count twice.
+    store.push(uniform(24))
+    assert (step(1), step(1)) == (15, 26)
+    step(1)
+    store.load_state_dict(uniform(50).state_dict())
+    assert (step(1), step(1), step(1), pulled(store)) == (50, 51, 52, 52)
 
 
 def test_an_average_after_no_steps_changes_nothing(store):

@@ -97,11 +97,10 @@ def test_what_may_differ_from_torch7_is_said(tmp_path):
     assert "unconfirmed" in str(tr.release(source))
     seeded = step_lstm("LSTM")
     seeded.userPrevOutput = random(3, 2)
-    with pytest.warns(tr.TorchrelayWarning, match="starts from zeros"):
+    with pytest.raises(tr.FormatError, match="start from zeros"):
         module_of(tmp_path, seeded)
-    with pytest.warns(tr.TorchrelayWarning, match="also changes the state"):
-        module = module_of(tmp_path, over_time(step_lstm("LSTM"), layer("ReLU", inplace=True)))
-    torch.testing.assert_close(module(X), lstm(X).relu())
+    with pytest.raises(tr.FormatError, match="overwrites the state"):
+        module_of(tmp_path, over_time(step_lstm("LSTM"), layer("ReLU", inplace=True)))
 
 
 def test_a_sequence_needs_its_batch(tmp_path):

@@ -175,11 +175,6 @@ def test_several_networks_are_released_together_or_by_their_lua_position(tmp_pat
     assert torch.equal(module.weight, torch7.load_module(source, "nets.2").weight)
 
 
-def test_a_double_that_overflows_is_reported(tmp_path):
-    report = tr.release(saved(tmp_path, {"limits": np.array([1e300, np.inf, 1])}))
-    assert "1 number became infinite" in str(report)
-
-
 def test_inspect_lists_the_layers_as_plain_text(tmp_path):
     report = tr.inspect(saved(tmp_path, sequential(linear(2, 3), layer("my.\x1b[2JLayer"))))
     assert report.layers == ["nn.Sequential", "  (0) nn.Linear  weight [3, 2], bias [3]", r"  (1) my.\x1b[2JLayer"]
@@ -199,10 +194,12 @@ def test_a_copy_that_copied_nothing_still_lets_an_in_place_layer_through(tmp_pat
 
 
 def test_a_forward_pass_in_a_field_is_not_dropped_in_silence(tmp_path):
-    source = saved(tmp_path, sequential(linear(2, 2), layer("Identity", updateOutput=torch7.Function(b"\x1bLJ", {}))))
-    with pytest.warns(UserWarning, match="'modules.2'"):
+    forward = torch7.Function(b"\x1bLJ", {"helper": torch7.Function(b"\x1bLJ", {})})
+    source = saved(tmp_path, sequential(linear(2, 2), layer("Identity", updateOutput=forward)))
+    with pytest.raises(tr.FormatError, match=r"'modules\.2': a Lua function"):
         torch7.load_module(source)
-    assert "'nn.Identity'" in str(tr.release(source))
+    kept = torch7.load(tr.release(source).output).modules[1].updateOutput
+    assert isinstance(kept.upvalues["helper"], torch7.Function)
 
 
 def test_no_tensor_of_an_unknown_class_goes_unreported(tmp_path):
@@ -221,14 +218,13 @@ def test_known_classes_have_no_tensors_that_may_be_weights(recording):
         assert lua_nn.left_out(contents) == {}
 
 
-def test_a_double_beyond_float32_has_one_fate(tmp_path):
+def test_a_double_beyond_float32_is_refused(tmp_path):
     source = saved(tmp_path, layer("CMul", weight=np.array([1e300, 1])))
-    with pytest.warns(tr.TorchrelayWarning, match="1 number became infinite") as caught:
-        assert torch7.load_module(source).weight.tolist() == [np.inf, 1]
-    assert len(caught) == 1 and caught[0].filename == __file__
-    for output in ("out.t7", "out.safetensors"):
-        assert "1 number became infinite" in str(tr.release(source, tmp_path / output))
-    assert load_file(tmp_path / "out.safetensors")["weight"].tolist() == [np.inf, 1]
+    with pytest.raises(tr.FormatError, match="too large for float32"):
+        torch7.load_module(source)
+    with pytest.raises(tr.TorchrelayError, match=r"would overflow float32.*float64"):
+        tr.release(source, tmp_path / "out.t7")
+    assert list(tmp_path.iterdir()) == [source]
 
 
 def test_a_release_can_be_double(tmp_path):

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchrelay._arguments import whole_number
-from torchrelay._errors import UsageError, warn
-from torchrelay.sync.binding import Baseline
+from torchrelay._errors import MismatchError, UsageError
+from torchrelay.sync.baseline import Baseline, batch_norms, merge_buffers
 from torchrelay.sync.folder import Word
 from torchrelay.sync.group_state import GroupState
 from torchrelay.sync.layout import copy
@@ -45,6 +45,10 @@ class AsyncOptimizer(Wrapper):
             once in shared memory (Hogwild).
         max_staleness: A gradient that is more versions old than this is dropped.
 
+    Raises:
+        MismatchError: From `step`, which then changes nothing: the master copy has moved on, and would replace a change
+            that this worker made outside the optimizer.
+
     Attributes:
         staleness: By how many versions the last step's gradient was behind the master copy. `None` before any step.
         dropped: How many gradients were too stale, or from before the store was loaded, and so were not applied.
@@ -71,7 +75,7 @@ class AsyncOptimizer(Wrapper):
         if not locked and isinstance(optimizer, torch.optim.LBFGS):
             raise UsageError("LBFGS evaluates the model within its step, so it needs the lock. Use locked=True.")
         super().__init__(optimizer, model, store)
-        _check_inner_optimizers(optimizer, locked)
+        _refuse_inner_optimizers(optimizer)
         self.dropped = 0
         self.staleness: int | None = None
         self._groups = GroupState(optimizer)
@@ -122,15 +126,13 @@ class AsyncOptimizer(Wrapper):
         binding, named = master.binding(self._model), self._named(master)
         parameters = self._parameters(named)
         if binding.version != master.version:
-            self._warn_of_edits(master, parameters)
+            self._refuse_edits(master, named)
         if closure is not None:
             self.staleness = 0
         elif self._drop_if_stale(master):
             return None
         if binding.version != master.version:
-            shared, changed = master.named(master.slot), self._baseline.changed_buffers(named)
-            behind = [name for name in master.layout.stored if name not in changed]
-            copy([named[name] for name in behind], [shared[name] for name in behind])
+            self._catch_up(master, named)
         key = self._fetch_state(master, parameters)
         # Should the step fail half way, the next one starts again from the master copy.
         binding.version = 0
@@ -143,7 +145,7 @@ class AsyncOptimizer(Wrapper):
         return loss
 
     def _step_in_place(self, master: Master) -> bool:
-        """Returns False, having done nothing, if some of the state does not exist yet."""
+        """Returns False, having done nothing, if the step needs the lock, as when some state does not exist yet."""
         named = self._named(master)
         parameters = self._parameters(named)
         with LockFile(master.folder.locks) as locks, torch.no_grad():
@@ -151,15 +153,16 @@ class AsyncOptimizer(Wrapper):
             tree = master.tree(slot, state_key(self._optimizer, parameters))
             if not (covers(tree, parameters) and self._groups.is_current(tree["groups"])):
                 return False
-            self._warn_of_edits(master, parameters)
+            if master.binding(self._model).version and self._baseline.edited(named):
+                return False
             if self._drop_if_stale(master):
                 return True
             shared = master.named(slot)
             with self._watching_groups(parameters):
                 counts = step_in_place(self._optimizer, parameters, shared, tree)
-            changed = self._baseline.changed_buffers(named)
-            copy([shared[name] for name in changed], [named[name] for name in changed])
             with Mutex(master.folder.locks, Region.COUNTERS):
+                buffers, _ = merge_buffers(batch_norms(self._model, named), self._baseline.tensors, named, shared)
+                copy([shared[name] for name in buffers], list(buffers.values()))
                 for counter, more in counts:
                     counter.add_(more)
                 master.header[Word.STEPS_IN_PLACE] += 1
@@ -199,21 +202,43 @@ class AsyncOptimizer(Wrapper):
     def _named(self, master: Master) -> dict[str, Tensor]:
         return master.binding(self._model).named(self._model)
 
-    def _warn_of_edits(self, master: Master, parameters: dict[str, Tensor]) -> None:
-        if master.binding(self._model).version and (edited := self._baseline.edited(parameters)):
-            warn(
-                f"{edited[0]!r} was changed outside the optimizer, and the master copy now replaces it. To keep "
-                "such a change, make it between pull and push, under store.lock()."
+    def _refuse_edits(self, master: Master, named: dict[str, Tensor]) -> None:
+        """Nothing says how to repeat an edit on newer weights. A load is meant to replace it."""
+        version = master.binding(self._model).version
+        if (
+            version
+            and not master.was_loaded_between(version, master.version)
+            and (edited := self._baseline.edited(named))
+        ):
+            raise MismatchError(
+                f"{edited[0]!r} was changed outside the optimizer, and the master copy has moved on since, so one of "
+                "the two changes would be lost. Make the change part of the step, with register_step_post_hook."
             )
 
+    def _catch_up(self, master: Master, named: dict[str, Tensor]) -> None:
+        """Give the model the newest weights, with its own changes to the buffers on top. Needs the write lock."""
+        shared, base = master.named(master.slot), self._baseline.tensors
+        buffers, clashes = merge_buffers(batch_norms(self._model, named), base, named, shared)
+        if master.was_loaded_between(master.binding(self._model).version or master.version, master.version):
+            buffers = {}
+        elif clashes and self._locked:
+            raise MismatchError(
+                f"This worker and another have both changed the buffer {min(clashes)!r}, so one of the two changes "
+                "would be lost. Run the forward pass in a closure, as step(closure), which takes turns."
+            )
+        stored = master.layout.stored
+        copy([named[name] for name in stored], [buffers.get(name, shared[name]) for name in stored])
+        copy(list(base.values()), [shared[name] for name in base])  # or a step that fails would have them merged twice
 
-def _check_inner_optimizers(optimizer: Optimizer, locked: bool) -> None:
-    for name, inner in vars(optimizer).items():
-        if isinstance(inner, Optimizer) and inner.state is not optimizer.state:
-            cause = f"{type(optimizer).__name__} holds another optimizer as {name!r}, whose state is not shared"
-            if not locked:
-                raise UsageError(f"{cause}, and would be lost at each step without a lock. Use locked=True.")
-            warn(f"{cause}: each worker keeps its own. Give AsyncOptimizer the inner one to share it.")
+
+def _refuse_inner_optimizers(optimizer: Optimizer) -> None:
+    for name, value in vars(optimizer).items():
+        held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(inner, Optimizer) and inner.state is not optimizer.state for inner in held):
+            raise UsageError(
+                f"{type(optimizer).__name__} holds another optimizer in {name!r}, whose state could be neither shared "
+                "nor saved. Give AsyncOptimizer the inner one."
+            )
 
 
 def _mark(master: Master, key: int) -> object:

@@ -2,11 +2,10 @@
 
 import weakref
 
-import torch
 from torch import Tensor, nn
 
-from torchrelay._torch import private
 from torchrelay._torch.module_state import persistent_tensors
+from torchrelay.sync.baseline import Baseline
 from torchrelay.sync.layout import Layout, bare_tensors
 
 
@@ -53,24 +52,3 @@ class Binding:
             for baseline in self.baselines:
                 baseline.reset(named)
         return version
-
-
-class Baseline:
-    """A model as it was at its last push or pull, which shows what this worker has changed since."""
-
-    def __init__(self, named: dict[str, Tensor]) -> None:
-        self.reset(named)
-
-    def reset(self, named: dict[str, Tensor]) -> None:
-        self._buffers = {name: t.detach().clone() for name, t in named.items() if not isinstance(t, nn.Parameter)}
-        self._writes = _versions({name: t for name, t in named.items() if isinstance(t, nn.Parameter)})
-
-    def changed_buffers(self, named: dict[str, Tensor]) -> set[str]:
-        return {name for name, old in self._buffers.items() if not torch.equal(named[name], old.to(named[name].device))}
-
-    def edited(self, parameters: dict[str, Tensor]) -> list[str]:
-        return [name for name, count in _versions(parameters).items() if count != self._writes.get(name)]
-
-
-def _versions(named: dict[str, Tensor]) -> dict[str, int]:
-    return dict(zip(named, private.versions(list(named.values())), strict=True))

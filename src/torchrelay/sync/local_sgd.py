@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchrelay._arguments import check_timeout, whole_number
-from torchrelay._errors import UsageError, warn
+from torchrelay._errors import UsageError
 from torchrelay.sync.barrier import Barrier, Rendezvous
+from torchrelay.sync.baseline import Baseline, BatchNorm, batch_norms, merge_buffers
 from torchrelay.sync.locks import LockFile, Mutex, Region, held_by_this_thread
 from torchrelay.sync.master import Master, ledger_key
 from torchrelay.sync.state_file import Tree, private_copy
@@ -67,6 +68,7 @@ class LocalSGD(Wrapper):
         self._steps = 0  # since the last average
         self._member: tuple[int, Callable[[], object]] | None = None  # the worker's id, and the way to leave
         self._thread = threading.current_thread()  # the last to step
+        self._baseline = Baseline(store._attach().binding(model).named(model), with_parameters=True)
         self._join(store._attach())
         self._pull_if_behind()
 
@@ -75,8 +77,8 @@ class LocalSGD(Wrapper):
         if not self._steps:
             self._join(self._store._attach())
             self._pull_if_behind()
-            if closure is None and self._gradient_predates_load():
-                return None
+        if self._gradient_predates_load() and closure is None:
+            return None
         loss = self._optimizer.step() if closure is None else self._optimizer.step(closure)
         self._steps += 1
         if self._steps >= self._every:
@@ -91,18 +93,13 @@ class LocalSGD(Wrapper):
         self._join(master)
         binding = master.binding(self._model)
         named = binding.named(self._model)
-        part = master.part(master.folder.worker_id)
         start = binding.version if self._steps else -1
-        part.write({"start": start, "used": False, "tensors": master.layout.select(named)})
+        tensors, base = master.layout.select(named), master.layout.select(self._baseline.tensors)
+        master.part(master.folder.worker_id).write({"start": start, "tensors": tensors, "base": base})
         parameters = {name for name, tensor in named.items() if isinstance(tensor, nn.Parameter)}
-        _Round(master, parameters, self._block_momentum).wait(self._timeout)
-        lost, self._steps = 0 if part.read()["used"].cell else self._steps, 0
+        _Round(master, parameters, batch_norms(self._model, named), self._block_momentum).wait(self._timeout)
+        self._steps = 0
         self._store.pull(self._model)
-        if lost:
-            warn(
-                f"The master copy changed during this worker's last {lost} steps, so they were left out of the "
-                "average. Call average() before a push, a load or a barrier."
-            )
 
     def close(self) -> None:
         """Stop taking part, so that the others no longer wait for this worker. Closing the store does so too."""
@@ -134,6 +131,7 @@ class LocalSGD(Wrapper):
         worker = master.folder.worker_id
         if worker < 0:
             raise UsageError(f"An observer of the store {master.name!r} cannot average. Give LocalSGD a worker.")
+        master.binding(self._model).baselines.add(self._baseline)
         is_new = self._member is None or self._member[0] != worker
         if is_new or self._thread is not threading.current_thread():
             self._thread = threading.current_thread()
@@ -160,9 +158,9 @@ class _Round(Rendezvous):
     purpose = "LocalSGD's average"
     regions = Region.AT_EVEN_ROUND, Region.AT_ODD_ROUND
 
-    def __init__(self, master: Master, parameters: set[str], block_momentum: float) -> None:
+    def __init__(self, master: Master, parameters: set[str], norms: list[BatchNorm], block_momentum: float) -> None:
         super().__init__(master.folder)
-        self._master, self._parameters, self._block_momentum = master, parameters, block_momentum
+        self._master, self._parameters, self._norms, self._block_momentum = master, parameters, norms, block_momentum
 
     def lock(self) -> Mutex:
         # Ending a round takes the write lock anyway, and a second lock could be taken in the opposite order.
@@ -181,8 +179,11 @@ class _Round(Rendezvous):
         parts = []
         for worker in sorted(present):
             part = master.part(worker).read()
-            if part["used"].cell.fill_(part["start"].cell.item() == master.version):
+            start = part["start"].cell.item()
+            if start == master.version:
                 parts.append(part["tensors"])
+            elif start >= 0 and not master.was_loaded_between(start, master.version):
+                parts.append(self._carried_over(part["base"], part["tensors"]))
         weights = master.slots[master.slot]
         trees: dict[int, Tree] = {_ROUNDS: {}}
         if parts:
@@ -190,6 +191,18 @@ class _Round(Rendezvous):
             if self._block_momentum:
                 trees[_MOMENTUM] = self._add_momentum(weights)
         master.publish(weights, trees)
+
+    def _carried_over(self, base: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+        """The master copy, moved by a block that began at the older weights `base`."""
+        master = self._master
+        old, own, newest = (
+            dict(zip(master.layout.stored, side, strict=True)) for side in (base, tensors, master.slots[master.slot])
+        )
+        trained = {name for name in old if name in self._parameters and _is_continuous(old[name])}
+        others = {name: tensor for name, tensor in old.items() if name not in trained}
+        changed, clashes = merge_buffers(self._norms, others, own, newest)
+        changed |= {name: own[name] + (newest[name] - old[name]) for name in trained}
+        return [newest[name] if name in clashes else changed.get(name, newest[name]) for name in old]
 
     def _add_momentum(self, means: list[Tensor]) -> Tree:
         """Move the parameters among `means` on by a share of the last change, and return the whole new change."""

@@ -9,13 +9,12 @@ from torch import nn
 
 from torchrelay._advice import option
 from torchrelay._errors import warn
-from torchrelay._text import listed, shortened
+from torchrelay._text import shortened
 from torchrelay.formats.t7.values import Array, to_floats
 from torchrelay.torch7 import _sharded
 from torchrelay.torch7._converters import LuaLayer, converter_of, is_registered
 from torchrelay.torch7._layers import base, containers, pointwise, recurrent, shapes, spatial, tables, weighted
 from torchrelay.torch7._overwrites import find_overwrites
-from torchrelay.weights.lua_nn import overflow_note
 from torchrelay.weights.lua_nn.blueprint import Blueprint, Reference
 from torchrelay.weights.lua_nn.layer import Computed, Layer
 from torchrelay.weights.lua_nn.network import Network
@@ -43,23 +42,16 @@ def build(network: Network, argument: str | None) -> nn.Module:
     network.refuse_problems(
         "has layers that cannot be converted", f"Add converters with torchrelay.torch7.register{otherwise}."
     )
-    _warn_of_differences(network, builder.overflows)
+    _warn_of_guesses(network)
     root = builder.module(network.root)
     if builder.overwrites.reaches_input:
         root.register_forward_pre_hook(containers.copy_input)
     return root
 
 
-def _warn_of_differences(network: Network, overflows: int) -> None:
+def _warn_of_guesses(network: Network) -> None:
     layers = [layer for layer in network.layers if not is_registered(layer.class_name)]
-    if patched := [layer.key or "." for layer in layers if has_own_forward(layer.source)]:
-        warn(
-            f"In {network.file_name}, a Lua function replaces the forward pass of the layers at {listed(patched)}. "
-            "It cannot be run, so they compute what their class does. If that differs, give the class a converter "
-            "with torchrelay.torch7.register."
-        )
-    notes = dict.fromkeys(layer.spec.caveat(layer.source) for layer in layers if layer.spec.caveat)
-    for note in filter(None, [*notes, overflow_note(overflows) if overflows else None]):
+    for note in filter(None, dict.fromkeys(layer.spec.caveat(layer.source) for layer in layers if layer.spec.caveat)):
         warn(f"{network.file_name}: {note}")
 
 
@@ -68,7 +60,6 @@ class _Builder:
 
     def __init__(self, network: Network) -> None:
         self.overwrites = find_overwrites(network)
-        self.overflows = 0  # doubles that were too large for a float
         self._network = network
         self._modules: dict[Layer, nn.Module] = {}
         self._tensors: dict[Hashable, tuple[Array, Any]] = {}
@@ -104,6 +95,10 @@ class _Builder:
             return module.eval()
         if layer.spec.convert is None:
             raise LayerError("no converter")
+        if has_own_forward(layer.source):
+            raise LayerError("a Lua function in one of its fields replaces its forward pass, and cannot be run")
+        if cause := layer.spec.refusal and layer.spec.refusal(layer.source):
+            raise LayerError(cause)
         try:
             return self._filled(layer, self._make(layer.spec.convert(layer)))
         except LayerError:
@@ -159,7 +154,8 @@ class _Builder:
 
     def _floats(self, array: Array) -> torch.Tensor:
         floats, overflows = to_floats(array)
-        self.overflows += overflows
+        if overflows:
+            raise LayerError("it holds a double that is too large for float32")
         return torch.from_numpy(floats)
 
     def _tied(self, layer: Layer, module: nn.Module) -> nn.Module:

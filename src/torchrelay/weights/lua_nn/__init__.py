@@ -6,6 +6,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from torchrelay._advice import option
+from torchrelay._errors import TorchrelayError
 from torchrelay._fs import atomic_file
 from torchrelay._text import counted, quoted
 from torchrelay.formats.core.tensor import LazyTensor
@@ -96,8 +98,11 @@ def write_release(
         writer = CpuWriter(out, element, advance)
         writer.write(document.value)
         contents.check_unchanged()
-    if writer.overflows:
-        stripper.notes.append(overflow_note(writer.overflows))
+        if writer.overflows:
+            raise TorchrelayError(
+                f"{document.name} holds {counted(writer.overflows, 'double')} that would overflow float32. "
+                f"Pass {option('dtype', 'float64')}."
+            )
     return Written(weights, stripper.dropped, stripper.notes)
 
 

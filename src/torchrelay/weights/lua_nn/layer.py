@@ -201,7 +201,8 @@ class Spec:
     flow: Flow = Flow.FRESH
     body: str | None = None  # a field that runs rightly only through this layer, and so selects all of it
     link: str | None = None  # a field that points at another layer of the network
-    caveat: Callable[[Object], str | None] | None = None  # why the results may not be Torch7's
+    refusal: Callable[[Object], str | None] | None = None  # why this instance would not give Torch7's results
+    caveat: Callable[[Object], str | None] | None = None  # what no real file has confirmed
 
     # In a `.t7` release. Names are separated by spaces.
     scratch: str = ""  # fields that the layer fills again by itself, and that are emptied

@@ -72,16 +72,18 @@ class Stripper:
 
     def _clear_layers(self) -> None:
         layers = functions = 0
-        patched, unknown = set(), set()
+        patched, unknown, needed = set(), set(), set()
         for value in lua.walk(self._document.value):
             if is_layer(value):
                 if has_own_forward(value):
                     patched.add(value.class_name)
+                    functions_in = [each for each in value.fields.values() if isinstance(each, lua.Function)]
+                    needed |= {id(value.fields), *map(id, lua.walk(functions_in))}  # all that its function may call
                 if spec_of(value) is UNKNOWN and not value.class_name.endswith("Criterion"):
                     unknown.add(value.class_name)
                 self._clear(value)
                 layers += 1
-            elif isinstance(value, dict | list):
+            elif isinstance(value, dict | list) and id(value) not in needed:
                 functions += _drop_functions(value)
         if layers:
             self.notes.append(f"Emptied the gradients and scratch buffers of {counted(layers, 'layer')}.")
@@ -91,8 +93,8 @@ class Stripper:
             self.notes.append(f"Removed {counted(functions, 'function')}.")
         if patched:
             self.notes.append(
-                f"Among them was a forward pass that replaced that of the class, in {listed(sorted(patched))}. "
-                "Those layers now compute what their class does, so check the outputs."
+                f"Kept the functions that replace the forward pass of {listed(sorted(patched))}. They load only in "
+                "the kind of Lua that saved them."
             )
 
     def _clear(self, layer: lua.Object) -> None:

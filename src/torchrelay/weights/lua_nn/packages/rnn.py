@@ -38,12 +38,12 @@ def _forget(layer: Object) -> None:
 
 def _initial_state(layer: Object) -> str | None:
     if any(is_filled(layer.fields.get(name)) for name in ("userPrevOutput", "userPrevCell")):
-        return "A recurrent layer was saved with a state in userPrevOutput or userPrevCell. Here it starts from zeros."
+        return "it was saved with a state in userPrevOutput or userPrevCell, and would start from zeros here"
     return None
 
 
 _RECURRENT = Spec(
-    caveat=_initial_state,
+    refusal=_initial_state,
     scratch="outputs cells cell gradCells gradInputs gradOutputs _gradOutputs zeroTensor",
     removed="nSharedClone gradPrevOutput updateGradInputStep accGradParametersStep userGradPrevOutput userGradPrevCell",
     constants="sharedClones",
@@ -55,7 +55,7 @@ def _overwritten_state(layer: Object) -> str | None:
     chain = sequence(getattr(layer.fields.get("recurrentModule"), "modules", None))
     for before, after in pairwise(each for each in chain if isinstance(each, Object)):
         if "recurrentModule" in before.fields and after.fields.get("inplace") and after.class_name != "nn.Dropout":
-            return "An in-place layer follows a recurrent one. In Torch7 it also changes the state; here it does not."
+            return "an in-place layer in it overwrites the state of the recurrent layer before it"
     return None
 
 
@@ -150,7 +150,7 @@ LAYERS: Table = {
     ),
     "nn.Recurrence": replace(_STEPPED, convert=_recurrence),
     "nn.Recurrent": replace(_STEPPED, convert=_simple_rnn),
-    "nn.Recursor": replace(_RECURRENT, convert=DECORATOR.convert, flow=Flow.CHAIN, caveat=_overwritten_state),
+    "nn.Recursor": replace(_RECURRENT, convert=DECORATOR.convert, flow=Flow.CHAIN, refusal=_overwritten_state),
     "nn.NormStabilizer": replace(
         _RECURRENT, convert=IDENTITY.convert, children=in_fields(), constants="sharedClones _normsum _gradInput"
     ),
