@@ -46,10 +46,10 @@ def assert_gathers_whole(make, model=None, combine=0, **options):
 
 @case
 def our_loader_reads_only_its_rows_and_gets_the_same_draws():
-    # Batches of 9, 9 and 2. A rank with no rows reads one sample, for the shapes.
-    for model, reads in ((None, [7, 7, 7]), (micro_batched(), [10, 7, 5])):
+    # Batches of 9, 9 and 2. A rank with no rows reads one sample, for the shapes. The first two are read twice.
+    for model, reads, checked in ((None, [7, 7, 7], [6, 6, 6]), (micro_batched(), [10, 7, 5], [8, 6, 4])):
         loader, _ = assert_gathers_whole(lambda: tr.DataLoader(Augmented(20), 9, shuffle=True), model)
-        assert len(loader.dataset.reads) == 2 * reads[RANK]
+        assert len(loader.dataset.reads) == 2 * reads[RANK] + checked[RANK]
     assert_gathers_whole(lambda: tr.DataLoader(Augmented(), batch_sampler=Buckets(), num_workers=1), micro_batched(1))
 
 

@@ -180,7 +180,7 @@ def test_getitems_is_given_whole_batches():
 
     loader, again = (tr.DataLoader(Table(5), 3, collate_fn=torch.clone, seed=0) for _ in range(2))
     assert epoch(loader) == epoch(again)
-    assert loader.dataset.reads == [[0, 1, 2], [3, 4]]
+    assert loader.dataset.reads == [[0, 1, 2], [0, 1, 2], [3, 4], [3, 4]]  # A run's first samples are read twice.
 
 
 def test_long_streams_have_nothing_in_common():
@@ -217,10 +217,99 @@ def test_no_seed_draws_one_from_torch():
     assert tr.DataLoader([0], generator=torch.Generator().manual_seed(0)).seed == seeds[0]
 
 
-def test_a_loop_left_early_starts_a_whole_epoch_next_time():
-    loader = make("sequential")
-    next(iter(loader))
-    assert torch.cat(list(loader))[:, 0].tolist() == list(range(22))
+@pytest.mark.parametrize("order", ["shuffled", "counter", "endless"])
+def test_epochs_cut_short_by_a_break_with_a_save_after_each(order):
+    def short_epoch(loader):
+        return [batch.tolist() for batch in itertools.islice(loader, 3)]
+
+    unbroken, loader = make(order), make(order)
+    for number in range(3):
+        assert loader.epoch == unbroken.epoch == number
+        next(iter(loader))
+        assert short_epoch(loader) == short_epoch(unbroken)
+        loader = resumed_from(loader, make(order))
+    assert run(loader, 14) == run(unbroken, 14)
+
+
+@pytest.mark.parametrize("order", ["shuffled", "in place", "buckets"])
+@pytest.mark.parametrize("stop", [0, 2, 13])
+def test_peeks_move_nothing(order, stop):
+    run(saved := make(order), stop)
+    plain, loader, stepped = (resumed_from(saved, make(order)) for _ in range(3))
+    expected = epoch(plain) + epoch(plain)
+    assert next(iter(loader)).tolist() == expected[0]
+    kept = iter(loader)
+    assert next(kept).tolist() == expected[0]
+    assert epoch(loader) + epoch(loader) == expected
+    assert loader.state_dict() == plain.state_dict()
+    next(iter(stepped))
+    assert run(stepped, 16) == run(saved, 16)
+
+
+def test_a_peek_inside_a_loop_leaves_the_position_to_that_loop():
+    loader, expected = make(), run(make(), 9)
+    for step, batch in enumerate(loader, 1):
+        next(iter(loader))
+        assert (loader.step, batch.tolist()) == expected[step - 1]
+        assert run(resumed_from(loader, make()), 9) == expected[step:]
+
+
+def test_a_script_that_only_peeks_gets_new_batches():
+    loader = make()
+    assert len({str(next(iter(loader))) for _ in range(10)}) == 7
+    assert next(iter(resumed_from(loader, make()))).tolist() == next(iter(loader)).tolist()
+
+
+def test_steps_follows_a_state_that_is_loaded_inside_it():
+    loader, found = make(), []
+    for step, batch in loader.steps(5):
+        found.append((step, batch.tolist()))
+        if len(found) == 2:
+            state = loader.state_dict()
+        if len(found) == 4:
+            loader.load_state_dict(state)
+    assert found[:2] + found[4:] == run(make(), 5)
+
+
+@pytest.mark.parametrize("order", ["shuffled", "weighted", "in place"])
+@pytest.mark.parametrize("size", [3, 7])
+def test_another_batch_size_goes_on_with_the_same_samples(order, size):
+    def resized():
+        return tr.DataLoader(Augmented(), **ORDERS[order]() | {"batch_size": size})
+
+    run(loader := make(order), 8)
+    same, other = resumed_from(loader, make(order)), resumed_from(resumed_from(loader, resized()), resized())
+    for _ in range(2):
+        assert torch.equal(torch.cat(list(other)), torch.cat(list(same)))
+
+
+@pytest.mark.parametrize("at_the_last_batch", [False, True])
+def test_a_data_set_may_grow_between_epochs(at_the_last_batch):
+    loader = make()
+    run(loader, 6) if at_the_last_batch else epoch(loader)
+    grown, fresh = (tr.DataLoader(Augmented(30), 4, shuffle=True, seed=0) for _ in range(2))
+    fresh.set_epoch(1)
+    assert [batch for _, batch in run(resumed_from(loader, grown), 14)] == epoch(fresh)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_an_order_that_differs_only_late_is_refused(batched):
+    def build(keys):
+        batches = [keys[at : at + 4] for at in range(0, 400, 4)]
+        return tr.DataLoader(
+            range(400), **{"batch_sampler": batches} if batched else {"batch_size": 4, "sampler": keys}
+        )
+
+    run(loader := build(list(range(400))), 80)
+    assert run(resumed_from(loader, build(list(range(400)))), 81) == [(81, [320, 321, 322, 323])]
+    with pytest.raises(tr.MismatchError, match="does not give the order"):
+        run(resumed_from(loader, build([*range(256), *range(399, 255, -1)])), 81)
+
+
+def test_the_ranks_of_a_distributed_sampler_are_not_augmented_alike():
+    samplers = [data.DistributedSampler(range(22), 2, rank) for rank in range(2)]
+    rows = torch.cat([batch for each in samplers for batch in tr.DataLoader(Augmented(), 4, sampler=each, seed=0)])
+    assert rows[:, 1:].unique().numel() == 22 * 3
 
 
 def test_two_loops_at_once_are_two_epochs():
@@ -277,10 +366,12 @@ def test_what_cannot_be_resumed_is_refused():
         make(seed=0.5)
     with pytest.raises(tr.UsageError, match="no batch"):
         run(tr.DataLoader(range(3), 4, drop_last=True), 1)
-    with pytest.raises(tr.MismatchError, match="dataset_length is 23, and was 22"):
-        resumed_from(make(), tr.DataLoader(Augmented(23), 4))
-    with pytest.raises(tr.MismatchError, match="batch_size is 5, and was 4"):
-        resumed_from(make(), tr.DataLoader(Augmented(), 5))
+    run(begun := make(), 2)
+    for saved, length in ((begun, 23), (make(), 21)):
+        with pytest.raises(tr.MismatchError, match=f"dataset_length is {length}, and was 22"):
+            resumed_from(saved, tr.DataLoader(Augmented(length), 4))
+    with pytest.raises(tr.MismatchError, match="batch_size is None, and was 4"):
+        resumed_from(make(), make("buckets"))
     with pytest.raises(tr.MismatchError, match="not the state of"):
         make().load_state_dict({"_num_yielded": 3})
 

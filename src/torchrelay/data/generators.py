@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from torchrelay._torch import rng
-from torchrelay.data.search import nearby
+from torchrelay.data.search import Search
 
 _STRIDE = 0x9E3779B1  # Odd, so no two places in an epoch share a seed. torch and NumPy take only 32 bits.
 _PYTHON, _NUMPY = random.random.__self__, np.random.random.__self__  # type: ignore[attr-defined]
@@ -28,13 +28,13 @@ class Generators(dict[str, Any]):
         return found
 
     @classmethod
-    def of(cls, owner: object) -> "Generators":
-        """The global generators, and those that `owner` holds."""
-        found = cls.of_process()
-        for path, held in nearby(owner, rng.Generator).items():
-            if held not in found.values() and not isinstance(held, random.SystemRandom):
-                found[path] = held
-        return found
+    def held(cls, search: Search) -> "Generators":
+        """The generators that a search has found, less the global ones."""
+        known, found = cls.of_process().values(), search.instances(rng.Generator)
+        return cls({path: x for path, x in found.items() if x not in known and not isinstance(x, random.SystemRandom)})
+
+    def __or__(self, other: "Generators") -> "Generators":  # type: ignore[override]
+        return Generators({**self, **other})
 
     def states(self) -> dict[str, Any]:
         states = {name: rng.state_of(generator) for name, generator in self.items()}
@@ -88,6 +88,27 @@ class Generators(dict[str, Any]):
                     random.setstate((state[0], (*state[1][:560], *head, 560), None))
                 else:
                     np.random.set_state(state | {"state": {"key": state["state"]["key"][:560] + head, "pos": 560}})
+
+
+class Held:
+    """The generators that an object can reach, including those that it makes on first use."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner, self._search = owner, Search(owner)
+        self.generators = Generators.held(self._search)
+        self._streak = 0  # updates in a row that found a new generator
+
+    def update(self) -> bool:
+        """Look again if the owner has changed. Return whether it has a new generator, which was not seeded.
+
+        An owner that makes one at every call seeds them for itself, so those soon stop counting.
+        """
+        before = self.generators
+        if self._search.is_stale():
+            self._search = Search(self._owner)
+            self.generators = Generators.held(self._search)
+        self._streak = 0 if self.generators.items() <= before.items() else self._streak + 1
+        return 0 < self._streak <= 3
 
 
 def _seeder(generator: Any) -> Callable[[int], object]:

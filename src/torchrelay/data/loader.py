@@ -1,9 +1,7 @@
 """A `DataLoader` whose batches depend only on its seed, and that resumes in mid-epoch."""
 
-import copy
-import itertools
 from collections.abc import Iterator, Mapping, Sized
-from dataclasses import asdict, dataclass, fields
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,19 +10,15 @@ from torch.utils.data import Dataset, IterableDataset
 
 from torchrelay._arguments import whole_number
 from torchrelay._errors import MismatchError, UsageError
-from torchrelay.data.fetching import Fetcher, Task
-from torchrelay.data.order import Fingerprint, Order
+from torchrelay.data.fetching import Fetcher
+from torchrelay.data.order import Progress, sampled_batches
+from torchrelay.data.position import Batches, Position
 from torchrelay.data.workers import Workers
 
 _Sample = TypeVar("_Sample")
-
-
-@dataclass
-class _Position:
-    seed: int
-    epoch: int = 0
-    batch: int = 0  # batches handed out in this epoch
-    step: int = 0  # batches handed out in all epochs
+_COUNTS = "seed", "epoch", "batch", "step"
+_SAVED = *_COUNTS, "peeks", "left", "progress", "order", "version"
+_MOST_PEEKS = 3  # in a row. A script that makes more takes its batches from `next(iter(loader))`, and needs new ones.
 
 
 class DataLoader(torch.utils.data.DataLoader[_Sample]):
@@ -62,125 +56,166 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         self._seed_was_drawn = seed is None
         if seed is None:
             seed = int(torch.randint(2**63 - 1, (), generator=self.generator, device="cpu"))
-        self._position = _Position(whole_number("seed", seed))
-        self._fingerprint: Fingerprint | None = None  # of the last epoch begun
-        self._unverified = False  # whether that came from a saved state, and the sampler has yet to match it
-        self._tasks: Iterator[Task] | None = None  # those left in the epoch, once it has begun in this process
+        self._at = Position(whole_number("seed", seed))
+        self._jumps = 0  # calls of `set_epoch` and `load_state_dict`, after which older loops move the position no more
+        self._peek: tuple[Position, Position] | None = None  # before and after a loop that has had only one batch
         self._workers: Workers | None = None
 
     @property
     def seed(self) -> int:
         """The seed that was given, drawn or loaded."""
-        return self._position.seed
+        return self._at.seed
 
     @property
     def epoch(self) -> int:
-        """The current epoch, from 0. It moves on when a loop over the loader ends."""
-        return self._position.epoch
+        """The current epoch, from 0. It moves on when a `for` loop over the loader ends or is left."""
+        return self._at.epoch + self._at.left
 
     @property
     def step(self) -> int:
         """The number of batches handed out, in all epochs."""
-        return self._position.step
+        return self._at.step
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. A loader that has just been resumed in that epoch keeps its place."""
-        if whole_number("epoch", epoch) != self.epoch or self._tasks is not None:
-            self._position.epoch, self._position.batch, self._tasks = int(epoch), 0, None
-            self._fingerprint, self._unverified = None, False
+        self._take_back_peek()
+        at = self._at
+        if whole_number("epoch", epoch) == at.epoch and (at.loaded or not at.batch):
+            at.left = False
+        elif epoch == self.epoch and at.left:
+            self._jump(at.next_epoch())
+        else:
+            self._jump(Position(at.seed, int(epoch), step=at.step, version=at.version))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        """One epoch, or after `load_state_dict` the rest of one. A loop that was left early ends its epoch."""
-        return self._iterate(self._own_workers())
+        """Yield one epoch, or after `load_state_dict` the rest of one.
+
+        A loop that is left early ends its epoch. One that is left after its first batch is a peek, and moves nothing.
+        """
+        return self._iterate(self._own_batches())
 
     def steps(self, n: int) -> Iterator[tuple[int, Any]]:
         """Yield `(step, batch)` across epochs, from where the loader stands up to step `n`. Steps count from 1."""
-        return self._steps(n, self._own_workers())
+        return self._steps(n, self._own_batches())
 
     def state_dict(self) -> dict[str, Any]:
-        """The seed, the epoch and the counts of batches handed out, with what a resume is checked against."""
-        order = self._fingerprint and list(self._fingerprint)
-        return asdict(self._position) | self._sizes() | {"order": order}
+        """Return the seed, the epoch and the counts of batches handed out, with what a resume is checked against."""
+        return {name: getattr(self._at, name) for name in _SAVED} | self._sizes()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continue after the last batch that the saved loader handed out. No sample before it is read."""
-        if missing := self.state_dict().keys() - state_dict.keys():
+        """Stand where the saved loader stood. No sample before that place is read."""
+        if missing := {*_COUNTS, *self._sizes(), "order"} - state_dict.keys():
             raise MismatchError(f"This is not the state of a torchrelay.DataLoader: it has no {min(missing)!r}.")
-        for name, size in self._sizes().items():
-            if state_dict[name] != size:
-                raise MismatchError(
-                    f"The loader cannot resume: its {name} is {size}, and was {state_dict[name]} when saved. Build it "
-                    "as it was, or leave it out of the resume and call loader.set_epoch to start a new epoch."
-                )
-        self._position = _Position(*(whole_number(field.name, state_dict[field.name]) for field in fields(_Position)))
-        self._fingerprint = state_dict["order"] and Fingerprint(*state_dict["order"])
-        self._unverified, self._tasks = True, None
+        saved: Any = {"version": 1} | {name: state_dict[name] for name in _SAVED if name in state_dict}
+        at = Position(**saved | {name: whole_number(name, saved[name]) for name in _COUNTS}).as_loaded()
+        if at.order and len(at.order) == 2:  # Version 1 has the fingerprint's batch size beside it.
+            at.order = [*at.order, state_dict["batch_size"]]
+        changed = {name: size for name, size in self._sizes().items() if state_dict[name] != size}
+        if self.batch_size and state_dict["batch_size"]:
+            changed.pop("batch_size", None)
+        has_grown = (changed.get("dataset_length") or 0) > (state_dict["dataset_length"] or 0)
+        if has_grown and (at.left or not at.batch or Progress(*at.progress or ()).is_finished):
+            del changed["dataset_length"]
+            at.order = at.order and [at.order[0], "", at.order[2]]
+            at.progress = list(Progress(is_finished=True)) if at.batch else None
+        for name, size in changed.items():
+            raise MismatchError(
+                f"The loader cannot resume: its {name} is {size}, and was {state_dict[name]} when saved. Build it "
+                "as it was, or leave it out of the resume and call loader.set_epoch to start a new epoch."
+            )
+        self._jump(at)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy stands where this loader does, as if resumed, and has no workers yet."""
-        unverified = self._unverified or self._tasks is not None
-        fresh = {"_position": copy.copy(self._position), "_unverified": unverified, "_tasks": None, "_workers": None}
-        return vars(self) | fresh
+        at = self._at.as_loaded() if self._at.batch or self._at.live else replace(self._at)
+        return vars(self) | {"_at": at, "_peek": None, "_workers": None}
 
     def _sizes(self) -> dict[str, int | None]:
         length = len(self.dataset) if isinstance(self.dataset, Sized) else None
         return {"dataset_length": length, "batch_size": self.batch_size}
 
-    def _own_workers(self) -> Workers:
+    def _own_batches(self) -> Batches:
         if self._workers is None or not self.persistent_workers:
             fetcher = partial(Fetcher, self.dataset, self.collate_fn, self.batch_sampler is not None)
             self._workers = Workers(self, fetcher)
-        return self._workers
+        return self._batches_from(self._workers)
 
-    # `shard` uses these three, with workers that read only one rank's rows.
+    def _jump(self, at: Position) -> None:
+        self._at, self._peek = at, None
+        self._jumps += 1
+
+    def _take_back_peek(self) -> bool:
+        """Go back to before the last loop, if that has had only one batch. Return whether it was so."""
+        peek, self._peek = self._peek, None
+        if peek is None or peek[1] is not self._at:
+            return False
+        self._at = peek[0]
+        self._at.peeks += 1
+        return True
+
+    # `shard` uses the rest, with batches that have only one rank's rows.
+
+    def _batches_from(self, workers: Workers) -> Batches:
+        batched = self.batch_sampler is not None
+        return partial(sampled_batches, self.batch_sampler if batched else self.sampler, batched, workers)
 
     def _replace_drawn_seed(self, seed: int) -> None:
         if self._seed_was_drawn and seed != self.seed:
-            self._position.seed, self._fingerprint, self._tasks = seed, None, None
+            self._take_back_peek()
+            self._jump(replace(self._at, seed=seed, order=None, live=None))
 
-    def _iterate(self, workers: Workers) -> Iterator[Any]:
-        if self._tasks is not None and self._position.batch:
-            self._end_epoch()
-        yield from self._rest_of_epoch(workers)
+    def _iterate(self, batches: Batches) -> Iterator[Any]:
+        outer = self._peek  # It is settled before the generator runs, where `zip(loader, loader)` would look like one.
+        return self._loop(batches, outer if self._take_back_peek() else None)
 
-    def _steps(self, n: int, workers: Workers) -> Iterator[tuple[int, Any]]:
-        n = whole_number("n", n)
-        while self.step < n:
-            from_start, before = self._position.batch == 0, self.step
-            for batch in itertools.islice(self._rest_of_epoch(workers), n - self.step):
-                yield self.step, batch
-            if from_start and self.step == before:
-                raise UsageError(
-                    f"The loader has no batch in an epoch, so it cannot reach step {n}. With drop_last=True, the data "
-                    "set must fill at least one batch."
-                )
-
-    def _rest_of_epoch(self, workers: Workers) -> Iterator[Any]:
-        # The workers read ahead on a copy of the tee, so `tasks` stands at the first batch not yet handed out.
-        tasks = self._tasks = copy.copy(self._tasks or itertools.tee(self._begin(), 1)[0])
+    def _loop(self, batches: Batches, outer: tuple[Position, Position] | None) -> Iterator[Any]:
+        """`outer` is a loop that was taken for a peek, but may be the one that this loop peeks from."""
+        before: Position | None = self._at
+        jumps, at = self._jumps, self._at
+        if at.left or (at.batch and not at.loaded):
+            at = at.next_epoch()
         try:
-            for batch in workers.run(copy.copy(tasks), self.seed + self.epoch):
-                next(tasks)
-                if self._tasks is tasks:  # Otherwise a newer loop, or a loaded state, has taken over the position.
-                    self._position.batch += 1
-                    self._position.step += 1
+            for batch, at in self._guarded(batches, at):  # noqa: B020
+                if self._jumps == jumps:
+                    at.peeks = before.peeks if before else 0
+                    self._at, self._peek = at, (before, at) if before and before.peeks < _MOST_PEEKS else None
+                before, outer = None, outer if before else None
                 yield batch
-        except (Exception, KeyboardInterrupt):
-            if self._tasks is tasks:  # If the sampler raised, its iterator would now look like the end of the epoch.
-                self._tasks, self._unverified = None, True
+        except GeneratorExit:
+            if self._at is at and not self._take_back_peek():
+                at.left = True
+            elif outer and self._at is outer[0]:
+                self._at, self._peek = outer[1], outer
             raise
-        if self._tasks is tasks:
-            self._end_epoch()
+        if self._jumps == jumps and (self._at.epoch <= at.epoch or self._at.batch):
+            last = self._at if self._at.epoch > at.epoch else at  # Another loop may have begun a later epoch.
+            self._at, self._peek = last.next_epoch(), None
+            self._at.peeks = 0
 
-    def _begin(self) -> Iterator[Task]:
-        batched = self.batch_sampler is not None
-        order = Order(self.batch_sampler if batched else self.sampler, batched, self.seed)
-        if self._unverified and self._fingerprint:
-            self._fingerprint, tasks = order.resume(self.epoch, self._position.batch, self._fingerprint, self.step)
-        else:
-            self._fingerprint, tasks = order.tasks(self.epoch, self._position.batch)
-        self._unverified = False
-        return tasks
+    def _steps(self, n: int, batches: Batches) -> Iterator[tuple[int, Any]]:
+        n = whole_number("n", n)
+        self._take_back_peek()
+        while self.step < n:
+            jumps, at = self._jumps, self._at
+            for batch, at in self._guarded(batches, at):  # noqa: B020
+                self._at, self._peek = at, None
+                yield at.step, batch
+                if self._jumps != jumps or at.step == n:
+                    break
+            else:
+                if not at.batch:
+                    raise UsageError(
+                        f"The loader has no batch in an epoch, so it cannot reach step {n}. With drop_last=True, the "
+                        "data set must fill at least one batch."
+                    )
+                self._at = at.next_epoch()
 
-    def _end_epoch(self) -> None:
-        self._position.epoch, self._position.batch, self._tasks = self.epoch + 1, 0, None
+    def _guarded(self, batches: Batches, at: Position) -> Iterator[tuple[Any, Position]]:
+        """A sampler or a stream that has raised would look finished, so the next loop starts it as a resume does."""
+        try:
+            for batch, at in batches(at):  # noqa: B020
+                yield batch, at
+        except (Exception, KeyboardInterrupt):
+            if self._at is at or not at.batch:
+                self._at = at.as_loaded()
+            raise

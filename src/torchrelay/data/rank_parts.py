@@ -12,7 +12,7 @@ from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._torch import rng, trees
 from torchrelay.data.cutting import Dealer, RowFinder
 from torchrelay.data.fetching import Fetcher, Task
-from torchrelay.data.generators import Generators
+from torchrelay.data.generators import Generators, Held
 from torchrelay.data.order import digest_of
 from torchrelay.parallel.batch import split
 from torchrelay.parallel.torchrun.agreement import fingerprint
@@ -106,7 +106,7 @@ class PlainPartFetcher(Dataset[Any]):
 
     @cached_property
     def _generators(self) -> Generators:
-        return Generators.of([self.dataset, self.parts.collate])
+        return Generators.of_process() | Held([self.dataset, self.parts.collate]).generators
 
     def __getitem__(self, keys: Sequence[Any]) -> Part:
         keys, drawn = list(keys), set[str]()

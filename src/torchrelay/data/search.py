@@ -1,39 +1,156 @@
-"""Finds the objects that a data set, a sampler or a `collate_fn` holds."""
+"""Finds the objects that a data set, a sampler or a `collate_fn` can reach, through its attributes and its code."""
 
-import functools
+import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from types import BuiltinMethodType, MethodType, ModuleType
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice
+from operator import attrgetter, call
+from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-_MOST_ENTRIES = 64  # A longer container holds data, and is not searched.
-_MOST_OBJECTS = 2000
+import numpy as np
+import torch
+
+from torchrelay._torch import rng
+
+_SHORT = 64  # A longer container is searched only if its first members are not plain data.
+_MOST_OBJECTS = 100_000
+_CONTAINERS = (list, tuple, dict, deque)
+_ATOMS = (type(None), int, float, str, bytes, np.generic)
+_ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
+_NEVER_ENTERED = ("torchrelay", "logging", "tempfile")
+
+Members = Callable[[], Iterable[Any]]  # gives an object's members as they are now
+_Edges = Iterator[tuple[Iterable[object], Members]]  # the names of some members, and those members
 
 
-def _reachable(root: object) -> Iterator[tuple[str, Any]]:
-    """`root` and the objects in its attributes and short containers, nearest first, each with its path."""
-    pending: deque[tuple[str, Any]] = deque([("", root)])
-    seen = {}
-    while pending:
-        path, value = pending.popleft()
-        if id(value) in seen or isinstance(value, int | float | str | type | ModuleType):
-            continue
-        seen[id(value)] = value  # Kept alive, so that no other object takes its id.
-        yield path, value
-        entries: Iterable[tuple[object, object]]
-        if isinstance(value, MethodType | BuiltinMethodType):
-            entries = [("self", value.__self__)]
-        elif isinstance(value, functools.partial):
-            entries = enumerate([value.func, value.args, value.keywords])
-        elif type(value) in (list, tuple, dict):
-            members = value.values() if isinstance(value, dict) else value
-            entries = enumerate(members) if len(value) <= _MOST_ENTRIES else ()
-        else:
-            entries = getattr(value, "__dict__", {}).items()
-        pending.extend((f"{path}.{key}", member) for key, member in entries)
+class Search:
+    """The objects that `root` reaches, nearest first, by paths that are the same in every process.
+
+    It follows attributes, containers, classes, closures and the globals that functions name. Of an installed library's
+    code it reads only the functions that are held, and `_ENTRY_POINTS`. A `narrow` search follows only attributes and
+    short containers, which is how version 1 of a loader's state found a sampler's generators.
+    """
+
+    def __init__(self, root: object, *, narrow: bool = False) -> None:
+        self.objects: dict[str, Any] = {}
+        self._narrow = narrow
+        self._watched: list[Members] = []
+        self._holders: list[tuple[int, Members]] = []  # of the generators, by id
+        pending, seen = deque([("", root)]), {id(root)}
+        while pending and len(self.objects) < _MOST_OBJECTS:
+            path, value = pending.popleft()
+            self.objects[path] = value
+            with suppress(ReferenceError, ValueError):  # a dead proxy, or a closure's unset variable
+                for names, members in self._edges(value):
+                    found = list(zip(names, members(), strict=False))
+                    self._watched.append(members)
+                    for name, member in found:
+                        if issubclass(type(member), rng.Generator):
+                            self._holders.append((id(member), members))
+                        if id(member) not in seen and not issubclass(type(member), _ATOMS):
+                            seen.add(id(member))
+                            pending.append((f"{path}.{name}", member))
+        self._types = self._current_types()
+
+    def instances(self, kind: Any) -> dict[str, Any]:
+        return {path: value for path, value in self.objects.items() if issubclass(type(value), kind)}
+
+    def is_stale(self) -> bool:
+        """Whether a generator may have been made or replaced since the search. This costs far less than another."""
+        return self._current_types() != self._types or any(key not in map(id, held()) for key, held in self._holders)
+
+    def _current_types(self) -> list[type]:
+        return list(map(type, chain.from_iterable(map(call, self._watched))))
+
+    def _edges(self, value: Any) -> _Edges:
+        kind = type(value)
+        if kind in (MethodType, BuiltinMethodType):
+            yield _fixed(self=value.__self__, function=None if self._narrow else getattr(value, "__func__", None))
+        elif issubclass(kind, partial):
+            yield range(3), [value.func, value.args, value.keywords].copy
+        elif kind in (list, tuple, dict) or (issubclass(kind, _CONTAINERS) and not self._narrow):
+            if len(value) <= _SHORT or not (self._narrow or is_data(value)):
+                is_named = isinstance(value, dict) and not self._narrow and all(type(key) is str for key in value)
+                yield list(value) if is_named else range(len(value)), partial(_members, value)
+        elif issubclass(kind, type):
+            yield from () if self._narrow else _class_edges(value)
+        elif not issubclass(kind, ModuleType) and _package(kind) not in _NEVER_ENTERED:
+            if type(attributes := getattr(value, "__dict__", None)) is dict:
+                yield attributes, attributes.values
+            if not self._narrow:
+                yield from _code_edges(value) if kind is FunctionType else _instance_edges(value)
 
 
-def nearby(root: object, kind: Any) -> dict[str, Any]:
-    """The instances of `kind` that `root` holds, by their paths."""
-    return {path: value for path, value in islice(_reachable(root), _MOST_OBJECTS) if isinstance(value, kind)}
+def is_data(value: Any) -> bool:
+    """Whether `value`, judged by its first members, neither is nor holds a generator, a transform or a data set."""
+    if isinstance(value, _CONTAINERS):
+        return all(member is value or is_data(member) for member in islice(_members(value), 4))
+    if isinstance(value, (*_ATOMS, np.ndarray, torch.Tensor)):
+        return True
+    return not (isinstance(value, rng.Generator | torch.utils.data.Dataset) or callable(value))
+
+
+def _members(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _fixed(**members: Any) -> tuple[Iterable[object], Members]:
+    return members, members.values
+
+
+def _instance_edges(value: Any) -> _Edges:
+    if _package(kind := type(value)) in sys.stdlib_module_names or _package(kind) in ("torch", "numpy"):
+        if isinstance(value, staticmethod | classmethod | property):
+            yield _fixed(function=value.fget if isinstance(value, property) else value.__func__)
+        return
+    yield _fixed(__class__=kind)
+    if slots := [name for base in kind.__mro__ for name, x in vars(base).items() if type(x) is MemberDescriptorType]:
+        yield slots, lambda: [getattr(value, name, None) for name in slots]
+
+
+def _class_edges(kind: type) -> _Edges:
+    if _package(kind) in sys.stdlib_module_names or _package(kind) in ("torch", "numpy", *_NEVER_ENTERED):
+        return
+    namespace = vars(kind)
+    if _is_installed(sys.modules.get(kind.__module__)):
+        names = [name for name, x in namespace.items() if name in _ENTRY_POINTS or isinstance(x, rng.Generator)]
+        yield names, partial(map, namespace.get, names)
+    else:
+        yield namespace, namespace.values
+    yield (f"base{index}" for index in range(len(kind.__bases__))), kind.__bases__.__iter__
+
+
+def _code_edges(function: FunctionType) -> _Edges:
+    code, scope = function.__code__, function.__globals__
+    yield _fixed(__defaults__=function.__defaults__, __kwdefaults__=function.__kwdefaults__)
+    if function.__closure__:
+        yield code.co_freevars, partial(map, attrgetter("cell_contents"), function.__closure__)
+    names = sorted(set(_names_in(code)))
+    if _is_installed(sys.modules.get(scope.get("__name__", ""))):
+        names = [name for name in names if isinstance(scope.get(name), rng.Generator)]
+    scopes = [scope]
+    for each in scopes:  # The list grows by the modules that are named, as `utils` is in `utils.rng`.
+        yield names, partial(map, each.get, names)
+        modules = [module for name in names if type(module := each.get(name)) is ModuleType]
+        scopes += [vars(x) for x in modules if not _is_installed(x) and all(vars(x) is not y for y in scopes)]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def _is_installed(module: ModuleType | None) -> bool:
+    package = getattr(module, "__name__", "").partition(".")[0]
+    if package in sys.stdlib_module_names or package in _NEVER_ENTERED:
+        return True
+    return package != "__main__" and "-packages" in (getattr(module, "__file__", None) or "")

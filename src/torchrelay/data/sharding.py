@@ -15,6 +15,7 @@ from torchrelay._torch import attachment
 from torchrelay.data import gathering
 from torchrelay.data.cutting import Dealer
 from torchrelay.data.loader import DataLoader
+from torchrelay.data.position import Batches
 from torchrelay.data.rank_parts import Part, PartFetcher, PartLoader, PlainPartFetcher, part_of
 from torchrelay.data.workers import SHARED_SETTINGS, Workers, unchanged
 from torchrelay.parallel.torchrun.feed import feed
@@ -136,24 +137,24 @@ class _ResumableShards(_Shards):
 
     def __init__(self, loader: DataLoader[Any], job: Job, dealer: Dealer, collate: Collate) -> None:
         super().__init__(loader, job, dealer)
-        self._workers: Workers | None = None
+        self._parts: Batches | None = None
         if loader.batch_sampler is not None and type(loader).__iter__ is DataLoader.__iter__:
             fetcher = partial(PartFetcher, loader.dataset, loader.collate_fn, True, self._part_loader(collate))
-            self._workers = Workers(loader, fetcher)
+            self._parts = loader._batches_from(Workers(loader, fetcher))
 
     def __iter__(self) -> Iterator[Any]:
         self._agree_on_seed()
         _refuse_update_bn_of_a_plain_model()
-        yield from map(self._hand_out_any, self._loader._iterate(self._workers) if self._workers else self._loader)
+        yield from map(self._hand_out_any, self._loader._iterate(self._parts) if self._parts else self._loader)
 
     def steps(self, n: int) -> Iterator[tuple[int, Any]]:
         """Yield `(step, this rank's rows)` across epochs, up to step `n`."""
         self._agree_on_seed()
-        for step, batch in self._loader._steps(n, self._workers) if self._workers else self._loader.steps(n):
+        for step, batch in self._loader._steps(n, self._parts) if self._parts else self._loader.steps(n):
             yield step, self._hand_out_any(batch)
 
     def _hand_out_any(self, batch: Any) -> Any:
-        return self._hand_out(batch if self._workers else part_of(batch, self._dealer))
+        return self._hand_out(batch if self._parts else part_of(batch, self._dealer))
 
     def _agree_on_seed(self) -> None:
         """Replace a drawn seed by rank 0's, since ranks that were not seeded alike have each drawn their own."""

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from torchrelay.data.fetching import Fetcher, Task
+from torchrelay.data.generators import Generators
 
 _JOB_SIGNALS = {signal.SIGTERM, signal.SIGUSR1} if os.name == "posix" else set()
 SHARED_SETTINGS = ("num_workers", "pin_memory", "timeout", "prefetch_factor", "persistent_workers")
@@ -70,7 +71,7 @@ class _InCaller(torch.utils.data.Dataset[Any]):
         self._fetcher = fetcher
 
     def __getitem__(self, task: Task) -> Any:
-        with self._fetcher.generators.preserved():
+        with Generators.of_process().preserved():
             return self._fetcher[task]
 
 
