@@ -19,6 +19,7 @@ SIZE = 500_000
 
 def save_for_ever(folder, step, announce, background):
     run = tr.Checkpoints(folder, keep=1, background=background)
+    run.resume()
     while True:
         step += 1
         os.write(announce, b".")
@@ -34,9 +35,9 @@ def observe(folder):
 
 
 def kills(folder):
-    run, chance = tr.Checkpoints(folder, keep=1), random.Random(0)
+    chance = random.Random(0)
     start = time.perf_counter()
-    run.save(0, weight=torch.full((SIZE,), 0))
+    tr.Checkpoints(folder).save(0, weight=torch.full((SIZE,), 0))
     duration = min(time.perf_counter() - start, 0.05)
     seen = [observe(folder)]
     for turn in range(50):
@@ -54,7 +55,7 @@ def kills(folder):
         killed = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
         os.close(listen)
         seen.append(observe(folder) | {"killed": killed})
-    run.save(seen[-1]["step"] + 1, weight=torch.full((SIZE,), seen[-1]["step"] + 1))
+    tr.Checkpoints(folder, keep=1).save(seen[-1]["step"] + 1, weight=torch.full((SIZE,), seen[-1]["step"] + 1))
     return [*seen[1:], observe(folder)]
 
 

@@ -87,6 +87,7 @@ def late():
         wait_for(ROOT / "left")
         time.sleep(1)
         tr.save("shared/only", rank=1)
+        assert tr.load("shared/only") == {"rank": 1}
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Run under torchrun by test_sharded.py. Each scenario asserts for itself, on every rank, and leaves a mark."""
 
+import argparse
 import contextlib
 import errno
 import os
+import random
 import shutil
 import signal
 import sys
@@ -12,6 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -26,6 +29,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import torchrelay as tr
 from tests.checkpoint.helpers import Language, assert_same, flip_bit, language_run, train_language
+from torchrelay.checkpoint import memory, ranks
 
 ROOT, RANK, SIZE = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
@@ -77,7 +81,7 @@ def finish_on_a_grid():
     language_run(ROOT / "run", fsdp(tensor_parallel(Language(seed=3), mesh["tp"]), mesh["dp"]), 8)
 
 
-def every_layout_writes_the_plain_file():
+def every_layout_saves_the_plain_state():
     plain = Language()
     optimizer = torch.optim.AdamW(plain.parameters())
     train_language(plain, optimizer, range(2))
@@ -98,8 +102,12 @@ def every_layout_writes_the_plain_file():
             with torch.no_grad():
                 model(torch.zeros(1, dtype=torch.int64))  # leaves the root's parameters gathered
         tr.save(ROOT / "sharded", model=model, optimizer=other)
-        assert (ROOT / "sharded").read_bytes() == (ROOT / "plain").read_bytes()
+        assert_same(dict(tr.load(ROOT / "sharded")), dict(tr.load(ROOT / "plain")))
+        assert tr.diff(ROOT / "sharded", ROOT / "plain", state=True).ok
         dist.barrier()
+    apart = tensor_parallel(Language(seed=RANK // 2), mesh["tp"]).block
+    with pytest.raises(tr.MismatchError, match="Ranks 0 and 2 have different values"):
+        tr.save(ROOT / "sharded", model=apart)
 
 
 def tensors_of_any_placement():
@@ -112,7 +120,10 @@ def tensors_of_any_placement():
             tr.load(ROOT / "plain", x=target)
             assert torch.equal(target.full_tensor(), values.double())
             tr.save(ROOT / "sharded", x=target.float())
-            assert (ROOT / "sharded").read_bytes() == (ROOT / "plain").read_bytes()
+            assert torch.equal(tr.load(ROOT / "sharded")["x"], values)
+            target = distribute_tensor(torch.zeros(shape), mesh, placements[::-1] if Shard(2) in placements else None)
+            tr.load(ROOT / "sharded", x=target)
+            assert torch.equal(target.full_tensor(), values)
             dist.barrier()
     with pytest.raises(tr.UsageError, match="Partial"):
         tr.save(ROOT / "partial", x=DTensor.from_local(torch.ones(2), mesh, [Partial(), Replicate()]))
@@ -182,7 +193,7 @@ def a_rank_reads_its_share():
     items["optimizer"].step()
     tr.save(ROOT / "wide", **items)
     # Weights are read twice, to verify and to fill, and the two moments once.
-    assert bytes_read(ROOT / "wide", **fresh) < 1.5 * (ROOT / "wide").stat().st_size / SIZE
+    assert bytes_read(ROOT / "wide", **fresh) < 1.5 * sum(path.stat().st_size for path in ROOT.glob("wide*")) / SIZE
     assert_same(whole(fresh.values()), whole(items.values()))
     with pytest.raises(KeyError, match="every rank would hold it whole"):
         tr.load(ROOT / "wide", model=fresh["model"])["optimizer"]
@@ -194,7 +205,7 @@ def column_shards_are_verified_in_even_parts():
         return parallelize_module(nn.Linear(3000, 1001, bias=False), line(), RowwiseParallel())
 
     saved, model, path = build(0), build(1), ROOT / "columns"
-    tr.save(path, model=saved)
+    tr.save(path, model={"weight": saved.weight.full_tensor()})
     size = path.stat().st_size
     assert bytes_read(path, model=model) < 2.1 * size / SIZE  # once to verify, and once to fill
     assert_same(whole([model]), whole([saved]))
@@ -210,7 +221,7 @@ def column_shards_are_verified_in_even_parts():
 def damage_on_one_rank_changes_none():
     """The file's last byte belongs to one rank, which verifies it by its block or with the whole tensor."""
     for build, reader in (lambda seed: wide(seed)["model"], SIZE - 1), (lambda seed: fsdp(Language(seed=seed)), 0):
-        tr.save(ROOT / "good", model=build(0))
+        tr.save(ROOT / "good", model={name: t.full_tensor() for name, t in build(0).state_dict().items()})
         model, copy = build(1), ROOT / f"copy-{RANK}"
         before = whole([model])
         shutil.copy(ROOT / "good", copy)
@@ -225,7 +236,7 @@ def damage_on_one_rank_changes_none():
     run = tr.Checkpoints(ROOT / "damaged")
     for step in 1, 2:
         run.save(step, **wide(step))
-    on_rank_0(lambda: flip_bit(run.paths[-1], -1))
+    on_rank_0(lambda: flip_bit(max((ROOT / "damaged").glob("*2.safetensors.*.part")), -1))
     with pytest.warns(tr.TorchrelayWarning, match="step 2"):
         assert run.resume(**wide(0))["step"] == 1
 
@@ -245,30 +256,182 @@ def a_mismatch_on_one_rank_changes_none():
 
 def a_failed_write_on_one_rank_leaves_the_last_checkpoint():
     model = fsdp(Language())
-    faults = {"Make space": OSError(errno.ENOSPC, "No space left"), "lost data": lambda _, data, __: len(data)}
     for background in False, True:
-        run = tr.Checkpoints(ROOT / f"full-{background}", keep=1, background=background)
+        folder = ROOT / f"full-{background}"
+        run = tr.Checkpoints(folder, keep=1, background=background)
         run.save(1, model=model)
         run.wait()
-        for words, fault in faults.items():
-            patch = mock.patch("os.pwrite", side_effect=fault) if RANK == 1 else contextlib.nullcontext()
-            with patch, pytest.raises(tr.TorchrelayError, match=words):
-                run.save(2, model=model)
+        before = sorted(os.listdir(folder))
+        for rank, step in (1, 2), (0, 2), (1, 1):
+            dist.barrier()
+            patch = mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left"))
+            with (
+                patch if rank == RANK else contextlib.nullcontext(),
+                pytest.raises(tr.TorchrelayError, match="Make space"),
+            ):
+                run.save(step, model=model)
                 run.wait()
-            dist.barrier()
-            assert os.listdir(ROOT / f"full-{background}") == ["step-00000001.safetensors"]
-            dist.barrier()
+            assert sorted(os.listdir(folder)) == before
     with pytest.raises(tr.MismatchError, match="shared file system"), contextlib.chdir(ROOT / f"full-{bool(RANK)}"):
         tr.save("local", model=model)
 
 
+def parts_go_with_their_checkpoint_unless_it_was_copied():
+    model, folder = fsdp(Language()), ROOT / "rotated"
+    run = tr.Checkpoints(folder, keep=1)
+    run.save(1, model=model)
+    on_rank_0(lambda: shutil.copy(run.paths[0], folder / "best.safetensors"))
+    on_rank_0((folder / f"step-00000007.safetensors.{'0' * 16}.rank-00005.part").touch)  # as a killed save leaves
+    for step in 2, 3, 3:
+        run.save(step, model=model)
+    assert sorted(name[:13] for name in os.listdir(folder) if name.endswith(".part")) == [
+        f"step-0000000{step}" for step in (1, 1, 3, 3)
+    ]
+    assert_same(dict(tr.load(folder / "best.safetensors")["model"]), dict(Language().state_dict()))
+
+
 def a_background_save_has_its_own_copy():
-    model, run, pwrite = fsdp(Language()), tr.Checkpoints(ROOT / "background", background=True), os.pwrite
-    with mock.patch("os.pwrite", lambda *arguments: time.sleep(0.02) or pwrite(*arguments)):
+    model, run, chunks = fsdp(Language()), tr.Checkpoints(ROOT / "background", background=True), memory.chunks
+    with mock.patch.object(memory, "chunks", lambda tensor: time.sleep(0.02) or chunks(tensor)):
         run.save(1, model=model)
         train_language(model, torch.optim.SGD(model.parameters()), range(2))
         run.resume(model=model)
     assert_same(whole([model]), whole([Language()]))
+
+
+def everyones(value):
+    dist.all_gather_object(values := [None] * SIZE, value)
+    return values
+
+
+def with_dropout(folder, last):
+    """Seeded alike. One batch is uneven, after which the ranks' generators are apart."""
+    torch.manual_seed(0)
+    model = fully_shard(nn.Sequential(nn.Linear(4, 32), nn.Dropout(), nn.Linear(32, 2)), mesh=line())
+    data, optimizer, run = torch.randn(8, 4), torch.optim.SGD(model.parameters(), 0.1), tr.Checkpoints(folder)
+    items = {"model": model, "optimizer": optimizer, "rng": tr.RandomState()}
+    for step in range((run.resume(**items) or {"step": 0})["step"], last):
+        optimizer.zero_grad()
+        model(data[: 8 if step else 5][RANK::SIZE]).square().mean().backward()
+        optimizer.step()
+    run.save(last, **items)
+    return whole([model])
+
+
+def dropout_resumes_with_the_same_bits():
+    with_dropout(ROOT / "broken", 2)
+    assert_same(with_dropout(ROOT / "broken", 4), with_dropout(ROOT / "unbroken", 4))
+
+
+class Stream:
+    def __init__(self, **state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def drawing(seed):
+    """torch's generators go by `seed`, and Python's is the same on every rank."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    model.generator, own = torch.Generator().manual_seed(seed), np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    random.seed(0)
+
+    def draws():
+        return torch.rand(1).item(), torch.rand(1, generator=model.generator).item(), own.random(), random.random()
+
+    return {"model": model, "rng": tr.RandomState(own)}, draws
+
+
+def each_rank_resumes_as_itself():
+    def loader():
+        return tr.DataLoader(range(100), 4, shuffle=True, seed=RANK)
+
+    (saved, draws), first = drawing(RANK), loader()
+    saved["model"](torch.randn(5, 2))
+    list(first.steps(3))
+    tr.Checkpoints(ROOT / "generators").save(1, **saved)
+    assert os.listdir(ROOT / "generators") == ["step-00000001.safetensors"]
+    large = torch.full((300_000,), RANK)
+    run = tr.Checkpoints(ROOT / "own", background=True)
+    run.save(1, **saved, loader=first, stream=Stream(file=RANK), tokens=100 + RANK, large=large, **{f"only{RANK}": 1})
+    large += 5
+    expected = draws()
+    (targets, draws), second, stream = drawing(9), loader(), Stream()
+    state = run.resume(**targets, loader=second, stream=stream)
+    assert (draws(), stream.state, state["tokens"], state[f"only{RANK}"]) == (expected, {"file": RANK}, 100 + RANK, 1)
+    assert torch.equal(state["large"], large - 5)
+    assert_same(whole([targets["model"]]), whole([saved["model"]]))
+    assert torch.equal(next(second.steps(4))[1], next(first.steps(4))[1])
+    with pytest.raises(tr.UsageError, match="hook cannot be saved"):
+        run.save(2, hook=print if RANK else None)
+        run.wait()
+
+
+def on_another_count_generators_part_and_the_rest_is_refused():
+    saved = [drawing(rank)[1]() for rank in range(2)]
+    targets, draws = drawing(9)
+    tr.Checkpoints(ROOT / "generators").resume(**targets)
+    found = everyones(draws())
+    assert found[0][1:] == saved[0][1:]
+    assert [len({each[kind] for each in found}) for kind in range(4)] == [3, 3, 3, 1]
+    run, stream = tr.Checkpoints(ROOT / "own"), Stream()
+    with pytest.raises(tr.MismatchError, match=r"(?s)stream differed between the 2 ranks.*'file'.*3 ranks.*tokens"):
+        run.resume(stream=stream)
+    assert stream.state == {}
+    with pytest.warns(tr.TorchrelayWarning, match="differed between"):
+        assert run.resume(stream=stream, strict=False)["tokens"] == 100
+    tr.load(ROOT / "own", model=targets["model"])  # Weights alone are rank 0's.
+
+
+def ranks_that_start_apart_stay_apart_after_a_save_by_rank_0():
+    run = tr.Checkpoints(ROOT / "alone")
+    with mock.patch.object(ranks, "_PATIENCE_SECONDS", 0):
+        on_rank_0(lambda: run.save(1, **drawing(0)[0], stream=Stream(file=0)))
+    for seed, counts in (RANK, [2, 2, 2, 1]), (5, [1, 1, 1, 1]):
+        targets, draws = drawing(seed)
+        run.resume(**targets, stream=Stream())
+        found = everyones(draws())
+        assert [len({each[kind] for each in found}) for kind in range(4)] == counts
+    with pytest.raises(tr.MismatchError, match="stream differs between these ranks"):
+        run.resume(stream=Stream(file=RANK))
+
+
+def version_2_items():
+    """What version-2.safetensors and version-2-one-file.safetensors hold."""
+    model = fsdp(Language())
+    model.register_buffer("mask", torch.arange(3.0), persistent=False)
+    model.generator = torch.Generator().manual_seed(7)
+    torch.manual_seed(RANK), random.seed(0), np.random.seed(0)
+    own = {"rng": tr.RandomState(), "rank": RANK}
+    data = {"args": argparse.Namespace(lr=0.5, layout=torch.sparse_coo), "sparse": torch.eye(3).to_sparse()}
+    tr.save(
+        ROOT / "version-2.safetensors",
+        model=model,
+        optimizers=[torch.optim.SGD(model.parameters(), 0.5)],
+        **own,
+        **data,
+    )
+    tr.save(ROOT / "version-2-one-file.safetensors", **own)
+
+
+def in_a_bucket():
+    url = os.environ["BUCKET_URL"]
+    items, fresh, run = wide(0), wide(1), tr.Checkpoints(f"{url}/run", keep=1, background=True)
+    assert run.resume(**items) is None
+    for step in 1, 2:
+        items["model"](torch.ones(1024)).sum().backward()
+        items["optimizer"].step()
+        run.save(step, **items, rank=RANK)
+    run.wait()
+    assert tr.Checkpoints(f"{url}/run").resume(**fresh) == {"rank": RANK, "step": 2}
+    assert_same(whole(fresh.values()), whole(items.values()))
+    tr.save(ROOT / "wide", **items, rank=RANK, step=2)
 
 
 def write_dcp():

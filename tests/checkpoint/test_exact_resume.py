@@ -2,9 +2,12 @@
 
 import copy
 import itertools
+import random
 from collections import defaultdict, deque
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, optim
@@ -18,6 +21,20 @@ pytestmark = pytest.mark.filterwarnings("error::torchrelay.TorchrelayWarning")
 
 def warns(words):
     return pytest.warns(tr.TorchrelayWarning, match=words)
+
+
+def refused(words, load, *source, **targets):
+    """The load changes nothing, until strict=False lets it through."""
+
+    def present():
+        return copy.deepcopy([each.state_dict() if hasattr(each, "state_dict") else each for each in targets.values()])
+
+    before = present()
+    with pytest.raises(tr.MismatchError, match=f"(?s){words}.*strict=False"):
+        load(*source, **targets)
+    assert_same(present(), before)
+    with warns(words):
+        load(*source, strict=False, **targets)
 
 
 def layers(order="ab"):
@@ -104,6 +121,8 @@ def test_what_the_roots_override_leaves_out_is_named(path):
     tr.save(path, model=Net())
     with warns(r"'model\.head\.weight' and 'model\.head\.bias' did not get the saved values"):
         tr.load(path, model=DropsItsHead(seed=1))
+    (run := tr.Checkpoints(path.parent)).save(1, model=Net())
+    refused("did not get the saved values", run.resume, model=DropsItsHead(seed=1))
 
 
 class Gain(nn.Module):
@@ -185,13 +204,18 @@ def test_torch_saves_param_names_are_followed(path, wrap, named):
     assert_same(steps(other, resumed, 2), steps(model, optimizer, 2))
 
 
-def test_without_names_the_order_of_the_weights_is_followed_with_a_warning(path):
+def test_without_names_the_order_of_the_weights_is_followed_only_on_request(path):
     model, other = layers(), layers("ba")
     optimizer, resumed = optim.Adam(model.parameters()), optim.Adam(other.parameters())
     steps(model, optimizer, 2)
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
-    with warns("'model.b.weight' and 'model.a.weight' were then in another order"):
-        tr.load(path, model=other, optimizer=resumed)
+    refused(
+        "'model.b.weight' and 'model.a.weight' were then in another order",
+        tr.load,
+        path,
+        model=other,
+        optimizer=resumed,
+    )
     assert_same(steps(other, resumed, 2), steps(model, optimizer, 2))
 
 
@@ -287,20 +311,24 @@ def test_any_optimizer_continues_in_any_order(path, make, order):
     assert_same(steps(other, resumed, 3), steps(model, optimizer, 3))
 
 
-def test_master_weights_in_another_order_are_a_warning(path):
+def test_master_weights_in_another_order_are_refused(path):
     model, other = layers(), layers("ba")
     tr.save(path, model=model, optimizer=MasterWeights(model.parameters()))
-    with warns("optimizer.inner holds tensors.*another order"):
-        tr.load(path, model=other, optimizer=MasterWeights(other.parameters()))
+    refused(
+        "optimizer.inner holds tensors.*another order",
+        tr.load,
+        path,
+        model=other,
+        optimizer=MasterWeights(other.parameters()),
+    )
 
 
-def test_a_flat_vector_in_another_order_is_a_warning(path):
+def test_a_flat_vector_in_another_order_is_refused(path):
     model, other = layers(), layers("ba")
     optimizer = optim.SGD(model.parameters())
     optimizer.state[model.a.weight]["direction"] = torch.ones(18)
     tr.save(path, model=model, optimizer=optimizer)
-    with warns("another order.*direction"):
-        tr.load(path, model=other, optimizer=optim.SGD(other.parameters()))
+    refused("another order.*direction", tr.load, path, model=other, optimizer=optim.SGD(other.parameters()))
 
 
 def test_an_inner_optimizer_that_another_program_left_out_is_named(path):
@@ -308,8 +336,7 @@ def test_an_inner_optimizer_that_another_program_left_out_is_named(path):
     optimizer = Sharp(model.parameters())
     steps(model, optimizer, 1)
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
-    with warns(r"optimizer\.base_optimizer"):
-        tr.load(path, model=model, optimizer=Sharp(model.parameters()))
+    refused(r"optimizer\.base_optimizer", tr.load, path, model=model, optimizer=Sharp(model.parameters()))
 
 
 @pytest.mark.parametrize("as_item", [False, True])
@@ -331,8 +358,7 @@ def test_a_trained_tensor_that_another_program_left_out_is_named(path):
     optimizer = optim.Adam([nn.Parameter(torch.ones(5)), *model.parameters()])
     tree = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
     torch.save(tree, path)
-    with warns(r"optimizer\.0 of shape \[5\]"):
-        tr.load(path, model=model, optimizer=optimizer)
+    refused(r"optimizer\.0 of shape \[5\]", tr.load, path, model=model, optimizer=optimizer)
     torch.save(tree | {"scale": torch.ones(5)}, path)
     assert list(tr.load(path, model=model, optimizer=optimizer)) == ["scale"]
 
@@ -384,8 +410,7 @@ def test_a_value_that_does_not_survive_its_targets_type_is_named(path, values, d
     tr.save(path, table=values)
     target = torch.zeros(values.shape, dtype=dtype)
     if words:
-        with warns(f"'table' \\({words}"):
-            tr.load(path, table=target)
+        refused(f"'table' \\({words}", tr.load, path, table=target)
     else:
         tr.load(path, table=target)
     assert_same(target, values.to(dtype))
@@ -396,16 +421,13 @@ def test_rounding_is_named_when_a_run_goes_on(path):
     tr.save(path, model=model, optimizer=optimizer)
     other = Net().bfloat16()
     tr.load(path, model=other)
-    with warns(r"'model\.head\.weight' \(rounded.*'optimizer\.model\.head\.weight\.exp_avg"):
-        tr.load(path, model=other, optimizer=optim.AdamW(other.parameters()))
-
-
-def test_a_warning_that_is_an_error_changes_nothing(path):
-    tr.save(path, first=torch.ones(1), second=torch.tensor([1e9]))
-    first = torch.zeros(1)
-    with pytest.raises(tr.TorchrelayWarning):
-        tr.load(path, first=first, second=torch.zeros(1).half())
-    assert first == 0
+    refused(
+        r"'model\.head\.weight' \(rounded.*'optimizer\.model\.head\.weight\.exp_avg",
+        tr.load,
+        path,
+        model=other,
+        optimizer=optim.AdamW(other.parameters()),
+    )
 
 
 # Objects that would not continue the saved run
@@ -424,8 +446,9 @@ def test_a_resume_freezes_as_the_saved_run_had(tmp_path, starts_frozen):
     run = tr.Checkpoints(tmp_path)
     run.save(2, **saved)
     with warns(f"'model.a.weight' were.*requires_grad_\\({starts_frozen}\\)"):
-        tr.load(tmp_path, **build())
-    run.resume(**targets)
+        tr.load(tmp_path, strict=False, **(kept := build()))
+    assert kept["model"].a.weight.requires_grad != starts_frozen
+    run.resume(**targets) if starts_frozen else tr.load(tmp_path, **targets)
     assert_same(steps(*targets.values(), 2), steps(*saved.values(), 2))
 
 
@@ -433,8 +456,9 @@ def test_a_frozen_layer_that_another_programs_optimizer_trained_is_named(path):
     model, optimizer = trained()
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
     model.head.requires_grad_(False)
-    with warns("'model.head.weight' and 'model.head.bias' were being trained"):
-        tr.load(path, model=model, optimizer=optimizer)
+    refused(
+        "'model.head.weight' and 'model.head.bias' were being trained", tr.load, path, model=model, optimizer=optimizer
+    )
 
 
 def test_a_group_added_after_the_schedulers_last_step(path):
@@ -465,19 +489,21 @@ def scheduled(count=0, total=10):
 def test_a_learning_rate_at_odds_with_its_schedule_is_named(path):
     saved, targets = scheduled(5), scheduled()
     tr.save(path, **saved)
-    with warns("scheduler last set a learning rate of 0.05, but its optimizer has 0.1"):
-        tr.load(path, scheduler=targets["scheduler"])
-    with warns("function now gives 0.075"):
-        tr.load(path, **scheduled(total=20))
+    refused(
+        "scheduler last set a learning rate of 0.05, but its optimizer has 0.1",
+        tr.load,
+        path,
+        scheduler=targets["scheduler"],
+    )
+    refused("function now gives 0.075", tr.load, path, **scheduled(total=20))
     tr.load(path, model=targets["model"], optimizer=targets["optimizer"])  # The script may load the rest itself.
     tr.load(path, scheduler=targets["scheduler"])
     run = tr.Checkpoints(path.parent)
     run.save(5, **saved)
     del saved["scheduler"], targets["scheduler"]
     tr.save(path, **saved)
-    for call in lambda: tr.load(path, **targets), lambda: run.resume(**targets):
-        with warns("its scheduler is not loaded"):
-            call()
+    refused("its scheduler is not loaded", tr.load, path, **targets)
+    refused("its scheduler is not loaded", run.resume, **targets)
 
 
 def test_a_rate_that_the_saved_run_had_set_by_hand_is_kept(path):
@@ -495,25 +521,75 @@ class Rotary(nn.Linear):
         self.register_buffer("scratch", torch.zeros(8), persistent=False)
 
 
-@pytest.mark.parametrize("ours", [True, False], ids=["torchrelay", "torch.save"])
-def test_a_buffer_left_uninitialised_after_the_meta_device_is_named(path, ours):
-    saved = Rotary()
-    saved.scratch += 1
-    tr.save(path, model=saved) if ours else torch.save(saved.state_dict(), path)
-    tr.load(path, model=Rotary())
+def from_meta(garbage):
     with torch.device("meta"):
         model = Rotary()
-    with pytest.raises(tr.UsageError, match=r"to_empty.*'inv_freq'"):
-        tr.load(path, model=model)
-    model.to_empty(device="cpu").inv_freq.numpy().fill(0)
-    with warns(r"'model\.inv_freq'"):
-        tr.load(path, model=model)
-    model.inv_freq, model.scratch = copy.deepcopy(saved.inv_freq), torch.zeros(8)
-    tr.load(path, model=model)
+    for buffer in model.to_empty(device="cpu").buffers():
+        buffer.numpy().fill(garbage)
+    return model
+
+
+@pytest.mark.parametrize("garbage", [0, 0.5])
+def test_non_persistent_buffers_are_restored_after_the_meta_device(path, garbage):
+    tr.save(path, model=(saved := Rotary()))
+    tr.load(path, model=(model := from_meta(garbage)))
+    assert_same(dict(model.named_buffers()), dict(saved.named_buffers()))
+
+
+def test_a_resume_restores_non_persistent_buffers_and_weights_alone_keep_the_constructors(tmp_path):
+    saved, model, run = Rotary(), Rotary(), tr.Checkpoints(tmp_path)
+    saved.scratch += 1
+    run.save(1, model=saved)
+    tr.load(tmp_path, model=model)
+    assert not model.scratch.any()
+    model.inv_freq = 0.5 ** torch.arange(8.0)
+    refused(r"'model\.inv_freq'", tr.load, tmp_path, model=model)
+    assert model.inv_freq[1] == 0.5
+    run.resume(model=model)
+    assert_same(dict(model.named_buffers()), dict(saved.named_buffers()))
+
+
+def test_equal_masks_are_stored_once(path):
+    model = nn.Sequential(Rotary(), Rotary(), Rotary())
+    for layer in model:
+        layer.register_buffer("mask", torch.ones(256, 256).tril(), persistent=False)
+    tr.save(path, model=model)
+    assert path.stat().st_size < 1.1 * model[0].mask.nbytes
+
+
+def test_a_buffer_that_another_programs_file_cannot_fill_is_named(path):
+    torch.save(Rotary().state_dict(), path)
+    tr.load(path, model=Rotary())
+    with torch.device("meta"), pytest.raises(tr.UsageError, match="to_empty"):
+        tr.load(path, model=Rotary())
+    refused(r"'model\.inv_freq'", tr.load, path, model=from_meta(0))
+
+
+class Draws(nn.Linear):
+    def __init__(self, seed):
+        super().__init__(2, 2)
+        self.generator = torch.Generator().manual_seed(seed)
+        self.others = {"numpy": [np.random.default_rng(seed)], "helper": SimpleNamespace(own=random.Random(seed))}
+
+    def draws(self):
+        others = self.others["numpy"][0].random(), self.others["helper"].own.random()
+        return torch.rand((), generator=self.generator).item(), *others
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, data_parallel])
+def test_generators_are_restored_with_the_module_that_holds_them(tmp_path, wrap):
+    saved, model, run = nn.Sequential(Draws(0)), nn.Sequential(Draws(1)), tr.Checkpoints(tmp_path)
+    saved[0].draws()
+    run.save(1, model=wrap(saved))
+    tr.load(tmp_path, model=model)
+    assert model[0].draws() == saved[0].draws()
+    model[0].generator = None
+    tr.load(tmp_path, model=model)
+    refused(r"model\.0\.generator \(cpu\)", run.resume, model=model)
 
 
 @pytest.mark.parametrize(("then", "now"), [(4, 8), (None, 8), (4, None), (4, 4)])
-def test_another_micro_batch_size_is_a_warning(tmp_path, then, now):
+def test_another_micro_batch_size_is_refused(tmp_path, then, now):
     def build(size, seed):
         return nn.Sequential(tr.parallelize(Net(seed=seed), devices=1, micro_batch_size=size))
 
@@ -522,8 +598,11 @@ def test_another_micro_batch_size_is_a_warning(tmp_path, then, now):
     if then == now:
         run.resume(model=model)
     else:
-        with warns(f"model.0 was saved with micro_batch_size={then}, and now has micro_batch_size={now}"):
-            run.resume(model=model)
+        refused(
+            f"model.0 was saved with micro_batch_size={then}, and now has micro_batch_size={now}",
+            run.resume,
+            model=model,
+        )
     assert_same(states(model[0]), states(Net()))
     run.resume(model=nn.Sequential(Net()))  # It may be parallelized next.
     tr.load(tmp_path, model=build(2, 1))  # Weights alone continue no run.

@@ -75,7 +75,8 @@ def test_a_temporary_left_on_another_host_goes_at_once_but_not_another_writers(t
 
     with monkeypatch.context() as killed:
         killed.setattr(platform, "node", lambda: "another-pod")
-        killed.setattr(os, "replace", lambda *_: None)
+        for commit in "replace", "link":
+            killed.setattr(os, commit, lambda *_: None)
         killed.setattr(disk, "_remove", lambda *_: None)
         tr.save(tmp_path / "other")  # That writer may be alive, with a lock that does not show here.
         others = set(tmp_path.glob("*.tmp"))
@@ -85,7 +86,7 @@ def test_a_temporary_left_on_another_host_goes_at_once_but_not_another_writers(t
     assert set(tmp_path.glob("*.tmp")) == others
 
 
-@pytest.mark.parametrize(("owner", "name"), [(os, "replace"), (safetensors, "layout")])
+@pytest.mark.parametrize(("owner", "name"), [(os, "link"), (safetensors, "layout")])
 def test_a_child_forked_during_a_background_save_has_no_file_and_a_collector(tmp_path, monkeypatch, owner, name):
     reached, go, function = threading.Event(), threading.Event(), getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments: (reached.set(), go.wait(30), function(*arguments))[-1])

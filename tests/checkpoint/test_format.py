@@ -1,9 +1,10 @@
-"""The file itself: what other readers see, what damage does, and that version 1 opens for ever."""
+"""The file itself: what other readers see, what damage does, and that every version opens for ever."""
 
 import contextlib
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -19,9 +20,11 @@ from safetensors import safe_open
 from torch import nn
 
 import torchrelay as tr
-from tests.checkpoint.helpers import Net, Tied, assert_same, flip_bit, states, trained
+from tests.checkpoint.helpers import Language, Net, Tied, assert_same, flip_bit, states, trained
+from torchrelay import _job
 
 VERSION_1 = Path(__file__).with_name("version-1.safetensors")  # never write this file again
+VERSION_2 = VERSION_1.with_stem("version-2")  # nor this one, its parts or version-2-one-file
 VERSION_1_DATA = {
     "plain": [None, True, -3, 0.1, -0.0, "é", 2**70, float("nan"), float("-inf"), 1 - 2j, b"\0\xff", bytearray(b"a")],
     "containers": [(1,), {2}, frozenset({3}), OrderedDict(a=1), Counter([4, 4]), defaultdict(list, a=[1])],
@@ -60,12 +63,63 @@ def test_data_is_still_written_as_version_1_was(path):
     assert now["tensors"].items() <= then["tensors"].items()
 
 
+def test_version_2_still_loads():
+    """Two ranks saved it: `version_2_items` in sharded_job.py. Its .part files are beside it."""
+    model = Language(seed=1)
+    model.register_buffer("mask", torch.zeros(3), persistent=False)
+    model.generator = torch.Generator()
+    optimizers = [torch.optim.SGD(model.parameters(), lr=1)]
+    loaded = tr.load(VERSION_2, model=model, optimizers=optimizers, rng=tr.RandomState())
+    assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(0))
+    assert_same(states(model), states(Language()))
+    assert (model.mask.tolist(), model.generator.initial_seed()) == ([0, 1, 2], 7)
+    assert optimizers[0].param_groups[0]["lr"] == 0.5
+    assert loaded["args"] == {"lr": 0.5, "layout": torch.sparse_coo}
+    assert torch.equal(loaded["sparse"].to_dense(), torch.eye(3))
+    with pytest.raises(KeyError, match="rank differed between the 2 ranks"):
+        loaded["rank"]
+    assert tr.load(VERSION_2, strict=False)["rank"] == 0
+
+
+@pytest.mark.parametrize(("name", "rank"), [("version-2", 0), ("version-2", 1), ("version-2-one-file", 1)])
+def test_version_2_gives_each_rank_its_own(monkeypatch, name, rank):
+    monkeypatch.setattr(_job, "rank_and_size", lambda: (rank, 2))
+    assert tr.load(VERSION_2.with_stem(name), rng=tr.RandomState())["rank"] == rank
+    assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(rank))
+
+
+def test_parts_follow_the_specification():
+    manifest = json.loads(metadata(VERSION_2)["torchrelay.checkpoint.manifest"])
+    job, name = manifest["job"], "model.block.0.weight"
+    weight = torch.zeros(manifest["sharded"][name]["shape"], dtype=torch.float64)
+    for rank in job["parts"]:
+        part = VERSION_2.with_name(f"{job['name']}.{job['token']}.rank-{rank:05d}.part")
+        row, _ = json.loads(metadata(part)["torchrelay.checkpoint.manifest"])["corners"][name]
+        box = safetensors.torch.load_file(part)[name]
+        weight[row : row + len(box)] = box
+    assert torch.equal(weight, Language().block[0].weight)
+
+
+def test_a_part_alone_or_a_checkpoint_without_its_parts_is_refused(tmp_path):
+    first, second = (shutil.copy(part, tmp_path) for part in sorted(VERSION_2.parent.glob("version-2.*.part")))
+    main = shutil.copy(VERSION_2, tmp_path / "renamed")
+    assert tr.diff(main, VERSION_2, state=True).ok
+    with pytest.raises(tr.FormatError, match="one rank's part"):
+        tr.load(first)
+    os.replace(first, second)
+    with pytest.raises(tr.DamagedFileError, match=r"incomplete.*rank-00000\.part"):
+        tr.load(main)
+    shutil.copy(second, first)
+    with pytest.raises(tr.DamagedFileError, match="not rank 1's part"):
+        tr.load(main)
+
+
 def metadata(path):
     with safe_open(path, "np") as file:
         return file.metadata()
 
 
-def rewrite(path, *, version="1", edit=lambda manifest: manifest):
+def rewrite(path, *, version="2", edit=lambda manifest: manifest):
     """Through the safetensors library, following the specification alone."""
     manifest = edit(metadata(path)["torchrelay.checkpoint.manifest"])
     entries = {
@@ -93,8 +147,8 @@ def test_the_safetensors_library_reads_it(path):
 
 def test_a_newer_version_is_refused(path):
     tr.save(path, epoch=1)
-    rewrite(path, version="2")
-    with pytest.raises(tr.TorchrelayError, match=r"version 2, which is newer.*Upgrade torchrelay"):
+    rewrite(path, version="3")
+    with pytest.raises(tr.TorchrelayError, match=r"version 3, which is newer.*Upgrade torchrelay"):
         tr.load(path)
 
 
@@ -126,6 +180,8 @@ def test_no_flipped_bit_or_truncation_gives_a_wrong_value(path):
         '{"set":[[]]}',
         '{"defaultdict":[[],"exit"]}',
         "{}",
+        '{"torch.constant":"load"}',
+        '{"compound":["pickled",{"dict":[]}]}',
         "[" * 500 + "]" * 500,
     ],
     ids=lambda node: node[:30],

@@ -26,9 +26,9 @@ def torchrun(folder, scenario, restarts):
 
 def check(folder, resumed):
     first, second = (json.loads((folder / f"seen-{rank}.json").read_text()) for rank in (0, 1))
-    for seen in (first, second):
-        assert seen["resumed"] == resumed
-        assert (seen["turn 0"], seen["turn 1"], seen["written by"]) == (True, True, 0)
+    for rank, seen in enumerate((first, second)):
+        assert seen["resumed"] == (resumed and resumed | {"rank": rank})
+        assert (seen["turn 0"], seen["turn 1"], seen["written by"]) == (True, True, rank)
         assert "value cannot be saved" in seen["refused"]
         assert "is a folder" in seen["unwritable"]
         assert seen["background"] == ["step-00000005.safetensors"]
@@ -45,7 +45,7 @@ def check(folder, resumed):
 @pytest.mark.slow
 def test_under_torchrun_after_a_restart(tmp_path):
     torchrun(tmp_path, "main", restarts=1)
-    check(tmp_path, {"rank": 0, "step": 1})
+    check(tmp_path, {"step": 1})
 
 
 @pytest.mark.slow
@@ -66,7 +66,7 @@ def test_in_a_process_group_without_torchrun(tmp_path):
 @pytest.mark.slow
 def test_a_rank_may_save_after_rank_0_has_finished(tmp_path):
     torchrun(tmp_path, "late", restarts=0)
-    assert tr.load(tmp_path / "only") == {"rank": 0}
+    assert tr.load(tmp_path / "only", strict=False) == {"rank": 0}
 
 
 @pytest.mark.parametrize(

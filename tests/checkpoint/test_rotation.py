@@ -2,7 +2,6 @@
 
 import os
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -113,16 +112,9 @@ def test_a_mismatch_or_a_newer_version_is_not_damage(tmp_path):
     with pytest.raises(tr.TorchrelayError, match="does not fit"):
         run.resume(weight=torch.zeros(4))
     assert run.resume(weight=torch.zeros(4), strict=False).missing == ["weight"]
-    rewrite(file_of(tmp_path, 2), version="2")
+    rewrite(file_of(tmp_path, 2), version="3")
     with pytest.raises(tr.TorchrelayError, match="newer"):
         run.resume()
-
-
-def test_an_earlier_step_deletes_no_later_one(tmp_path):
-    run = filled(tmp_path, [100], keep=1)
-    with pytest.warns(UserWarning, match="later checkpoint, of step 100"):
-        run.save(1, epoch=1)
-    assert steps_in(tmp_path) == [1, 100]
 
 
 @pytest.mark.parametrize(
@@ -160,20 +152,17 @@ def test_a_background_save_returns_with_a_copy(tmp_path, monkeypatch):
 @pytest.mark.parametrize("call", [lambda run: run.wait(), lambda run: run.save(3), lambda run: run.resume()])
 def test_a_background_failure_surfaces_once_at_the_next_call(tmp_path, call):
     run = filled(tmp_path, [1], background=True)
-    file_of(tmp_path, 0).mkdir()
-    with pytest.warns(UserWarning, match="later"):
-        run.save(0, epoch=0)
+    file_of(tmp_path, 2).mkdir()
+    run.save(2, epoch=0)
     with pytest.raises(tr.TorchrelayError, match="is a folder"):
         call(run)
+    file_of(tmp_path, 2).rmdir()
     assert run.resume()["step"] == 1
 
 
-def test_no_folder_is_named_after_a_url_or_a_tilde(tmp_path, monkeypatch):
+def test_no_folder_is_named_after_a_tilde(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    for url in ("s3://bucket/run", Path("gs://bucket/run")):
-        with pytest.raises(tr.TorchrelayError, match="is a URL"):
-            tr.Checkpoints(url)
     tr.Checkpoints("~/run").save(1, epoch=3)
     assert [path.name for path in tmp_path.iterdir()] == ["home"]
     assert tr.load(tmp_path / "home" / "run") == {"epoch": 3, "step": 1}

@@ -1,4 +1,4 @@
-"""FSDP2, tensor parallelism and ZeRO, in real jobs of 2, 3 and 4 ranks. The scenarios are in sharded_job.py."""
+"""FSDP2, tensor parallelism, ZeRO and each rank's own state, in real jobs of 2, 3 and 4 ranks. See sharded_job.py."""
 
 from types import SimpleNamespace
 
@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import torchrelay as tr
 from tests.checkpoint.helpers import Language, language_run, train_language
+from tests.checkpoint.test_format import VERSION_2
 from tests.support import jobs
 
 pytestmark = pytest.mark.slow
@@ -23,6 +24,11 @@ SCENARIOS = {
         "a_failed_write_on_one_rank_leaves_the_last_checkpoint",
         "a_background_save_has_its_own_copy",
         "state_of_another_shape_is_replicated",
+        "parts_go_with_their_checkpoint_unless_it_was_copied",
+        "dropout_resumes_with_the_same_bits",
+        "each_rank_resumes_as_itself",
+        "ranks_that_start_apart_stay_apart_after_a_save_by_rank_0",
+        "version_2_items",
     ],
     3: [
         "go_on_with_3",
@@ -32,8 +38,9 @@ SCENARIOS = {
         "column_shards_are_verified_in_even_parts",
         "damage_on_one_rank_changes_none",
         "one_ranks_signal_stops_all",
+        "on_another_count_generators_part_and_the_rest_is_refused",
     ],
-    4: ["finish_on_a_grid", "every_layout_writes_the_plain_file", "tensors_of_any_placement"],
+    4: ["finish_on_a_grid", "every_layout_saves_the_plain_state", "tensors_of_any_placement"],
 }
 
 
@@ -80,3 +87,9 @@ def test_a_dcp_folder_fills_a_plain_model_and_its_optimizer(ran):
     tr.load(ran.folder / "dcp", model=model, optimizer=optimizer)
     train_language(model, optimizer, range(2, 4))
     torch.testing.assert_close(model.state_dict(), unbroken(4), rtol=0, atol=1e-10)
+
+
+def test_a_sharded_save_is_still_written_as_version_2_was(ran):
+    report = tr.diff(ran.folder / VERSION_2.name, VERSION_2, state=True)
+    # Later versions of torch add settings to an optimizer's groups.
+    assert not report.differences and all("param_groups" in name for name in report.only_in_a + report.only_in_b)

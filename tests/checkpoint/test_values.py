@@ -1,10 +1,10 @@
 """Plain data and tensors come back as they went in, and the rest is refused before anything is written."""
 
 import argparse
-import enum
+import dataclasses
 import os
 import re
-from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -120,17 +120,14 @@ def cycle():
     ("make", "words"),
     [
         (lambda: print, "plain data"),
-        (lambda: argparse.Namespace(a=1), "vars()"),
-        (lambda: namedtuple("Pair", "a b")(1, 2), "tuple()"),
-        (lambda: enum.IntEnum("Colour", "red").red, "int()"),
-        (lambda: defaultdict(lambda: 1), "dict()"),
+        (lambda: argparse.Namespace(func=print), "plain data"),
+        (lambda: {dataclasses.make_dataclass("Key", ["a"], frozen=True)(1): 2}, "as the key"),
         (lambda: torch.Generator(), "RandomState"),
         (lambda: np.random.default_rng(), "RandomState"),
         (lambda: np.array([None]), "tolist()"),
         (lambda: np.zeros(2, "i4,f4"), "tolist()"),
         (lambda: np.ma.array([1]), "MaskedArray"),
-        (lambda: nn.Linear(1, 1), "item of its own"),
-        (lambda: torch.eye(2).to_sparse(), "sparse"),
+        (lambda: argparse.Namespace(net=nn.Linear(1, 1)), "item of its own"),
         (lambda: torch.empty(2, device="meta"), "meta"),
         (lambda: nn.UninitializedParameter(), "not initialised"),
         (cycle, "inside itself"),

@@ -68,15 +68,15 @@ def test_the_save_after_a_signal_ends_the_process(tmp_path, number, background):
 
 @pytest.mark.parametrize("background", [False, True])
 def test_a_signal_during_a_save_loses_neither_it_nor_the_next(tmp_path, monkeypatch, background):
-    run, replace, sent = tr.Checkpoints(tmp_path, preemption=True, background=background), os.replace, threading.Event()
+    run, link, sent = tr.Checkpoints(tmp_path, preemption=True, background=background), os.link, threading.Event()
 
     def signalled(*paths):
         monkeypatch.undo()
         signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
         sent.set()
-        replace(*paths)
+        link(*paths)
 
-    monkeypatch.setattr(os, "replace", signalled)
+    monkeypatch.setattr(os, "link", signalled)
     run.save(1)
     assert sent.wait(30)
     assert run.should_save(2)
@@ -153,7 +153,9 @@ def test_the_best_survives_rotation_and_restarts(tmp_path, mode, best, backgroun
     nan = float("nan")
     scores = [nan, torch.tensor(5.0).bfloat16(), np.float32(1), None, 1, torch.tensor([nan]), np.array(3), 5]
     for step, score in enumerate(scores, 1):
-        run = tr.Checkpoints(tmp_path, keep=1, best=("score", mode), background=background)
+        # Only the first launch names the criterion.
+        run = tr.Checkpoints(tmp_path, keep=1, best=("score", mode) if step == 1 else None, background=background)
+        run.resume()
         run.save(step, model=holding(step), **({} if score is None else {"score": score}))
         assert (run.best_path is None) == (step == 1)
     assert run.paths == [file_of(tmp_path, best), file_of(tmp_path, 8)]
@@ -180,6 +182,6 @@ def test_a_run_without_a_best_says_so(tmp_path):
     tr.Checkpoints(tmp_path).save(1, loss=1)
     with pytest.raises(tr.UsageError, match="does not record"):
         released_best(tmp_path)
-    tr.Checkpoints(tmp_path, best=("val_loss", "min")).save(2)
+    tr.Checkpoints(tmp_path, best=("val_loss", "min"), overwrite=True).save(2)
     with pytest.raises(tr.TorchrelayError, match="none holds a number for 'val_loss'"):
         released_best(tmp_path)

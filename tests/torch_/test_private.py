@@ -301,3 +301,16 @@ def test_process_groups(monkeypatch):
         assert hooks and all(map(private.is_fsdp_hook, hooks))
     finally:
         dist.destroy_process_group()
+
+
+def test_coo_parts_are_not_coalesced():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
+    assert [part.tolist() for part in private.coo_parts(tensor)] == [[[1, 1]], [2, 3]]
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_a_quantized_tensor_is_made_of_its_integers():
+    integers = torch.tensor([[2], [4]], dtype=torch.int8)
+    assert private.quantized(integers, 0.5, 1, None).dequantize().tolist() == [[0.5], [1.5]]
+    by_row = private.quantized(integers, torch.tensor([1.0, 2.0]).double(), torch.tensor([0, 1]), 0)
+    assert (by_row.dtype, by_row.dequantize().tolist()) == (torch.qint8, [[2], [6]])

@@ -136,29 +136,6 @@ def atomic_file(target: Path, *, size: int = 0, force: bool = True, series: str 
 
 
 @contextlib.contextmanager
-def atomic_shared_file(target: Path, *, size: int, series: str) -> Iterator[str]:
-    """The name of a file of `size` zeros beside `target`, which any process may fill through `shared_part`."""
-    with _file_temporary(target, size, True, series) as (temporary, _):
-        data = _data_file(temporary)  # The lock is on an empty file, where it cannot keep the others out.
-        with _opened(data, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-            linux.reserve_blocks(descriptor, size)
-            os.ftruncate(descriptor, size)
-        yield data.name
-        _inherit_access(data, target)
-        os.replace(data, target)
-
-
-@contextlib.contextmanager
-def shared_part(target: Path, name: str, *, reads: bool = False, syncs: bool = False) -> Iterator[int]:
-    """A descriptor for `atomic_shared_file`'s file. Other machines see what was written once the block has ended."""
-    with _explained(target), _opened(target.with_name(name), os.O_RDWR if reads else os.O_WRONLY) as descriptor:
-        with _writing_back(descriptor):
-            yield descriptor
-        if syncs:
-            _sync(descriptor)
-
-
-@contextlib.contextmanager
 def atomic_folder(target: Path, *, size: int = 0, force: bool = True) -> Iterator[Path]:
     """A folder to fill with `synced_file`, which replaces `target` and all that it holds."""
     with _explained(target):
@@ -333,16 +310,12 @@ def _temporary(target: Path, size: int, series: str, create: Callable[[Path], No
                     yield path, locked
                     return
         finally:
-            _remove(_data_file(path), path)
+            _remove(path)
             sync_folder(folder)
 
 
 def _tag(text: str) -> str:
     return f"{zlib.crc32(text.encode(errors='replace')):08x}"
-
-
-def _data_file(temporary: Path) -> Path:
-    return temporary.with_suffix(".data")
 
 
 def clear_abandoned(folder: Path, series: str) -> None:
@@ -356,7 +329,7 @@ def clear_abandoned(folder: Path, series: str) -> None:
                     # On a network file system, another machine's lock may be invisible here.
                     is_conclusive = held and (found["host"] == host or found["series"] == series)
                     if is_conclusive or (held is not False and _is_idle(path)):
-                        _remove(_data_file(path), path)
+                        _remove(path)
 
 
 @contextlib.contextmanager
@@ -379,7 +352,7 @@ def lock(path: Path) -> Iterator[Lock]:
 
 
 def _is_idle(path: Path) -> bool:
-    entries = [path, *(path.iterdir() if path.is_dir() else filter(Path.exists, [_data_file(path)]))]
+    entries = [path, *(path.iterdir() if path.is_dir() else ())]
     return all(time.time() - entry.stat().st_mtime > _IDLE_SECONDS for entry in entries)
 
 

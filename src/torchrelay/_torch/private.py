@@ -402,3 +402,15 @@ def connect_backend(name: str, store: Any, rank: int, size: int, host: str, time
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and the values of a sparse COO tensor, even if it is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def quantized(integers: Tensor, scale: Any, zero_point: Any, axis: int | None) -> Tensor:
+    """The quantised tensor whose `int_repr` is `integers`. With an `axis`, it has a scale for each channel."""
+    if axis is None:
+        return torch._make_per_tensor_quantized_tensor(integers, scale, zero_point)
+    return torch._make_per_channel_quantized_tensor(integers, scale, zero_point, axis)

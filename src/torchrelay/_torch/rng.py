@@ -73,6 +73,16 @@ def set_state_of(generator: Generator, state: Any) -> None:
         generator.set_state(state)
 
 
+def reseed(generator: Generator, seed: int) -> None:
+    """Start `generator` on the stream of a 64-bit seed."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed >> 32)
+
+
 def seeds_of(states: States) -> Seeds:
     """A digest of each generator. A GPU's is left out, so that the seeds are the same on every kind of machine."""
     inner = states["numpy"]["state"]

@@ -4,37 +4,50 @@ import contextlib
 import math
 import numbers
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 
+from torchrelay import _fs
 from torchrelay._arguments import whole_number
-from torchrelay._errors import DamagedFileError, Preempted, TorchrelayError, UsageError, warn
-from torchrelay._fs import StrPath, as_path
-from torchrelay.checkpoint import ranks
+from torchrelay._errors import Preempted, TorchrelayError, UsageError, warn
+from torchrelay._fs import Location, StrPath, as_location
+from torchrelay.checkpoint import foresight, ranks
 from torchrelay.checkpoint.background import Background
-from torchrelay.checkpoint.loading import Loaded, Request, check_targets, load_step
+from torchrelay.checkpoint.loading import Loaded, Request, load_newest
+from torchrelay.checkpoint.ownership import Known, Ownership
 from torchrelay.checkpoint.saving import PendingSave
 from torchrelay.checkpoint.signals import Listener
-from torchrelay.formats.native.folder import Criterion, first_undamaged, is_own, scores, step_path, steps
+from torchrelay.formats.native.folder import SERIES, Criterion, criteria, is_own, scores, step_path, steps
+
+
+@dataclass
+class _Rotation:
+    """What rank 0 has decided about one save."""
+
+    is_new: bool = True  # The step has no file yet.
+    score: float = math.nan
+    obsolete: list[int] = field(default_factory=list)
 
 
 class Checkpoints:
     """The checkpoints of one training run, one file for each saved step.
 
     Args:
-        folder: Where the files go. It is made at the first save. One run at a time may write there.
+        folder: Where the files go: a path, or a URL in a bucket. It is made at the first save, and belongs to one run.
         keep: How many of the newest checkpoints to keep, or None for all of them.
         background: Whether `save` returns as soon as it has copied the state. A failure to write is then raised by
             the next call, or ends the process with status 1.
         every: When `should_save` is true: at the multiples of a number of steps, or a `timedelta` after the last save.
         preemption: Whether to catch SIGTERM and SIGUSR1 while this object lives. After either, `should_save` is true,
             and the next `save` raises `Preempted` once its file is on the disk.
-        best: The name of an item and "min" or "max". The checkpoint with that item's best value is kept as well.
+        best: The name of an item and "min" or "max". The checkpoint with that item's best value is kept as well. A
+            resumed run keeps the criterion that its checkpoints record.
+        overwrite: Whether the first save may replace another run's checkpoints, and any save those of later steps.
 
     Example:
         model = torch.nn.Linear(4, 2)
@@ -58,8 +71,9 @@ class Checkpoints:
         every: int | timedelta | None = None,
         preemption: bool = False,
         best: tuple[str, Literal["min", "max"]] | None = None,
+        overwrite: bool = False,
     ) -> None:
-        self._given = as_path(folder)  # which ranks agree on, even if they work in different directories
+        self._given = as_location(folder)  # which ranks agree on, even if they work in different directories
         self._folder = self._given.absolute()
         self._keep = None if keep is None else whole_number("keep", keep, least=1)
         self._background = background
@@ -67,18 +81,22 @@ class Checkpoints:
         self._best = _criterion(best)
         self._listener = Listener() if preemption else None
         self._pending: Callable[[], object] | None = None
-        self._damaged: set[int] = set()
+        self._overwrite = overwrite
+        self._ownership = Ownership(self._folder, overwrite=overwrite)
+        self._inherits_best = best is None  # until the folder has been asked for its criterion
+        self._scores: dict[int, float] = {}  # of the steps that are ours to delete
         self._saved_at = time.monotonic()
         self._poll: ranks.Call | None = None
         self._agreed: dict[int, int] = {}  # the signal that the ranks last agreed on, by the step at which they did
 
     def __repr__(self) -> str:
         options = {"every": self._every, "preemption": bool(self._listener), "best": self._best and (*self._best,)}
+        options["overwrite"] = self._overwrite
         chosen = "".join(f", {name}={value!r}" for name, value in options.items() if value)
         return f"Checkpoints({str(self._given)!r}, keep={self._keep}, background={self._background}{chosen})"
 
     @property
-    def paths(self) -> list[Path]:
+    def paths(self) -> list[Location]:
         """The checkpoints in the folder, the oldest first, once any background save has finished.
 
         Example:
@@ -90,7 +108,7 @@ class Checkpoints:
         return [step_path(self._folder, step) for step in reversed(steps(self._folder))]
 
     @property
-    def best_path(self) -> Path | None:
+    def best_path(self) -> Location | None:
         """The checkpoint with the best value of the item that `best` names, or None if none has a value.
 
         Example:
@@ -100,10 +118,9 @@ class Checkpoints:
             assert tr.load(run.best_path)["step"] == 1
         """
         self.wait()
-        if self._best is None:
-            return None
-        sound = [step for step in steps(self._folder) if step not in self._damaged]
-        ranking = self._best.ranking(scores(self._folder, sound, self._best.item))
+        sound = [step for step in steps(self._folder) if step not in self._ownership.damaged]
+        best = self._best or next(criteria(self._folder, sound), None)
+        ranking = best.ranking(scores(self._folder, sound, best.item)) if best else []
         return step_path(self._folder, ranking[0]) if ranking else None
 
     def should_save(self, step: int) -> bool:
@@ -126,6 +143,7 @@ class Checkpoints:
         """Save `items` as `torchrelay.save` does, and only then delete the checkpoints that are no longer kept.
 
         Raises:
+            TorchrelayError: The folder belongs to another run, or another job is saving there. Nothing was written.
             Preempted: With `preemption`, after a signal, once the checkpoint is on the disk.
 
         Example:
@@ -143,27 +161,24 @@ class Checkpoints:
             warn(f"The checkpoint before this one was not saved. {error}")  # and this is the last chance
 
         in_background = self._background and not signal
-        details = {"step": {"best": list(self._best)}} if self._best else {}
-        pending = PendingSave(step_path(self._given, step), step_path(self._folder, step), series="steps")
-        obsolete: list[int] = []
+        pending = PendingSave(step_path(self._given, step), step_path(self._folder, step), series=SERIES)
+        rotation = _Rotation()
         # Old files are read now, since a worker that forked while another thread had one open would keep it.
         pending.prepare(
-            {**items, "step": step},
-            details,
-            copies=in_background,
-            on_rank_0=lambda: obsolete.extend(self._obsolete(step, items)),
+            {**items, "step": step}, copies=in_background, on_rank_0=lambda: self._plan(rotation, step, items)
         )
 
         def finish() -> None:
-            pending.finish(on_rank_0=lambda: self._delete(step, obsolete))
+            pending.finish(lambda: self._committing(rotation, step))
 
-        if not in_background:
-            finish()
+        if in_background:
+            self._pending = Background(finish).wait
         else:
-            self._pending = Background(finish).wait if pending.writes else pending.wait_for_rank_0
+            finish()
         self._saved_at = time.monotonic()
         if signal and self._listener:
             self._listener.received = 0
+            self._ownership.release()  # The next job may start before this one has gone.
             raise Preempted(128 + signal)
 
     def wait(self) -> None:
@@ -187,6 +202,7 @@ class Checkpoints:
 
         A damaged checkpoint is skipped with a warning. If all are damaged, that is an error, not a fresh start.
         In a `torch.distributed` job every rank must make this call, and all load the same checkpoint or none.
+        A target that could not be saved is refused now, or, if it is an optimizer, after its first step.
 
         Returns:
             The checkpoint's other items and its `step`, or None if the folder has no checkpoint.
@@ -195,27 +211,23 @@ class Checkpoints:
             state = tr.Checkpoints("new-run").resume(model=torch.nn.Linear(4, 2))
             assert state is None
         """
-        check_targets(targets)
+        request = Request.of(targets, strict=strict, resuming=True)
         self.wait()
         if self._listener:
             self._listener.keep_listening()
-        call = ranks.resuming(self._given)
+        call, known = ranks.resuming(self._given), Known()
         with call.together():
             found = call.all_gather(steps(self._folder) if call.rank == 0 else None)[0]
-        if not found:
-            return None
-        request = Request(targets, call, strict, resuming=True)
-        state = first_undamaged(self._folder, found, lambda step: self._load(step, request))
+            if not (found and strict):  # What has been saved once can be saved again.
+                foresight.check_savable(request.targets)
+        state = None
+        if found:
+            step, state = load_newest(self._folder, found, request, call, known)
+            state["step"] = step
+        self._ownership.adopt(known)
+        self._scores.clear()
+        foresight.check_after_first_step(request.targets)
         self._saved_at = time.monotonic()
-        return state
-
-    def _load(self, step: int, request: Request) -> Loaded:
-        try:
-            state = load_step(self._folder, step, request)
-        except DamagedFileError:
-            self._damaged.add(step)
-            raise
-        state["step"] = step
         return state
 
     def _vote(self, step: int) -> bool:
@@ -240,31 +252,39 @@ class Checkpoints:
             self._vote(step)
         return self._agreed.pop(step, self._listener.received)
 
-    def _obsolete(self, step: int, items: Mapping[str, Any]) -> list[int]:
-        """What can go once `step` is saved. Later steps stay, and a damaged one never takes a good one's place."""
-        score = _score(self._best.item, items.get(self._best.item)) if self._best else math.nan
+    def _plan(self, rotation: _Rotation, step: int, items: Mapping[str, Any]) -> dict[str, Any]:
+        """On rank 0: claim the folder, and note what can go once `step` is saved. Returns the details to record."""
         found = steps(self._folder)
-        if later := [other for other in found if other > step and other not in self._damaged]:
-            warn(
-                f"{self._folder} has a later checkpoint, of step {later[0]}, which resume will prefer to those being "
-                "saved now. Resume from it, or use another folder."
+        rotation.is_new, rotation.obsolete = step not in found, self._ownership.admit(step, found)
+        earlier = [other for other in found if other < step and other not in rotation.obsolete]
+        sound = [other for other in earlier if other not in self._ownership.damaged]
+        if self._inherits_best:
+            ours = [other for other in found if other in sound or (other == step and not self._overwrite)]
+            self._best, self._inherits_best = next(criteria(self._folder, ours), None), False
+        rotation.score = _score(self._best.item, items.get(self._best.item)) if self._best else math.nan
+        if self._keep is not None:
+            fresh = [other for other in earlier if other not in self._scores and is_own(step_path(self._folder, other))]
+            self._scores |= (
+                scores(self._folder, fresh, self._best.item) if self._best else dict.fromkeys(fresh, math.nan)
             )
-        if self._keep is None:
-            return []
-        earlier = [other for other in found if other < step and is_own(step_path(self._folder, other))]
-        sound = [other for other in earlier if other not in self._damaged]
-        kept = sound[: self._keep - 1]
-        if self._best:
-            kept += self._best.ranking(scores(self._folder, sound, self._best.item) | {step: score})[:1]
-        return [other for other in earlier if other not in kept]
+            # A damaged checkpoint never takes a good one's place.
+            ranked = {other: self._scores[other] for other in sound if other in self._scores}
+            kept = list(ranked)[: self._keep - 1]
+            kept += self._best.ranking(ranked | {step: rotation.score})[:1] if self._best else []
+            rotation.obsolete += [other for other in earlier if other in self._scores and other not in kept]
+        return {"step": {"best": list(self._best)}} if self._best else {}
 
-    def _delete(self, saved: int, obsolete: list[int]) -> None:
-        self._damaged.discard(saved)
-        for step in obsolete:
+    @contextlib.contextmanager
+    def _committing(self, rotation: _Rotation, step: int) -> Iterator[bool]:
+        with self._ownership.saving(step):
+            yield not rotation.is_new
+        self._scores[step] = rotation.score
+        for other in rotation.obsolete:
+            self._scores.pop(other, None)
             try:
-                step_path(self._folder, step).unlink(missing_ok=True)
-            except OSError as error:
-                warn(f"An old checkpoint cannot be deleted: {error}. Delete it yourself.")
+                _fs.remove(step_path(self._folder, other))
+            except TorchrelayError as error:
+                warn(f"An old checkpoint cannot be deleted. {error}")
 
 
 def _interval(every: object) -> int | timedelta | None:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +12,13 @@ from torch import Tensor, nn
 from torchrelay._errors import MismatchError, TorchrelayError, UsageError, warn
 from torchrelay._text import listed, quoted
 from torchrelay._torch.tensors import dtype_name
-from torchrelay.checkpoint import dtensor, memory
+from torchrelay.checkpoint import compounds, dtensor, memory
+from torchrelay.checkpoint.rank_state import RankState
 from torchrelay.checkpoint.ranks import Call
 from torchrelay.checkpoint.transfer import Transfer
 from torchrelay.formats.core.tensor import LazyTensor, Shape
 from torchrelay.formats.core.tree import Contents
+from torchrelay.formats.native.values import Compound
 
 _LISTED = 20
 
@@ -51,6 +54,7 @@ class Plan:
 
     contents: Contents
     call: Call
+    ranks: RankState
     strict: bool
     resuming: bool  # by `Checkpoints.resume`
     continues: bool  # a run is to go on: this is a resume, or an optimizer is among the targets
@@ -61,11 +65,11 @@ class Plan:
     unexpected: list[str] = field(default_factory=list)
     misfits: dict[str, str] = field(default_factory=dict)  # names on both sides that do not fit, and why
     losses: dict[str, str] = field(default_factory=dict)  # values that the target's type harms, and how
-    warnings: list[str] = field(default_factory=list)
+    departures: list[str] = field(default_factory=list)  # sentences on why the result would not be what was saved
 
     trials: list[Change] = field(default_factory=list)  # changes that may add to `missing` and its like
     changes: list[Change] = field(default_factory=list)
-    checks: list[Callable[[], object]] = field(default_factory=list)  # of the changed targets, adding `warnings`
+    checks: list[Callable[[], object]] = field(default_factory=list)  # of the changed targets, adding `departures`
     finishes: list[Callable[[], object]] = field(default_factory=list)  # last touches, which cannot fail
 
     weights: dict[int, SavedWeight] = field(default_factory=dict)  # by a live parameter's id
@@ -73,16 +77,29 @@ class Plan:
     spare_shapes: set[Shape] = field(default_factory=set)  # of the tensors outside the file's models and optimizers
 
     def __post_init__(self) -> None:
-        self.transfer = Transfer(self.contents, self.call)
+        self.transfer = Transfer(self.contents, self.call, self.departures)
 
     def fill(self, name: str, saved: Any, live: Tensor) -> None:
         """Plan to overwrite a tensor."""
+        if compounds.is_compound(live) and isinstance(saved, Compound):
+            return self._fill_compound(name, self.transfer.value(saved, (name,), live, live), live)
         if not nn.parameter.is_lazy(live) and (problem := dtensor.why_opaque(live)):
             raise UsageError(f"{name} cannot be filled: it is {problem.kind}. {problem.remedy}.")
         if why := misfit(saved, live):
             self.misfits[name] = why
         else:
             self.transfer.into(name, saved, live)
+
+    def _fill_compound(self, name: str, value: Any, live: Tensor) -> None:
+        def described(tensor: Tensor) -> str:
+            return f"{dtype_name(tensor.dtype)}{[*tensor.shape]} ({tensor.layout})"
+
+        if not isinstance(value, Tensor) or described(value) != described(live):
+            found = described(value) if isinstance(value, Tensor) else "another kind of tensor"
+            self.misfits[name] = f"{found} in the file, {described(live)} in the target"
+        else:
+            apply, undo = (partial(compounds.assign, live, each) for each in (value, live.detach().clone()))
+            self.changes.append(Change(name, apply, undo))
 
     def carry_out(self, also_verify: Iterable[LazyTensor] = ()) -> None:
         """All or nothing, on all ranks: what can fail comes first and can be undone, and overwriting comes last."""
@@ -95,7 +112,7 @@ class Plan:
             self.call.all_gather()  # Other ranks may have verified data that this one has read.
             self.losses |= self.transfer.losses(exact=self.continues)
             self._apply(self.changes, undo)
-            self._warn()  # which the script may have turned into an error
+            self._refuse_departures()
             self.call.all_gather()
             undo.pop_all()
         try:
@@ -115,16 +132,26 @@ class Plan:
             with self._explained(change.target):
                 change.apply()
 
-    def _warn(self) -> None:
+    def _refuse_departures(self) -> None:
         for check in self.checks:
             check()
         if self.losses:
-            self.warnings.append(
+            self.departures.append(
                 f"Some values do not survive the target's type: {_explained_names(self.losses)}. "
                 "Build the target with the types that were saved."
             )
-        for message in self.warnings:
-            warn(f"{self.contents.path}: {message}")
+        if self.strict and self.departures:
+            raise MismatchError(
+                "\n".join(
+                    [
+                        f"{self.contents.path} would not give what was saved, so nothing was changed.",
+                        *(f"  {sentence}" for sentence in self.departures),
+                        "To go on all the same, pass strict=False.",
+                    ]
+                )
+            )
+        for sentence in self.departures:
+            warn(f"{self.contents.path}: {sentence}")
 
     @contextlib.contextmanager
     def _explained(self, target: str) -> Iterator[None]:
@@ -153,7 +180,7 @@ class Plan:
 def misfit(saved: Any, live: Tensor) -> str | None:
     """Why `saved` cannot go into `live`."""
     if not isinstance(saved, LazyTensor):
-        return "not a tensor in the file"
+        return f"a {saved.kind} in the file" if isinstance(saved, Compound) else "not a tensor in the file"
     if not nn.parameter.is_lazy(live) and saved.shape != tuple(live.shape):
         return f"{list(saved.shape)} in the file, {list(live.shape)} in the target"
     dtype = memory.torch_dtype(saved.dtype)

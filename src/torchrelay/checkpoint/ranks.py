@@ -10,13 +10,16 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
 from torchrelay import _errors, _job
 from torchrelay._errors import TorchrelayError, WaitTimeoutError, WorkerError
+from torchrelay._fs import Location
+
+_PATIENCE_SECONDS = 3  # for which rank 0 waits to learn whether it is alone
 
 
 class Call:
@@ -25,11 +28,14 @@ class Call:
     Outside a job, or with `alone`, this process is the only rank, and nothing is sent.
     """
 
+    _last_open: "Call | None" = None  # the last call at which rank 0 asked whether it was alone
+
     def __init__(self, action: str = "", remedy: str = "", *, alone: bool = False) -> None:
         self.rank, self.size = (0, 1) if alone else _job.rank_and_size()
         self._action, self._remedy = action, remedy
         self._round = 0
         self._known_to_all: BaseException | None = None
+        self._relayed: tuple[BaseException, dict[str, Any]] | None = None  # another rank's failure, and its message
         if self.size > 1:
             with self._connected():
                 self._store: Any = _job.attempt_store(action, remedy)
@@ -42,13 +48,18 @@ class Call:
         self._announce(topic, {"value": value})
 
     @contextlib.contextmanager
-    def announcing_failure(self, *topics: str) -> Iterator[None]:
-        """On rank 0, have an error in the block raised on the ranks that listen for any of `topics`."""
+    def reporting_failure(self, *topics: str) -> Iterator[None]:
+        """Have rank 0's error raised on the ranks that listen for any of `topics`, and send another's to rank 0."""
         try:
             yield
         except BaseException as error:
-            for topic in topics if self.rank == 0 else ():
-                self._announce(topic, _failure(error))
+            message = self._relayed[1] if self._relayed and self._relayed[0] is error else _failure(error)
+            if error is self._known_to_all:
+                raise
+            if self.rank:
+                self._send(message)
+            for topic in () if self.rank else topics:
+                self._announce(topic, message)
             raise
 
     def listen(self, topic: str) -> Any:
@@ -58,8 +69,64 @@ class Call:
             self._wait(topic, math.inf, warns=False)  # If rank 0 dies, the launcher ends this process too.
             message = json.loads(self._store.get(topic))
         if "error" in message:
-            raise self._error(0, message)
+            raise self._error(message.get("rank", 0), message)
         return message["value"]
+
+    # To rank 0, which may not know whether the others make the call.
+
+    def join(self) -> bool:
+        """On another rank: whether rank 0 will wait for its message. It will not if it has already gone on alone."""
+        if self.rank == 0:
+            return True
+        with self._connected():
+            self._store.append("arrived", f"{self.rank} ")
+            return bool(self._store.compare_set("company", "", "joined") == b"joined")
+
+    def is_joined(self) -> bool:
+        """On rank 0: whether another rank has joined. Unless the last call was made alone, it waits a moment."""
+        last, Call._last_open = Call._last_open, self
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        with contextlib.suppress(dist.DistError):  # That call's store may be gone.
+            deadline = deadline if last is None or last._store.check(["arrived"]) else 0
+        with self._connected():
+            _job.wait_until(lambda: self._store.check(["company"]) or time.monotonic() > deadline, math.inf, str)
+            return bool(self._store.compare_set("company", "", "alone") == b"joined")
+
+    def send(self, value: object, data: bytes = b"") -> None:
+        self._send({"value": value}, data)
+
+    def collect(self, *, forgets: str) -> list[tuple[Any, bytes]]:
+        """On rank 0: what each of the others sends, or the first one's failure. They have all heard topic `forgets`."""
+        store, ranks = self._store, range(1, self.size)
+
+        def absent() -> list[int]:
+            arrived = store.get("arrived").split() if store.check(["arrived"]) else []
+            return sorted(set(ranks) - set(map(int, arrived)))
+
+        def awaited(rank: int) -> str:
+            return f"rank {rank} to {self._action}. {self._remedy}"
+
+        received = []
+        with self._connected():
+            timeout = _job.timeout_of(store)
+            _job.wait_until(lambda: not absent(), timeout, lambda: awaited(min(absent(), default=1)))
+            for rank in ranks:
+                key = f"from/{rank}"
+                _job.wait_until(partial(store.check, [key]), timeout, partial(awaited, rank), warns=False)
+                message, _, data = store.get(key).partition(b"\n")
+                store.delete_key(key)
+                received.append((json.loads(message), data))
+            for rank, (message, _) in zip(ranks, received, strict=True):
+                if "error" in message:
+                    error = self._error(rank, message)
+                    self._relayed = error, message | {"rank": rank}
+                    raise error
+            store.delete_key(forgets)
+        return [(message["value"], data) for message, data in received]
+
+    def _send(self, message: dict[str, Any], data: bytes = b"") -> None:
+        with self._connected():
+            self._store.set(f"from/{self.rank}", json.dumps(message).encode() + b"\n" + data)
 
     # Among all ranks.
 
@@ -168,16 +235,16 @@ def share_out(tasks: Mapping[str, tuple[int, Sequence[int]]]) -> dict[str, int]:
     return owners
 
 
-def loading(path: Path) -> Call:
+def loading(path: Location) -> Call:
     return Call("load into sharded targets", f"Load {str(path)!r} on every rank")
 
 
-def saving(path: Path) -> Call:
+def saving(path: Location) -> Call:
     remedy = "Save to the same path on every rank; or, if no item is sharded, on rank 0 alone"
     return Call(f"save {str(path)!r}", remedy)
 
 
-def resuming(folder: Path) -> Call:
+def resuming(folder: Location) -> Call:
     return Call(
         f"resume from {str(folder)!r}", "Resume from the same folder on every rank; for one rank alone, use load"
     )
@@ -185,5 +252,6 @@ def resuming(folder: Path) -> Call:
 
 def _failure(error: BaseException) -> dict[str, str]:
     if isinstance(error, TorchrelayError):
-        return {"error": str(error), "class": type(error).__name__}
+        kind = next(kind for kind in type(error).__mro__ if kind.__module__ == _errors.__name__)
+        return {"error": str(error), "class": kind.__name__}
     return {"error": repr(error), "class": WorkerError.__name__}

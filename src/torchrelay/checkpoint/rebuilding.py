@@ -5,18 +5,19 @@ import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchrelay.checkpoint import memory
+from torchrelay._torch.tensors import bytes_of
+from torchrelay.checkpoint import compounds, memory, objects
 from torchrelay.formats.core import limits
 from torchrelay.formats.core.dtypes import DType
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.core.tree import Inert
-from torchrelay.formats.native.values import DEPTH, Device, LazyArray, Size
+from torchrelay.formats.native.values import DEPTH, Compound, Constant, Device, Instance, LazyArray, Size
 
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 _FACTORIES: dict[str, Any] = {
@@ -28,7 +29,7 @@ _Leaf = int | float | complex | str | bytes | bytearray | range | Path | np.gene
 
 
 def is_plain(tree: Any) -> bool:
-    """Whether `rebuild` can take a tree: it needs none of its author's classes, and it comes to an end."""
+    """Whether a `Rebuilder` can take a tree: it needs none of its author's classes, and it comes to an end."""
     endless = (math.inf, math.inf)
     known: dict[int, tuple[float, float]] = {}
 
@@ -36,6 +37,8 @@ def is_plain(tree: Any) -> bool:
         """Its entries, a shared container's counting each time that it occurs, and its height."""
         key = id(node)
         node = _builtin(node)
+        if isinstance(node, Instance | Compound):  # Only our own files have these, and their reader bounds the depth.
+            return 1, 0
         if isinstance(node, _Leaf) or (isinstance(node, (dict, *_COLLECTIONS)) and not node):
             return 1, 0
         if not isinstance(node, (dict, *_COLLECTIONS)) or depth > DEPTH:
@@ -51,36 +54,68 @@ def is_plain(tree: Any) -> bool:
     return count <= limits.HEADER_BYTES and height <= DEPTH + 1
 
 
-def rebuild(saved: Any, like: Any, new_tensor: Callable[[LazyTensor, Tensor | None], Tensor]) -> Any:
-    """`new_tensor` is given each stored tensor, and the live one at its place in `like`, if there is one."""
-    saved = _builtin(saved)
-    if isinstance(saved, LazyArray):
-        return saved.array()
-    if isinstance(saved, LazyTensor):
-        return new_tensor(saved, like if isinstance(like, Tensor) else None)
-    if isinstance(saved, Size):
-        return torch.Size(saved)
-    if isinstance(saved, Device):
-        return torch.device(saved)
-    if isinstance(saved, DType):
-        return memory.torch_dtype(saved)
-    if isinstance(saved, dict):
-        others = like if isinstance(like, Mapping) else {}
-        pairs = {rebuild(k, None, new_tensor): rebuild(v, others.get(k), new_tensor) for k, v in saved.items()}
-        if isinstance(saved, defaultdict):
-            return defaultdict(saved.default_factory, pairs)
-        # Any other kind of dict is a reader's stand-in for an OrderedDict.
-        return type(saved)(pairs) if type(saved) in (dict, Counter) else OrderedDict(pairs)
-    if isinstance(saved, _COLLECTIONS):
-        others = dict(enumerate(like)) if isinstance(like, list | tuple | deque) else {}
-        items = [rebuild(item, others.get(index), new_tensor) for index, item in enumerate(saved)]
-        return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
-    return saved
+class Rebuilder(NamedTuple):
+    """Makes the live values for one target, the `owner`. With none, the user's objects become plain data."""
+
+    new_tensor: Callable[[LazyTensor, Tensor | None], Tensor]  # is also given the live tensor at that place
+    owner: object
+    absent: list[str]  # gets the classes that the owner's state had, and that are not at hand
+
+    def rebuild(self, saved: Any, like: Any) -> Any:
+        """`like` is the owner's present value at the place of `saved`, if it has one."""
+        saved = _builtin(saved)
+        if isinstance(saved, LazyArray):
+            return saved.array()
+        if isinstance(saved, LazyTensor):
+            return self.new_tensor(saved, like if isinstance(like, Tensor) else None)
+        if isinstance(saved, Instance | Compound):
+            return self._object(saved, like)
+        if isinstance(saved, Size):
+            return torch.Size(saved)
+        if isinstance(saved, Device):
+            return torch.device(saved)
+        if isinstance(saved, Constant):
+            return getattr(torch, saved)
+        if isinstance(saved, DType):
+            return memory.torch_dtype(saved)
+        if isinstance(saved, dict):
+            others = like if isinstance(like, Mapping) else {}
+            keys = [self.rebuild(key, next(iter(others), None) if isinstance(key, Instance) else None) for key in saved]
+            pairs = {key: self.rebuild(value, others.get(key)) for key, value in zip(keys, saved.values(), strict=True)}
+            if isinstance(saved, defaultdict):
+                return defaultdict(saved.default_factory, pairs)
+            # Any other kind of dict is a reader's stand-in for an OrderedDict.
+            return type(saved)(pairs) if type(saved) in (dict, Counter) else OrderedDict(pairs)
+        if isinstance(saved, _COLLECTIONS):
+            others = dict(enumerate(like)) if isinstance(like, list | tuple | deque) else {}
+            items = [self.rebuild(item, others.get(index)) for index, item in enumerate(saved)]
+            return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
+        return saved
+
+    def _object(self, saved: Instance | Compound, like: Any) -> Any:
+        if isinstance(saved, Instance):
+            plain = self.rebuild(saved.state, objects.plain_form(like))
+        else:  # Its parts are read now, since making it looks at their values.
+            device = like.device if isinstance(like, Tensor) else torch.device("cpu")
+            plain = self._replace(new_tensor=lambda part, _: _read(part).to(device)).rebuild(saved.parts, None)
+        try:
+            if isinstance(saved, Compound):
+                return compounds.put_together(saved.form, plain, like, self.owner)
+            return plain if self.owner is None else objects.revived(saved.class_name, plain, like, self.owner)
+        except (LookupError, TypeError, ValueError, RuntimeError, AttributeError):
+            self.absent.append(saved.class_name if isinstance(saved, Instance) else plain.get("class", saved.kind))
+            return plain
+
+
+def _read(saved: LazyTensor) -> Tensor:
+    tensor = torch.empty(saved.shape, dtype=memory.torch_dtype(saved.dtype), device="cpu")
+    saved.read_into(bytes_of(tensor))
+    return tensor
 
 
 def _builtin(node: Any) -> Any:
     """The value that a pickle's stand-in stands for, if our own files can hold its type. Its contents stay lazy."""
-    if not isinstance(node, Inert):
+    if not isinstance(node, Inert) or isinstance(node, Instance):
         return node
     module, _, name = node.class_name.replace("__builtin__", "builtins").rpartition(".")
     with contextlib.suppress(TypeError, ValueError, RuntimeError):  # Wrong arguments leave it a stand-in.

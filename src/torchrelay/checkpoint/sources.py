@@ -1,6 +1,8 @@
 """Finds each target's state in a source. In our own files it has the target's name; in others it takes a search."""
 
 import contextlib
+import functools
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ from torchrelay.checkpoint.items.loading_code import SavedModule
 from torchrelay.checkpoint.items.module import ModuleTarget
 from torchrelay.checkpoint.items.optimizer import is_optimizer_state
 from torchrelay.checkpoint.items.scheduler import is_scheduler_state
+from torchrelay.checkpoint.members import Member
 from torchrelay.formats.core.tree import Contents, children, dotted, is_container, key_text
 from torchrelay.formats.native import Checkpoint
 from torchrelay.formats.native.schema import Item
@@ -45,21 +48,33 @@ _KINDS = [
 
 
 class Source:
-    """An open file or folder. `stack` keeps open any other file of that folder that a target needs."""
+    """An open file or folder. `stack` keeps open any other file of that folder that a target needs.
 
-    def __init__(self, contents: Contents, stack: contextlib.ExitStack) -> None:
+    `ours` are this rank's items, if the file is one of ours. `members` are the targets that came in containers.
+    """
+
+    def __init__(
+        self, contents: Contents, ours: Mapping[str, Item], members: Mapping[str, Member], stack: contextlib.ExitStack
+    ) -> None:
         self._contents, self._stack = contents, stack
         self.is_ours = isinstance(contents, Checkpoint)
         self.used: set[str] = set()  # the items that some target's state comes from
         if isinstance(contents, Checkpoint):
-            self.items: Mapping[str, Item] = contents.items
+            self.items = dict(ours)
         else:  # the entries of the dict that another program's file usually is
             entries = contents.tree if isinstance(contents.tree, Mapping) else {}
             self.items = {name: Item("data", state, {}) for name, state in entries.items() if isinstance(name, str)}
+        for name, (keyword, keys) in members.items():  # The file may have a list of state_dicts, as one entry.
+            if name not in self.items and keyword in self.items:
+                with contextlib.suppress(LookupError, TypeError):
+                    self.items[name] = Item(
+                        "data", functools.reduce(operator.getitem, keys, self.items[keyword].state), {}
+                    )
+                    self.used.add(keyword)
 
     def module(self, target: ModuleTarget, select: str | None, *, guess: bool) -> SavedModule | None:
         """With `guess`, a module whose name is not in the file gets the weights that `release` would choose."""
-        key = select or target.item
+        key = select or (target.item if self._is_module(target.item) else re.sub(r"\[(.*?)\]", r".\1", target.item))
         saved = self.items.get(key) if self.is_ours else None
         if saved and saved.kind == "module" and (select is None or saved.state.keys() == target.state.keys()):
             self.used.add(key)
@@ -79,6 +94,9 @@ class Source:
         return SavedModule(
             state, _by_bare_prefix(self._versions_at(part.key), stored) if len(weights.parts) < 2 else None
         )
+
+    def _is_module(self, name: str) -> bool:
+        return name in self.items and self.items[name].kind == "module"
 
     def state(self, name: str, targets: Mapping[str, object]) -> Item | None:
         """For a target that is not a module."""

@@ -1,7 +1,8 @@
 """Moves stored values into live tensors, in two stages, so that a damaged file changes nothing.
 
-`read` fills new tensors and verifies the data that is meant for live ones. Only `overwrite` touches those. Their data
-is read twice, the second time usually from the page cache, which costs less than holding a copy.
+`read` fills new tensors and verifies the data that is meant for live ones. Only `overwrite` touches those. On a disk
+their data is read twice, the second time usually from the page cache, which costs less than holding a copy. From a
+store it is fetched once, and waits in CPU memory.
 """
 
 import functools
@@ -17,30 +18,41 @@ import torch
 from torch import Tensor
 
 from torchrelay._errors import FormatError
+from torchrelay._fs import ranges
+from torchrelay._text import listed
 from torchrelay._torch.optimizers import empty_state
 from torchrelay._torch.tensors import bytes_of
 from torchrelay.checkpoint import casts, dtensor, memory, verification
 from torchrelay.checkpoint.dtensor import Box
 from torchrelay.checkpoint.ranks import Call
-from torchrelay.checkpoint.rebuilding import is_plain, rebuild
+from torchrelay.checkpoint.rebuilding import Rebuilder, is_plain
 from torchrelay.checkpoint.verification import Job
-from torchrelay.formats.core.tensor import LazyTensor, is_run, row_major
+from torchrelay.formats.core.assembled import TiledTensor
+from torchrelay.formats.core.tensor import LazyTensor, Shape, StridedTensor, is_run, row_major
 from torchrelay.formats.core.tree import Contents
 from torchrelay.formats.native.checksums import CheckedTensor
 from torchrelay.formats.native.values import Keys, spelled
+from torchrelay.weights.progress import progress_bar
 
 _MOST_THREADS = 8
 
 
 class _Copy(NamedTuple):
-    """A stored tensor, and the live one that gets all of it or, if it is a DTensor, this rank's box."""
+    """A stored tensor, and the live one that gets all of it or, if it is a DTensor, this rank's box.
+
+    With a `corner`, the target is a plain tensor for the box that starts there.
+    """
 
     saved: LazyTensor
     target: Tensor
     name: str = ""
+    corner: Shape | None = None
+    fetched: Tensor | None = None  # the box, in CPU memory
 
     @property
     def box(self) -> Box:
+        if self.corner is not None:
+            return Box(self.corner, tuple(self.target.shape))
         if dtensor.is_dtensor(self.target):
             return dtensor.box_of(self.target)
         return Box((0,) * len(self.saved.shape), self.saved.shape)
@@ -49,12 +61,27 @@ class _Copy(NamedTuple):
     def size(self) -> int:
         return math.prod(self.box.shape) * self.saved.dtype.size
 
+    def by_tiles(self) -> Iterator["_Copy"]:
+        """One copy for each rank's box that this one touches, since those have checksums of their own."""
+        saved, (corner, shape) = self.saved, self.box
+        is_ours = isinstance(saved, TiledTensor) and all(isinstance(tile, CheckedTensor) for _, tile in saved.tiles)
+        if not (is_ours and isinstance(saved, TiledTensor)) or torch.nn.parameter.is_lazy(self.target):
+            yield self
+            return
+        local = dtensor.local(self.target).detach()
+        for origin, tile in saved.tiles if 0 not in shape else ():
+            lows = tuple(map(max, corner, origin))
+            highs = tuple(map(min, map(operator.add, corner, shape), map(operator.add, origin, tile.shape)))
+            if all(map(operator.lt, lows, highs)):
+                region = tuple(slice(low - at, high - at) for low, high, at in zip(lows, highs, corner, strict=True))
+                yield _Copy(tile, local[region], self.name, tuple(map(operator.sub, lows, origin)))
+
 
 class Transfer:
     """The tensors of one `load`."""
 
-    def __init__(self, contents: Contents, call: Call) -> None:
-        self._contents, self._call = contents, call
+    def __init__(self, contents: Contents, call: Call, departures: list[str]) -> None:
+        self._contents, self._call, self._departures = contents, call, departures
         self._new: dict[Hashable, Tensor] = {}
         self._unread: list[_Copy] = []
         self._live: dict[Hashable, _Copy] = {}
@@ -83,22 +110,37 @@ class Transfer:
         """Have `overwrite` fill `live`."""
         self._live[dtensor.tie_identity(live)] = _Copy(saved, live, name)
 
-    def value(self, saved: Any, keys: Keys, like: Any = None) -> Any:
-        """A stored tree as live values. Each tensor is `new`, like the one at its place in `like`."""
+    def value(self, saved: Any, keys: Keys, like: Any = None, owner: object = None) -> Any:
+        """A stored tree as live values for `owner`. Each tensor is `new`, like the one at its place in `like`."""
         if not is_plain(saved):
             raise FormatError(
                 f"{self._contents.path}: {spelled(keys)} holds objects that only unpickling could rebuild. "
                 "Leave that target out, or use torch.load if you trust the file."
             )
-        return rebuild(saved, like, self.new)
+        absent: list[str] = []
+        value = Rebuilder(self.new, owner, absent).rebuild(saved, like)
+        if absent:
+            self._departures.append(
+                f"{spelled(keys)} held objects of {listed(dict.fromkeys(absent))}, which cannot be made again and "
+                "would become plain data. Give the target such an object at that place before loading."
+            )
+        return value
 
     def read(self, also_verify: Iterable[LazyTensor] = ()) -> None:
         """Fill the new tensors, and verify the data that `overwrite` will use. Every rank of the call takes part."""
         unread, self._unread = self._unread, []
-        jobs, whole = [], {}
         used = {copy.saved.identity for copy in (*unread, *self._live.values())}
-        shared = [tensor for tensor in also_verify if tensor.identity not in used]
-        for is_new, copy in [*((True, copy) for copy in unread), *((False, copy) for copy in self._live.values())]:
+        shared = [tile for tensor in also_verify if tensor.identity not in used for tile in _tiles(tensor)]
+        copies = [(True, copy) for copy in unread]
+        for key, copy in self._live.items():
+            if any(storage.is_remote for storage in copy.saved.storages):
+                fetched = torch.empty(copy.box.shape, dtype=memory.torch_dtype(copy.saved.dtype), device="cpu")
+                self._live[key] = copy._replace(fetched=fetched)
+                copies.append((True, _Copy(copy.saved, fetched, corner=copy.box.corner)))
+            else:
+                copies.append((False, copy))
+        jobs, whole = [], {}
+        for is_new, copy in ((is_new, tile) for is_new, each in copies for tile in each.by_tiles()):
             saved, box = copy.saved, copy.box
             if box.shape != saved.shape and (job := _by_blocks(copy, keeps=is_new)):
                 jobs.append(job)
@@ -108,10 +150,13 @@ class Transfer:
             elif not is_new:
                 whole[tuple(saved.storages)] = saved
             if is_new:
-                jobs.append(Job(copy.size, functools.partial(_copy, copy)))
+                jobs.append(Job(copy.size, functools.partial(_copy, copy), _spans(copy)))
         jobs += [Job(tensor.nbytes, tensor.verify) for tensor in whole.values()]
         jobs += verification.own_share(self._call, self._contents.files, shared)
-        _run(jobs, unread, interruptible=True)
+        if any(file.is_remote for file in self._contents.files):
+            _fetch(jobs, shows_progress=self._call.rank == 0)
+        else:
+            _run(jobs, unread, interruptible=True)
 
     def losses(self, *, exact: bool) -> dict[str, str]:
         """The live tensors whose type would harm the saved values, and how."""
@@ -126,7 +171,7 @@ class Transfer:
     def overwrite(self) -> None:
         """Fill the live tensors. Once begun, this goes on to the end even after Ctrl-C."""
         copies = list(self._live.values())
-        for saved, live, _ in copies:
+        for saved, live, *_ in copies:
             if isinstance(live, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
                 live.materialize(saved.shape)
         # Autograd must notice, or a backward pass begun earlier would use the new values.
@@ -139,22 +184,40 @@ def _by_blocks(copy: _Copy, *, keeps: bool) -> Job | None:
     saved, box, local = copy.saved, copy.box, dtensor.local(copy.target)
     if not (isinstance(saved, CheckedTensor) and 0 < saved.block_bytes <= copy.size and is_run(box.shape, saved.shape)):
         return None
-    start = sum(map(operator.mul, box.corner, row_major(saved.shape))) * saved.dtype.size
-    is_direct = keeps and memory.is_flat(local)
+    start, is_direct = _start(copy), keeps and memory.is_flat(local)
 
     def run() -> None:
         saved.verify_run(start, copy.size, bytes_of(local) if is_direct else None)
         if keeps and not is_direct:
             _copy(copy)
 
-    return Job(copy.size, run)
+    return Job(copy.size, run, saved.spans_under(start, copy.size))
+
+
+def _tiles(tensor: LazyTensor) -> list[LazyTensor]:
+    return [tile for _, tile in tensor.tiles] if isinstance(tensor, TiledTensor) else [tensor]
+
+
+def _spans(copy: _Copy) -> list[ranges.Span]:
+    """What `_copy` reads from a store. A box that is no run, such as some columns, asks for itself."""
+    saved, box = copy.saved, copy.box
+    if box.shape == saved.shape:
+        return verification.spans_of(saved)
+    if isinstance(saved, StridedTensor) and saved.is_plain and copy.size and is_run(box.shape, saved.shape):
+        return saved.storage.spans(saved.offset * saved.dtype.size + _start(copy), copy.size)
+    return []
+
+
+def _start(copy: _Copy) -> int:
+    """The place of the box's first byte in the whole tensor."""
+    return sum(map(operator.mul, copy.box.corner, row_major(copy.saved.shape))) * copy.saved.dtype.size
 
 
 def _copy(copy: _Copy) -> None:
     """A whole tensor is verified on the way. A shard is the caller's to verify."""
     saved, box, local = copy.saved, copy.box, dtensor.local(copy.target)
-    is_direct = local.dtype == memory.torch_dtype(saved.dtype) and memory.is_flat(local)
-    if box.shape == saved.shape:
+    is_direct = local.dtype == memory.torch_dtype(saved.dtype) and memory.is_flat(local) and copy.fetched is None
+    if box.shape == saved.shape and copy.fetched is None:
         if is_direct:
             return saved.read_into(bytes_of(local))
         saved.verify()
@@ -172,12 +235,27 @@ def _blocks(copy: _Copy) -> Iterator[memory.Block]:
     saved, corner, local = copy.saved, copy.box.corner, dtensor.local(copy.target)
     local = torch.empty(saved.shape, device="meta") if torch.nn.parameter.is_lazy(local) else local.detach()
     for block in memory.staged(local, memory.torch_dtype(saved.dtype)):
-        saved.fill(tuple(map(operator.add, corner, block.corner)), _as_array(block.scratch, saved))
-        yield block
+        if copy.fetched is None:
+            saved.fill(tuple(map(operator.add, corner, block.corner)), _as_array(block.scratch, saved))
+            yield block
+        else:
+            region = tuple(slice(at, at + size) for at, size in zip(block.corner, block.view.shape, strict=True))
+            yield block._replace(scratch=copy.fetched[region])
 
 
 def _as_array(flat: Tensor, saved: LazyTensor) -> np.ndarray:
     return np.frombuffer(bytes_of(flat), saved.dtype.bits).reshape(flat.shape)
+
+
+def _fetch(jobs: list[Job], *, shows_progress: bool) -> None:
+    """Run the jobs in the order of their data in the store, which is asked ahead, for many ranges at once."""
+    files = {file: index for index, file in enumerate(dict.fromkeys(span.file for job in jobs for span in job.spans))}
+    jobs = sorted(jobs, key=lambda job: [(files[span.file], span.start) for span in job.spans[:1]])
+    ranges.expect(span for job in jobs for span in job.spans)
+    with progress_bar("Loading", sum(job.size for job in jobs), wanted=shows_progress) as advance:
+        for job in jobs:
+            job.run()
+            advance(job.size)
 
 
 def _run(jobs: list[Job], copies: list[_Copy], *, interruptible: bool) -> None:

@@ -1,10 +1,11 @@
 """Shares out among ranks the verifying of tensors of which each needs only a part."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from torchrelay._fs.ranges import Span
 from torchrelay.checkpoint.dtensor import Box
 from torchrelay.checkpoint.ranks import Call, share_out
 from torchrelay.formats.core.assembled import TiledTensor
@@ -16,6 +17,11 @@ from torchrelay.formats.native.checksums import CheckedTensor
 class Job(NamedTuple):
     size: int  # in bytes
     run: Callable[[], object]
+    spans: Sequence[Span] = ()  # what it reads, if that is in a store
+
+
+def spans_of(tensor: LazyTensor) -> list[Span]:
+    return [span for storage in tensor.storages for span in storage.spans(0, storage.size)]
 
 
 def parts_under(tensor: LazyTensor, box: Box) -> Iterator[LazyTensor]:
@@ -41,7 +47,7 @@ def own_share(call: Call, files: Iterable[File], needed: Iterable[LazyTensor]) -
         {key: (size, takers[key]) for key, (size, blocks) in extents.items() if blocks < len(takers[key])}
     )
     return [
-        Job(part.nbytes, part.verify) if key in owners else _run_of_blocks(part, takers[key], call.rank)
+        Job(part.nbytes, part.verify, spans_of(part)) if key in owners else _run_of_blocks(part, takers[key], call.rank)
         for key, part in parts.items()
         if owners.get(key, call.rank) == call.rank
     ]
@@ -55,4 +61,4 @@ def _run_of_blocks(tensor: LazyTensor, takers: list[int], rank: int) -> Job:
     assert isinstance(tensor, CheckedTensor)
     edges = [_whole_blocks(tensor) * turn // len(takers) * tensor.block_bytes for turn in range(len(takers))]
     start, stop = [*edges, tensor.nbytes][takers.index(rank) :][:2]
-    return Job(stop - start, partial(tensor.verify_run, start, stop - start))
+    return Job(stop - start, partial(tensor.verify_run, start, stop - start), tensor.spans_under(start, stop - start))

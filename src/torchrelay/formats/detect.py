@@ -72,9 +72,9 @@ def _reader(name: str, head: bytes) -> Reader:
     raise foreign.refusal(name, head)
 
 
-def _read_safetensors(file: Bytes, _: Files) -> Contents:
+def _read_safetensors(file: Bytes, files: Files) -> Contents:
     contents = safetensors.read(file)
-    return native.read(file.name, contents) if native.matches(contents.metadata) else contents
+    return native.read(file, contents, files) if native.matches(contents.metadata) else contents
 
 
 def _read_zip(file: Bytes, files: Files) -> Contents:

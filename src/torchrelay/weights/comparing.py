@@ -1,41 +1,34 @@
 """`diff`: compares the weights of two sources, of any formats, under bare names."""
 
+import contextlib
 import math
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
 from torchrelay._advice import option
 from torchrelay._errors import TorchrelayError, UsageError
-from torchrelay._fs import StrPath
+from torchrelay._fs import Location, StrPath, as_location
 from torchrelay._text import counted, listed, printable, shortened
-from torchrelay.formats.core.tensor import LazyTensor
+from torchrelay.formats.core.tensor import LazyTensor, expect
 from torchrelay.formats.core.tree import Contents
+from torchrelay.formats.native import Checkpoint
+from torchrelay.formats.native.folder import steps
+from torchrelay.formats.native.parts import opening
 from torchrelay.formats.source import open_source
-from torchrelay.weights.edits.computed import Values, in_step
-from torchrelay.weights.progress import Advance, progress_bar
+from torchrelay.weights.comparing_state import StateComparison
+from torchrelay.weights.differences import Difference, compare, described
+from torchrelay.weights.progress import progress_bar
 from torchrelay.weights.select.choose import NoMatchError, check_prefix, choose_weights, without_prefix
 
 _SHOWN = 20
+_SHOWN_OF_AN_ITEM = 5
 _Pair = tuple[dict[str, LazyTensor], dict[str, LazyTensor]]
 
 
 @dataclass(frozen=True)
-class Difference:
-    """How one tensor differs. The figures are over the elements that are outside the tolerance."""
-
-    name: str
-    a: str  # the type and shape on each side
-    b: str
-    differing: int  # all of them if the shapes differ, and none if only the types do
-    elements: int
-    max_absolute: float  # infinite if the shapes differ, or only one side is finite
-    max_relative: float
-
-
-@dataclass(frozen=True)
 class DiffReport:
-    """The differences between two sets of weights. It prints the worst of them.
+    """The differences between two sets of weights, or two saved states. It prints the worst of them.
 
     Attributes:
         a: The first source.
@@ -46,6 +39,10 @@ class DiffReport:
         only_in_b: The names that `a` lacks.
         differences: The tensors that differ, the worst first. Each has its `name`, the type and shape in `a` and `b`,
             how many are `differing` of its `elements`, and their `max_absolute` and `max_relative` difference.
+            With `state` they are in the order of saving, and a plain value has itself in `a` and `b`.
+        state: Whether every saved item was compared, and not only the weights.
+        steps: Of two run folders with `state`, the steps that were compared.
+        step: The first of those that differs, which the other attributes describe, or None.
 
     Example:
         import torch
@@ -55,27 +52,44 @@ class DiffReport:
         assert tr.diff("a.pt", "b.pt").differences[0].differing == 2
     """
 
-    a: Path
-    b: Path
+    a: Location
+    b: Location
     ok: bool
     compared: int
     only_in_a: list[str]
     only_in_b: list[str]
     differences: list[Difference]
+    state: bool = False
+    steps: list[int] = field(default_factory=list)
+    step: int | None = None
 
     def __str__(self) -> str:
+        noun, both = "value" if self.state else "tensor", f"{self.a} and {self.b}"
         if self.ok:
-            return printable(f"{self.a} and {self.b} match ({counted(self.compared, 'tensor')}).")
-        counts = f"{len(self.differences):,} of {counted(self.compared, 'shared tensor')}"
-        lines = [f"{self.a} and {self.b} differ in {counts if self.differences else 'their names'}."]
+            at = f" at step{'s' * (len(self.steps) > 1)} {listed(self.steps)}" if self.steps else ""
+            return printable(f"{both} match{at} ({counted(self.compared, noun)}).")
+        counts = f"{len(self.differences):,} of {counted(self.compared, f'shared {noun}')}"
+        verb = "differ" if self.step is None else f"first differ at step {self.step},"
+        lines = [f"{both} {verb} in {counts if self.differences else 'their names'}."]
+        if self.steps:
+            lines[0] += f" They match at step {self.steps[-2]}." if self.steps[1:] else " They share no earlier step."
         sides = ((self.a, self.only_in_a), (self.b, self.only_in_b))
         lines += [f"  only in {path}: {listed(names)}" for path, names in sides if names]
-        shown = self.differences[:_SHOWN]
+        shown = (_few_of_each_item(self.differences) if self.state else self.differences)[:_SHOWN]
         width = min(max((len(each.name) for each in shown), default=0), 60)
-        lines += [f"  {shortened(each.name):{width}}  {_described(each)}" for each in shown]
-        if len(self.differences) > _SHOWN:
-            lines.append(f"  and {len(self.differences) - _SHOWN:,} more")
+        lines += [f"  {shortened(each.name):{width}}  {described(each)}" for each in shown]
+        if len(self.differences) > len(shown):
+            lines.append(f"  and {len(self.differences) - len(shown):,} more")
         return "\n".join(map(printable, lines))
+
+
+def _few_of_each_item(differences: list[Difference]) -> list[Difference]:
+    counts: Counter[str] = Counter()
+    shown = []
+    for each in differences:
+        counts[item := each.name.partition(".")[0]] += 1
+        shown += [each] * (counts[item] <= _SHOWN_OF_AN_ITEM)
+    return shown
 
 
 def diff(
@@ -88,6 +102,7 @@ def diff(
     select_b: str | None = None,
     keep_names: bool = False,
     strip_prefix: str | None = None,
+    state: bool = False,
     progress: bool = False,
 ) -> DiffReport:
     """Compare the weights of two checkpoints, of any formats, under bare names. `.ok` gives the verdict.
@@ -103,6 +118,8 @@ def diff(
         select_b: The key in `b`, where it is another than in `a`.
         keep_names: Leave wrappers such as `module.` in the names.
         strip_prefix: One more prefix to remove, likewise.
+        state: Compare every saved item: optimizers, schedulers, generators and plain data too. Of two `Checkpoints`
+            folders, find the first step that differs. `select` then narrows the comparison to one item or dotted key.
         progress: Show a progress bar, if standard error is a terminal.
 
     Example:
@@ -115,6 +132,14 @@ def diff(
     """
     if not all(isinstance(value, int | float) and 0 <= value < math.inf for value in (rtol, atol)):
         raise UsageError(f"{option('rtol', rtol)} and {option('atol', atol)} must both be finite numbers, 0 or more.")
+    if state and (select_b or keep_names or strip_prefix):
+        raise UsageError(
+            f"{option('state', True)} compares items under their saved names. Leave the renaming options out."
+        )
+    if state or (select and not select_b and _is_optimizer(a, select)):
+        parting = StateComparison(rtol, atol, select, progress).of(as_location(a), as_location(b))
+        step = parting.steps[-1] if parting.steps and not parting.ok else None
+        return DiffReport(**vars(parting), ok=parting.ok, state=True, step=step)
     with open_source(a, whole=True) as first, open_source(b, whole=True) as second:
         pairs = _readings(first, second, select, select_b, keep_names)
         if strip_prefix:
@@ -124,7 +149,10 @@ def diff(
         left, right = max(pairs, key=lambda pair: len(pair[0].keys() & pair[1].keys()))
         shared = [name for name in left if name in right]
         with progress_bar("Comparing", sum(left[name].nbytes for name in shared), wanted=progress) as advance:
-            found = [_compare(name, left[name], right[name], rtol, atol, advance) for name in shared]
+            expect(
+                each for name in shared for each in (left[name], right[name]) if left[name].shape == right[name].shape
+            )
+            found = [compare(name, left[name], right[name], rtol, atol, advance) for name in shared]
         first.check_unchanged()
         second.check_unchanged()
         differences = sorted(filter(None, found), key=lambda each: -each.max_absolute)
@@ -140,6 +168,17 @@ def diff(
             only_in_b=only_in_b,
             differences=differences,
         )
+
+
+def _is_optimizer(source: StrPath, key: str) -> bool:
+    """Whether `key` names an item that has a state and no weights."""
+    with contextlib.suppress(TorchrelayError):  # which comparing the weights will then report
+        path = as_location(source)
+        if steps(path) if path.is_dir() else opening(path):
+            with open_source(path, describe_only=True) as contents:
+                item = contents.items.get(key) if isinstance(contents, Checkpoint) else None
+                return item is not None and item.kind == "optimizer"
+    return False
 
 
 def _readings(a: Contents, b: Contents, select: str | None, select_b: str | None, keep_names: bool) -> list[_Pair]:
@@ -169,49 +208,3 @@ def _stripped(pairs: list[_Pair], prefix: str) -> Iterator[_Pair]:
     for left, right in pairs:
         bare_left, bare_right = without_prefix(prefix, left), without_prefix(prefix, right)
         yield from ((bare_left, bare_right), (bare_left, right), (left, bare_right))
-
-
-def _compare(name: str, a: LazyTensor, b: LazyTensor, rtol: float, atol: float, advance: Advance) -> Difference | None:
-    import numpy as np
-
-    is_packed = "packed" in (a.dtype.kind, b.dtype.kind)
-    if a.shape != b.shape or (is_packed and a.dtype is not b.dtype):
-        return Difference(name, repr(a), repr(b), a.numel, a.numel, math.inf, math.inf)
-    differing, absolute, relative = 0, 0.0, 0.0
-    for _, (x, y) in in_step([a, b], (a.numel,)):
-        advance(x.size * a.dtype.size)
-        if a.dtype is b.dtype and x.tobytes() == y.tobytes():
-            continue
-        with np.errstate(all="ignore"):
-            gaps, sizes = _gaps(x, y)
-            outside = (gaps > atol + rtol * sizes) | np.isinf(gaps)
-            if outside.any():
-                differing += int(np.count_nonzero(outside))
-                absolute = max(absolute, float(gaps[outside].max()))
-                relative = max(relative, float((gaps[outside] / sizes[outside]).max()))
-    if differing or (a.dtype is not b.dtype and not (rtol or atol)):
-        return Difference(name, repr(a), repr(b), differing, a.numel, absolute, relative)
-    return None
-
-
-def _gaps(x: Values, y: Values) -> tuple[Values, Values]:
-    """|x - y|, and |y| where it is finite. Two NaNs have no gap, and one NaN has an infinite one."""
-    import numpy as np
-
-    wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.float64
-    wide_x, wide_y = x.astype(wide), y.astype(wide)
-    gaps = np.abs(wide_x - wide_y)
-    if x.dtype.kind in "iu" and y.dtype.kind in "iu":
-        return np.maximum(gaps, x != y), np.abs(wide_y)  # float64 cannot tell large integers apart
-    if not np.isfinite(gaps).all():
-        gaps[np.isnan(gaps)] = np.inf
-        gaps[(wide_x == wide_y) | (np.isnan(wide_x) & np.isnan(wide_y))] = 0
-    return gaps, np.nan_to_num(np.abs(wide_y), posinf=0)
-
-
-def _described(each: Difference) -> str:
-    kinds = "" if each.a == each.b else f"{each.a} against {each.b}"
-    if not each.differing or each.a.partition("[")[2] != each.b.partition("[")[2]:
-        return kinds
-    figures = f"{each.differing:,} of {each.elements:,} differ, by up to {each.max_absolute:.3g}"
-    return f"{figures} ({each.max_relative:.3g} relative){kinds and '; '}{kinds}"

@@ -164,7 +164,9 @@ def _newest(run: Path, count: int) -> list[Path]:
     """The oldest of them first."""
     if isinstance(count, bool) or not isinstance(count, int) or count < 1:
         raise UsageError(f"{option('last', count)} is not a count. Give a whole number, 1 or more.")
-    saved = {int(found[1]): path for path in run.glob("checkpoint-*/") if (found := _TRAINER_STEP.fullmatch(path.name))}
+    saved: dict[int, Any] = {
+        int(found[1]): path for path in run.glob("checkpoint-*/") if (found := _TRAINER_STEP.fullmatch(path.name))
+    }
     saved = {step: step_path(run, step) for step in steps(run)} or saved
     if len(saved) < count:
         raise TorchrelayError(

@@ -1,10 +1,10 @@
-"""Non-persistent buffers. No checkpoint holds them, so after the meta device they may be uninitialised memory.
+"""Non-persistent buffers. No `state_dict` has them, so after the meta device they may be uninitialised memory.
 
-A checkpoint keeps a rough fingerprint of each, by which a load can tell.
+A checkpoint keeps their values, and a rough fingerprint by which a load tells whether the target's own are the same.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +14,13 @@ from torch.nn.parameter import is_lazy
 from torchrelay._names import bare_module_names
 from torchrelay._text import listed
 from torchrelay._torch import private
-from torchrelay._torch.tensors import finite_norm, is_dense, widened
-from torchrelay.checkpoint.plan import Plan
+from torchrelay._torch.tensors import digests, dtype_name, finite_norm, is_dense, widened
+from torchrelay.checkpoint.plan import Plan, misfit
+from torchrelay.formats.core.dtypes import DTYPES
 
 _SAMPLED = 1021  # elements; a prime, so that the sample does not follow one column
 _TOLERANCE = 0.02  # allows for other kernels, and for a cast to 16 bits
+_SHARED_BYTES = 64 << 10  # from this size on, equal buffers are stored once
 
 
 class _Fingerprint(NamedTuple):
@@ -38,31 +40,49 @@ def non_persistent(module: nn.Module) -> dict[str, Tensor]:
     return {bare: found[name] for name, bare in bare_module_names(module, found).items()}
 
 
-def fingerprints(module: nn.Module) -> dict[str, list[Any]]:
-    return {name: [*_fingerprint(buffer)] for name, buffer in non_persistent(module).items() if is_dense(buffer)}
+def describe(module: nn.Module) -> dict[str, Any]:
+    buffers = {
+        n: each for n, each in non_persistent(module).items() if is_dense(each) and dtype_name(each.dtype) in DTYPES
+    }
+    large = {name: buffer for name, buffer in buffers.items() if buffer.nbytes >= _SHARED_BYTES}
+    first: dict[Hashable, Tensor] = {}  # Every layer may have its own copy of one causal mask.
+    for (name, buffer), digest in zip(large.items(), digests(large.values()), strict=True):
+        large[name] = first.setdefault((digest, buffer.dtype, buffer.shape), buffer)
+    fingerprints = {name: [*_fingerprint(buffer)] for name, buffer in buffers.items()}
+    return {"buffers": fingerprints, "non_persistent": buffers | large}
 
 
-def check(plan: Plan, item: str, module: nn.Module, recorded: Mapping[str, Any], *, was_meta: list[str]) -> None:
+def plan_load(plan: Plan, item: str, module: nn.Module, details: Mapping[str, Any], *, was_meta: list[str]) -> None:
     """Call this before the weights are overwritten. `was_meta` names the buffers that were just given memory."""
-    buffers = non_persistent(module)
+    buffers, suspects = non_persistent(module), []
     # Initialising a parameter writes to it in place, and `to_empty` does not.
     is_blank = bool(buffers) and not any(private.versions([p for p in module.parameters() if not is_lazy(p)]))
-
-    def is_suspect(name: str, buffer: Tensor) -> bool:
-        if name in was_meta or not is_dense(buffer):
-            return name in was_meta
-        match recorded.get(name):
-            case [list(shape), float(norm), int(infinite), bool(is_constant)]:
-                now = _fingerprint(buffer)
-                is_same = now.infinite == infinite and math.isclose(now.norm, norm, rel_tol=_TOLERANCE)
-                return now.shape == shape and not is_same and (is_constant or is_blank)
-        return is_blank and _looks_uninitialised(buffer)
-
-    if suspects := [f"{item}.{name}" for name, buffer in buffers.items() if is_suspect(name, buffer)]:
-        plan.warnings.append(
-            f"The non-persistent buffers {listed(suspects)} do not seem to have the values of the saved model, and no "
-            "checkpoint holds those. If the model was built on the meta device, compute them again before using it."
+    for name, buffer in buffers.items():
+        saved = details.get("non_persistent", {}).get(name)
+        if not is_dense(buffer):
+            suspects += [name] * (name in was_meta)
+            continue
+        is_suspect = name in was_meta or _is_suspect(buffer, details.get("buffers", {}).get(name), is_blank)
+        # For weights alone, a buffer that the constructor has computed otherwise may be meant so.
+        is_wanted = plan.continues or name in was_meta or is_blank or (is_suspect and _looks_uninitialised(buffer))
+        if is_wanted and not misfit(saved, buffer):
+            plan.fill(f"{item}.{name}", saved, buffer)
+        elif is_suspect:
+            suspects.append(name)
+    if suspects:
+        plan.departures.append(
+            f"The non-persistent buffers {listed(f'{item}.{name}' for name in suspects)} do not have the values of "
+            "the saved model. If the model was built on the meta device, compute them again before loading."
         )
+
+
+def _is_suspect(buffer: Tensor, recorded: object, is_blank: bool) -> bool:
+    match recorded:
+        case [list(shape), float(norm), int(infinite), bool(is_constant)] if shape == [*buffer.shape]:
+            now = _fingerprint(buffer)
+            is_same = now.infinite == infinite and math.isclose(now.norm, norm, rel_tol=_TOLERANCE)
+            return not is_same and (is_constant or is_blank)
+    return is_blank and _looks_uninitialised(buffer)
 
 
 def _sample(buffer: Tensor) -> Tensor:

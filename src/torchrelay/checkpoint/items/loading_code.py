@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from torchrelay._errors import warn
 from torchrelay._names import bare_module_names
 from torchrelay._text import listed
 from torchrelay._torch import private
@@ -16,6 +17,8 @@ from torchrelay.checkpoint import casts, dtensor
 from torchrelay.checkpoint.plan import Change, Plan, misfit
 from torchrelay.checkpoint.ranks import Call
 from torchrelay.checkpoint.transfer import Transfer
+from torchrelay.formats.core.tree import descendants
+from torchrelay.formats.native.values import Compound, Instance
 
 FIRST_VERSION = {"version": 1}
 
@@ -62,10 +65,10 @@ class CustomPart:
         self._uses_override = not name
 
     def plan(self, plan: Plan, saved: SavedModule) -> None:
-        transfer = Transfer(plan.contents, Call(alone=True))  # Other ranks need not have this target.
+        transfer = Transfer(plan.contents, Call(alone=True), plan.departures)  # Other ranks need not have this target.
         # Shards must arrive as shards. Anything else waits on the CPU, as it would after torch.load.
-        sharded = {name: live for name, live in self.state.items() if dtensor.is_dtensor(live)}
-        values = {n: transfer.value(value, (self._item, n), sharded.get(n)) for n, value in saved.state.items()}
+        likes = {n: v for n, v in self.state.items() if dtensor.is_dtensor(v) or _is_object(saved.state.get(n))}
+        values = {n: transfer.value(v, (self._item, n), likes.get(n), self._module) for n, v in saved.state.items()}
         backup = copy.deepcopy(self._before)
 
         def undo() -> None:
@@ -93,10 +96,15 @@ class CustomPart:
         for name, value in values.items():
             live: Any = self.state.get(name)
             is_cast = isinstance(value, Tensor) and isinstance(live, Tensor) and name not in outcome.misfits
-            if is_cast and (harm := casts.loss(dtensor.local(value), live.dtype, exact=plan.continues)):
+            if (
+                is_cast
+                and value.dtype != live.dtype
+                and (harm := casts.loss(dtensor.local(value), live.dtype, exact=plan.continues))
+            ):
                 plan.losses[f"{item}.{name}"] = harm
         if unrestored:
-            plan.warnings.append(
+            # Where no run goes on, this is how a model keeps a new head, as it would with PyTorch's own loading.
+            (plan.departures.append if plan.continues else warn)(
                 f"{listed(f'{item}.{name}' for name in unrestored)} did not get the saved values, because the loading "
                 f"code of {type(self._module).__name__} left them out or changed them. Look at its load_state_dict."
             )
@@ -155,6 +163,11 @@ class CustomPart:
 
     def _named(self, keys: list[str]) -> list[str]:
         return [self.prefix + name for name in bare_module_names(self._module, keys).values()]
+
+
+def _is_object(saved: object) -> bool:
+    """Whether a value holds something that the live one must give its class to."""
+    return any(isinstance(node, Instance | Compound) for node in descendants(saved))
 
 
 def _differ(live: object, saved: object) -> bool:

@@ -9,12 +9,11 @@ from torch import Tensor, nn
 
 from torchrelay._errors import UsageError
 from torchrelay._names import bare_module_names
-from torchrelay._text import listed
 from torchrelay._torch import attachment, private
 from torchrelay._torch.module_state import own_tensors
 from torchrelay._torch.optimizers import bare_parameter_names
 from torchrelay.checkpoint import dtensor, memory
-from torchrelay.checkpoint.items import buffers
+from torchrelay.checkpoint.items import buffers, generators
 from torchrelay.checkpoint.items.loading_code import (
     FIRST_VERSION,
     CustomPart,
@@ -38,7 +37,8 @@ def describe(item: str, module: nn.Module) -> Item:
     recorded = (private.layer_versions(state) or {}).items()
     details = {"metadata": {bare_prefix(module, name): entry for name, entry in recorded if entry != FIRST_VERSION}}
     optional: dict[str, Any] = {
-        "buffers": buffers.fingerprints(module),
+        **buffers.describe(module),
+        "generators": generators.describe(module),
         "micro_batch_sizes": _micro_batch_sizes(module),
     }
     details |= {key: value for key, value in optional.items() if value}
@@ -65,7 +65,8 @@ class ModuleTarget:
     def plan(self, plan: Plan, saved: SavedModule) -> None:
         self._refuse_meta()
         details = saved.details or {}
-        buffers.check(plan, self.item, self._module, details.get("buffers", {}), was_meta=self._meta_buffers)
+        buffers.plan_load(plan, self.item, self._module, details, was_meta=self._meta_buffers)
+        generators.plan_load(plan, self.item, self._module, details.get("generators", {}))
         if plan.continues and saved.details is not None:
             self._check_micro_batch_sizes(plan, details.get("micro_batch_sizes", {}))
         rest = self._with_ties(plan, saved.state)
@@ -96,10 +97,9 @@ class ModuleTarget:
 
     def _refuse_meta(self) -> None:
         if name := next((name for name, live in self.state.items() if isinstance(live, Tensor) and live.is_meta), None):
-            others = f", and compute its non-persistent buffers again: {listed(self._meta_buffers)}"
             raise UsageError(
                 f"{self.item}.{name} cannot be filled: it is on the meta device. Give the module memory first, with "
-                f"to_empty(device=...){others if self._meta_buffers else ''}."
+                "to_empty(device=...)."
             )
 
     def _check_micro_batch_sizes(self, plan: Plan, saved: Mapping[str, int]) -> None:
@@ -107,10 +107,9 @@ class ModuleTarget:
         if not any(map(attachment.engine_of, self._module.modules())):
             return
         now = _micro_batch_sizes(self._module)
-        plan.warnings += [
+        plan.departures += [
             f"{f'{self.item}.{name}'.removesuffix('.')} was saved with micro_batch_size={saved.get(name)}, and now has "
-            f"micro_batch_size={now.get(name)}. The run goes on, but not with the bits and the random draws of one "
-            "that never stopped."
+            f"micro_batch_size={now.get(name)}. That gives other bits and other random draws. Use the saved size."
             for name in {**saved, **now}
             if saved.get(name) != now.get(name)
         ]

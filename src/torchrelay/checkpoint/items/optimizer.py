@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from torchrelay._torch.optimizers import Names, TrainsOnStore, innermost, is_optimizer, parameter_names, parameters_of
 from torchrelay._torch.tensors import dtype_name
-from torchrelay.checkpoint import dtensor
+from torchrelay.checkpoint import dtensor, objects
 from torchrelay.checkpoint.items import stateful, zero
 from torchrelay.formats.native.schema import Item
 from torchrelay.formats.native.values import unstorable
@@ -95,5 +95,5 @@ def _by_name(item: str, optimizer: Any, state: Mapping[str, Any], names: Names) 
         "state": {keys.get(index, index): entry for index, entry in state["state"].items()},
         "param_groups": [{**group, "params": [keys[index] for index in group["params"]]} for group in groups],
     }
-    details = {"class": stateful.class_name(innermost(optimizer)), "parameters": types, "frozen": frozen}
+    details = {"class": objects.class_name(innermost(optimizer)), "parameters": types, "frozen": frozen}
     return Item("optimizer", named, details | {"values": values})

@@ -24,6 +24,7 @@ from torchrelay.checkpoint.plan import Change, Plan
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.core.tree import descendants
 from torchrelay.formats.native.schema import Item
+from torchrelay.formats.native.values import Compound, Keys
 
 GroupOrders = dict[int, list[int | None]]  # each loaded optimizer's `Pairing.group_order`, by its id
 
@@ -80,7 +81,7 @@ class _Target:
         )
         others = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
         shared = {key: value for key, value in saved["state"].items() if key not in self._pairing.group_of}
-        state = self._plan.transfer.value(self._in_live_order({**others, "state": shared}), (item,), backup.state)
+        state = self._value(self._in_live_order({**others, "state": shared}), (), backup.state)
         state["param_groups"] = self._groups()
         entries = {}
         for position, parameter in enumerate(self._parameters):
@@ -102,6 +103,9 @@ class _Target:
         self._plan_values()
         self._plan_frozen()
 
+    def _value(self, saved: Any, keys: Keys, like: Any) -> Any:
+        return self._plan.transfer.value(saved, (self._item, *keys), like, self._holder)
+
     def _saved_dtype(self, key: Key, parameter: Tensor) -> torch.dtype | None:
         """The type that the parameter had. None if the file does not say."""
         if recorded := self._saved.details.get("parameters", {}).get(key):
@@ -120,7 +124,7 @@ class _Target:
                 for key in settings.keys() - getattr(self._optimizer, "defaults", {}).keys() if order else ():
                     if isinstance(settings[key], list) and len(settings[key]) == len(order):
                         settings[key] = [settings[key][index] for index in order]
-                group |= self._plan.transfer.value(settings, (self._item, "param_groups", source), live)
+                group |= self._value(settings, ("param_groups", source), live)
             group["params"] = list(range(start, start := start + len(live["params"])))
             groups.append(group)
         return groups
@@ -144,7 +148,7 @@ class _Target:
         else:
             reordering.look_for_flat_state(self._saved.state["state"], f"{self._item}.state")
         if reordering.doubtful:
-            self._plan.warnings.append(
+            self._plan.departures.append(
                 f"The parameters of {self._item} are in another order than when saved, and "
                 f"{listed(reordering.doubtful)} may follow that order. Give them in the order that they had."
             )
@@ -154,14 +158,16 @@ class _Target:
         """One parameter's state. Tensors that a stock optimizer has already are reused."""
         transfer, saved = self._plan.transfer, self._saved.state["state"][key]
         if not isinstance(saved, dict):
-            return transfer.value(saved, (self._item, "state", key), parameter)
+            return self._value(saved, ("state", key), parameter)
         entry = {}
         for name, value in saved.items():
             live = old.get(name)
             is_scalar = isinstance(value, LazyTensor) and not value.shape
             if not isinstance(value, LazyTensor) or (is_scalar and (name == "step" or parameter.ndim)):
                 like = [parameter] * len(value) if dtensor.is_dtensor(parameter) and type(value) is list else None
-                entry[name] = transfer.value(value, (self._item, "state", key, name), like)
+                entry[name] = self._value(
+                    value, ("state", key, name), parameter if isinstance(value, Compound) else like
+                )
             elif self._is_stock and isinstance(live, Tensor) and self._claim(live, value, parameter):
                 transfer.into(f"{self._item}.{key}.{name}", value, live)
                 entry[name] = live
@@ -196,24 +202,24 @@ class _Target:
             elif tuple(parameter.shape) not in self._plan.spare_shapes:  # or the script may restore it itself
                 unfilled.append(f"{self._item}.{key} of shape {list(parameter.shape)}")
         if unfilled:
-            self._plan.warnings.append(
+            self._plan.departures.append(
                 f"{self._item} trains tensors outside the loaded modules, whose values are not in the file: "
-                f"{listed(unfilled, show=str)}. They keep their present values. Save and load each as an item."
+                f"{listed(unfilled, show=str)}. Save and load each as an item."
             )
 
     def _plan_frozen(self) -> None:
-        """A resume freezes and unfreezes as the saved run had; a load may start a new phase, and so only warns."""
+        """Freeze and unfreeze as the saved run had, where the file says how and nothing has fixed it since."""
         if (frozen := self._saved.details.get("frozen")) is not None:
             frozen = set(frozen)
             changed = [(key, p) for key, p in self._paired if p.requires_grad == (key in frozen)]
         else:
             changed = [(key, p) for key, p in self._paired if not p.requires_grad and self._has_stepped(key)]
-        if frozen is not None and self._plan.resuming and self._plan.strict and not self._plan.has_ddp:
+        if frozen is not None and self._plan.strict and not self._plan.has_ddp:
             self._plan.finishes += [lambda p=p, on=not p.requires_grad: p.requires_grad_(on) for _, p in changed]
             return
         for is_trained, then, now in (False, "being trained", "frozen"), (True, "frozen", "being trained"):
             if names := [self._names.get(id(p), [key])[0] for key, p in changed if p.requires_grad == is_trained]:
-                self._plan.warnings.append(
+                self._plan.departures.append(
                     f"{listed(names)} were {then} in the saved run, and are {now} now. "
                     f"To continue that run, call requires_grad_({not is_trained}) on them before loading."
                 )
@@ -240,7 +246,7 @@ def _check_order(plan: Plan, item: str, optimizer: object, saved: Item, names: N
     if then and then != now and set(then) == set(now):
         by_name = {id(node) for node in descendants(saved.details)}
         if any(isinstance(n, LazyTensor) and n.shape and id(n) not in by_name for n in descendants(saved.state)):
-            plan.warnings.append(
+            plan.departures.append(
                 f"The parameters of {item} are in another order than when saved, and its state_dict does not say "
                 "whose each tensor is. Give them in the order that they had."
             )
@@ -253,8 +259,8 @@ def _check_inner(plan: Plan, name: str, inner: Optimizer, *, is_recorded: bool) 
 
     def check() -> None:
         if inner.state is before and not (is_stateless or (inner.state and not is_recorded)):
-            plan.warnings.append(
-                f"The file has no state for the inner optimizer {name}, which so starts afresh. "
+            plan.departures.append(
+                f"The file has no state for the inner optimizer {name}, which would start afresh. "
                 "Save it as an item of its own, or save the outer one with torchrelay."
             )
 

@@ -112,9 +112,9 @@ class Pairing:
                         parameters[slot] = member
             ordered += parameters
         if moved := [self._names[id(a)][0] for a, b in zip(self._parameters, ordered, strict=True) if a is not b]:
-            self._plan.warnings.append(
-                f"{self._item} was saved without names, and {listed(moved)} were then in another order. Its state goes "
-                "by the order of the file's weights, which is right if it was made from model.parameters()."
+            self._plan.departures.append(
+                f"{self._item} was saved without names, and {listed(moved)} were then in another order. Its state "
+                "would go by the order of the file's weights, which is right if it was made from model.parameters()."
             )
         return ordered
 
@@ -130,7 +130,7 @@ class Pairing:
         """Master weights have no names, and are in the order of the weights that they are copies of."""
         shapes = Counter(tuple(each.shape) for each in outside if not nn.parameter.is_lazy(each))
         if self._plan.is_reordered and any(shapes[weight.shape] > 1 for weight in self._plan.weights.values()):
-            self._plan.warnings.append(
+            self._plan.departures.append(
                 f"{self._item} holds tensors outside the modules, which go by position, and the parameters are in "
                 "another order than when saved. If those tensors are copies of them, restore the order that they had."
             )

@@ -1,10 +1,23 @@
 """The random generators, as one item of a checkpoint."""
 
+import random
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
+import torch
 
 from torchrelay._errors import MismatchError, UsageError
 from torchrelay._torch import rng
 from torchrelay._torch.rng import Generator
+from torchrelay.checkpoint.rank_state import RankState
+
+_GLOBAL: dict[str, Callable[[int], object]] = {
+    "python": random.seed,
+    "numpy": lambda seed: np.random.seed(seed >> 32),
+    "torch": torch.default_generator.manual_seed,
+    "cuda": torch.cuda.manual_seed,
+}
 
 
 class RandomState:
@@ -54,3 +67,12 @@ class RandomState:
         rng.set_states(state)
         for generator, saved in zip(self._generators, state["generators"], strict=True):
             rng.set_state_of(generator, saved)
+
+    def _part_streams(self, item: str, ranks: RankState) -> None:
+        """After a load on another number of ranks, give this rank its own stream of each generator that needs one."""
+        for name, start in _GLOBAL.items():
+            if (seed := ranks.seed_for((item, name))) is not None:
+                start(seed)
+        for index, generator in enumerate(self._generators):
+            if (seed := ranks.seed_for((item, "generators", index))) is not None:
+                rng.reseed(generator, seed)

@@ -44,7 +44,7 @@ def plan_load(plan: Plan, item: str, target: LRScheduler, saved: Item, sources: 
         if order[:known] != list(range(known)):
             saved = saved._replace(state=_regrouped(item, saved.state, order[:known]))
     stateful.plan_load(plan, item, target, saved)
-    plan.checks.append(lambda: plan.warnings.extend(_disagreements(item, target, with_optimizer=sources is not None)))
+    plan.checks.append(lambda: plan.departures.extend(_disagreements(item, target, with_optimizer=sources is not None)))
 
 
 def check_unscheduled(plan: Plan, item: str, optimizer: Any, saved: Item) -> None:
@@ -52,9 +52,9 @@ def check_unscheduled(plan: Plan, item: str, optimizer: Any, saved: Item) -> Non
     if any("initial_lr" in group for group in optimizer.param_groups):
         rates = [(group.get("lr"), group.get("initial_lr")) for group in saved.state["param_groups"]]
         if moved := [now for now, first in rates if isinstance(now, float) and first is not None and now != first]:
-            plan.warnings.append(
+            plan.departures.append(
                 f"{item} has a learning rate of {moved[0]:.4g} from a schedule, but its scheduler is not loaded, so "
-                "the schedule starts again. Save and load the scheduler as an item too."
+                "the schedule would start again. Save and load the scheduler as an item too."
             )
 
 
@@ -72,7 +72,7 @@ def _disagreements(item: str, scheduler: Any, *, with_optimizer: bool) -> list[s
         if rates := _first_difference(last, [base * function(scheduler.last_epoch) for base, function in pairs]):
             return [
                 f"{item} was saved with a learning rate of {rates[0]:.4g} at step {scheduler.last_epoch}, but its "
-                f"function now gives {rates[1]:.4g} there. Build the schedule as it was, unless you mean to change it."
+                f"function now gives {rates[1]:.4g} there. Build the schedule as it was."
             ]
     return []
 

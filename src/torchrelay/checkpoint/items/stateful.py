@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from torchrelay._torch import private
+from torchrelay.checkpoint.objects import class_name
 from torchrelay.checkpoint.plan import Change, Plan
 from torchrelay.formats.native.schema import Item
 
@@ -19,10 +20,6 @@ class Backup(NamedTuple):
 
 def is_stateful(value: object) -> bool:
     return not isinstance(value, type) and callable(getattr(value, "state_dict", None))
-
-
-def class_name(value: object) -> str:
-    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
 
 
 def describe(value: object, state: object) -> Item:
@@ -38,14 +35,18 @@ def other_class(saved: Item, live: object) -> str | None:
     return None
 
 
+def starts_workers(target: object) -> bool:
+    """Whether this is torchdata's loader, which starts its workers when it is asked for its state."""
+    return isinstance(target, DataLoader) and hasattr(target, "next_iter_state")
+
+
 def plan_load(plan: Plan, item: str, target: Any, saved: Item) -> None:
-    if isinstance(target, DataLoader) and hasattr(target, "next_iter_state"):
-        # Asking torchdata's loader for its state would start its workers.
-        state = plan.transfer.value(saved.state, (item,))
+    if starts_workers(target):
+        state = plan.transfer.value(saved.state, (item,), None, target)
         plan.changes.append(Change(item, lambda: _resume_loader(target, state), restorer(target)))
         return
     backup = backed_up(target)
-    state = plan.transfer.value(saved.state, (item,), backup.state)
+    state = plan.transfer.value(saved.state, (item,), backup.state, target)
     plan.changes.append(Change(item, lambda: target.load_state_dict(state), backup.restore))
 
 

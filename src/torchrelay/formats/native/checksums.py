@@ -5,6 +5,7 @@ from typing import Any
 
 import xxhash
 
+from torchrelay._fs.ranges import Span
 from torchrelay.formats.core.dtypes import DType
 from torchrelay.formats.core.storage import CHUNK_BYTES, Checksum, Storage, damaged
 from torchrelay.formats.core.tensor import Shape, StridedTensor
@@ -60,6 +61,11 @@ class CheckedTensor(StridedTensor):
         count = self.block_bytes and -(-storage.size // self.block_bytes)
         if type(self.block_bytes) is not int or len(self._block_checksums) != _DIGITS * count:
             raise ValueError("a tensor has the wrong number of block checksums")
+
+    def spans_under(self, start: int, size: int) -> list[Span]:
+        """What `verify_run` reads, if it is in a store."""
+        first, stop = start - start % self.block_bytes, start + size + -(start + size) % self.block_bytes
+        return self.storage.spans(first, min(stop, self.storage.size) - first)
 
     def verify_run(self, start: int, size: int, into: memoryview | None = None) -> None:
         """Verify the blocks that hold `size` bytes from `start` on. With `into`, keep those bytes there."""

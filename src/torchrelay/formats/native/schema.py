@@ -6,8 +6,9 @@ from torchrelay.formats.core.dtypes import DTYPES, DType
 from torchrelay.formats.core.tensor import Shape
 from torchrelay.formats.safetensors import Described
 
-VERSION = 1
+VERSION = 2
 VERSION_KEY = "torchrelay.checkpoint"
+TOKEN_KEY = "torchrelay.checkpoint.token"
 MANIFEST_KEY = "torchrelay.checkpoint.manifest"
 CHECKSUM_KEY = "torchrelay.checkpoint.checksum"
 

@@ -4,16 +4,19 @@ None, booleans, strings, lists and ordinary numbers stand for themselves. Anythi
 """
 
 import base64
+import json
 import math
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torchrelay._errors import UsageError
 from torchrelay.formats.core.dtypes import DTYPES, DType
-from torchrelay.formats.core.tensor import Shape, StridedTensor
+from torchrelay.formats.core.tensor import LazyTensor, Shape, StridedTensor
+from torchrelay.formats.core.tree import Inert, Unread, descendants
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -29,6 +32,30 @@ _FACTORIES: dict[str | None, Any] = {None: None, "int": int, "float": float, "li
 _BINARY: dict[str, Any] = {"bytes": bytes, "bytearray": bytearray}
 _TAGS = {kind: tag for table in (_COLLECTIONS, _MAPPINGS, _BINARY) for tag, kind in table.items()}
 _NUMPY_TYPE = re.compile(r"[<>|]([biufcSU]\d{1,9}|[mM]8(\[\w+\])?)")
+_COMPOUNDS = {"sparse": "sparse tensor", "quantized": "quantised tensor", "subclass": "tensor subclass"}
+CONSTANTS = frozenset(
+    (
+        *("qint8", "quint8", "qint32", "quint4x2", "quint2x4", "per_tensor_affine", "per_tensor_symmetric"),
+        *("per_channel_affine", "per_channel_symmetric", "per_channel_affine_float_qparams"),
+        *("strided", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc"),
+    )
+)
+
+
+class Instance(Inert):
+    """An object of the user's, such as a dataclass or an enum. Its `state` is the plain data that stands for it."""
+
+
+@dataclass(eq=False)
+class Compound(Unread):
+    """A sparse or quantised tensor, or one of a subclass. Only torch can put its `parts` together."""
+
+    form: str
+    parts: dict[str, Any]
+
+
+class Constant(str):
+    """One of `CONSTANTS`, which are attributes of torch, where there may be no torch."""
 
 
 class Size(tuple[int, ...]):
@@ -63,8 +90,12 @@ def spelled(keys: Keys) -> str:
     return str(keys[0]) + "".join(f"[{key!r}]" for key in keys[1:])
 
 
-def unstorable(keys: Keys, what: str, remedy: str) -> UsageError:
-    return UsageError(f"{spelled(keys)} cannot be saved: it is {what}. {remedy}.")
+class UnstorableError(UsageError):
+    """An item holds something that no checkpoint can."""
+
+
+def unstorable(keys: Keys, what: str, remedy: str) -> UnstorableError:
+    return UnstorableError(f"{spelled(keys)} cannot be saved: it is {what}. {remedy}.")
 
 
 class Encoder(Generic[Tensor]):
@@ -74,6 +105,7 @@ class Encoder(Generic[Tensor]):
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[Hashable, str] = {}
         self._other = other
+        self.used: list[str] = []  # the name of the tensor at each place where one was met
 
     def encode(self, value: Any, keys: Keys) -> Any:
         # Types are compared exactly: an instance of a subclass would come back as something else.
@@ -106,7 +138,9 @@ class Encoder(Generic[Tensor]):
         if tag == "tuple":
             return {tag: self._all(value, keys)}
         if tag in _COLLECTIONS:
-            return {tag: self._all(sorted(value, key=repr), keys)}  # so that equal states give equal files
+            return {
+                tag: [self._key(each, keys) for each in sorted(value, key=repr)]
+            }  # so equal states give equal files
         return self._other(self, value, keys)
 
     def add(self, tensor: Tensor, identity: Hashable, keys: Keys) -> str:
@@ -119,24 +153,35 @@ class Encoder(Generic[Tensor]):
                 name += "#"
             self._names[identity] = name
             self.tensors[name] = tensor
+        self.used.append(self._names[identity])
         return self._names[identity]
 
     def _all(self, values: Iterable[Any], keys: Keys) -> list[Any]:
         return [self.encode(value, (*keys, index)) for index, value in enumerate(values)]
 
     def _pairs(self, mapping: Mapping[Any, Any], keys: Keys) -> list[Any]:
-        return [[self.encode(key, (*keys, key)), self.encode(value, (*keys, key))] for key, value in mapping.items()]
+        return [[self._key(key, (*keys, key)), self.encode(value, (*keys, key))] for key, value in mapping.items()]
+
+    def _key(self, key: Any, keys: Keys) -> Any:
+        """A key, or a member of a set. As plain data it must still have a hash."""
+        node = self.encode(key, keys)
+        if isinstance(node, dict) and re.search(r'(?<!\\)"object": \["[^"]*", (\[|{"dict")', json.dumps(node)):
+            raise unstorable(keys, "a key that is itself a set of fields", "Use a tuple or a string as the key")
+        return node
 
 
-def decode(node: Any, tensors: Mapping[str, StridedTensor], depth: int = 0) -> Any:
-    """The value of a node, with lazy tensors. A malformed one raises `ValueError`, `TypeError` or `KeyError`."""
+def decode(node: Any, tensors: Mapping[str, LazyTensor], depth: int = 0, *, plain: bool = False) -> Any:
+    """The value of a node, with lazy tensors. A malformed one raises `ValueError`, `TypeError` or `KeyError`.
+
+    With `plain`, an object of the user's is the plain data that stands for it, and otherwise an `Instance`.
+    """
     if not isinstance(node, list | dict):
         return node
     if depth > DEPTH + 1:
         raise ValueError(f"values are nested more than {DEPTH} deep")
 
     def inner(child: Any) -> Any:
-        return decode(child, tensors, depth + 1)
+        return decode(child, tensors, depth + 1, plain=plain)
 
     if isinstance(node, list):
         return [inner(child) for child in node]
@@ -170,8 +215,17 @@ def decode(node: Any, tensors: Mapping[str, StridedTensor], depth: int = 0) -> A
             return Device(name)
         case "torch.dtype", str(name):
             return DTYPES[name]
+        case "torch.constant", str(name) if name in CONSTANTS:
+            return Constant(name)
+        case "object", [str(name), state]:
+            return inner(state) if plain else Instance(name, inner(state))
+        case "compound", [str(form), {"dict": _} as table]:
+            parts = inner(table)
+            size = sum(part.nbytes for part in descendants(parts) if isinstance(part, LazyTensor))
+            return Compound(_COMPOUNDS[form], "Save a model that has ordinary tensors", form, parts, size=size)
         case "numpy.ndarray", [str(name), str(array_type), list(shape)] if all(type(size) is int for size in shape):
-            return LazyArray(tensors[name], array_type, tuple(shape))
+            if isinstance(data := tensors[name], StridedTensor):
+                return LazyArray(data, array_type, tuple(shape))
         case "numpy.generic", [str(text), str(array_type)]:
             import numpy as np
 
