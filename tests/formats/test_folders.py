@@ -217,8 +217,7 @@ def test_accelerate_folder_with_two_models(tmp_path):
 def test_trainer_folder_with_a_distributed_checkpoint(distributed, tmp_path):
     for name in ("pytorch_model_fsdp_0", "optimizer_0"):
         shutil.copytree(distributed / "rows_3" / "dcp", tmp_path / "run" / "checkpoint-9" / name)
-    assert_refused(tmp_path / "run", "Name one of its folders: 'checkpoint-9'")
-    assert_same(released(tmp_path / "run" / "checkpoint-9"), load_file(distributed / "whole.safetensors"))
+    assert_same(released(tmp_path / "run"), load_file(distributed / "whole.safetensors"))
 
 
 @pytest.mark.parametrize("names", [("epoch_0.pt", "epoch_1.pt"), ("best.pt", "last.pt"), ("model.pt", "model_1000.pt")])

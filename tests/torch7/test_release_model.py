@@ -82,7 +82,7 @@ def test_a_saved_config_repeats_the_run():
         ("-model model.t7 -force yes", 2, "true, false"),
         ("-model model.t7 -log_level LOUD", 2, "DEBUG, INFO"),
         ("-model model.t7 -colour", 2, "no option '-colour'"),
-        ("-model model.t7 -config model.t7", 2, "line 1"),
+        ("-model model.t7 -config model.t7", 2, "is not text"),
         ("-model model.t7 -save_config model.t7", 2, "overwrite"),
         ("-model model.t7 -output_model model.t7 -force", 1, "source"),
     ],

@@ -1,12 +1,14 @@
 """`average`, against the mean that PyTorch takes in float64."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import torchrelay as tr
-from tests.formats.support import assert_same, command, network, saved, with_aliases
+from tests.formats.support import assert_refused, assert_same, command, network, released, saved, with_aliases
 from tests.support.corpus import CORPUS, needs_corpus
 from torchrelay import torch7
 
@@ -85,6 +87,57 @@ def test_release_takes_the_best_of_a_run(tmp_path):
     assert_same(load_file(tmp_path / "run_release.safetensors"), network(1).state_dict())
 
 
+def trainer_run(run, scores, best):
+    """A Trainer's folder that was moved here from another system. The last checkpoint was never finished."""
+    history = []
+    for step, score in enumerate([*scores, None], 1):
+        (folder := run / f"checkpoint-{step}").mkdir(parents=True)
+        save_file(network(step).state_dict(), folder / "model.safetensors")
+        history += [{"step": step, "loss": 1 / step}, {"step": step, "eval_f1": score, "eval_loss": 9 / step}]
+        if score is not None:
+            record = {"best_metric": scores[best - 1], "best_model_checkpoint": f"D:\\old\\checkpoint-{best}"}
+            (folder / "trainer_state.json").write_text(json.dumps(record | {"log_history": history}))
+    return run
+
+
+@pytest.mark.filterwarnings("ignore:Passing over the checkpoint of step 5")
+def test_a_trainers_run(tmp_path):
+    run = trainer_run(tmp_path / "run", [0.7, 0.9, 0.1, 0.5], best=2)
+    with pytest.warns(tr.TorchrelayWarning, match="checkpoint-5 has no trainer_state.json"):
+        assert tr.inspect(run).source == run / "checkpoint-4"
+    assert tr.diff(run, run / "checkpoint-4").ok
+    assert_same(released(run), network(4).state_dict())
+    save_file(network(9).state_dict(), run / "model.safetensors")
+    assert_same(released(run), network(9).state_dict())
+    assert_same(released(run, best=True), network(2).state_dict())
+    assert command("average", run, "--best", 3).exit_code == 0
+    assert_same(load_file(tmp_path / "run_average.safetensors"), mean([network(n).state_dict() for n in (1, 2, 4)]))
+    lowest = trainer_run(tmp_path / "lowest", [0.7, 0.9, 0.1, 0.5], best=3)
+    assert [path.name for path in tr.average(lowest, best=2).sources] == ["checkpoint-3", "checkpoint-4"]
+    assert command("average", run, lowest, "-o", tmp_path / "each.pt", "--best").exit_code == 0
+    assert_same(torch.load(tmp_path / "each.pt"), mean([network(n).state_dict() for n in (2, 3)]))
+    assert "holds 4 checkpoints" in command("average", run, "--best", 5).stderr
+    assert command("average", run, "--best", 2, "--last", 2).exit_code == 2
+    (run / "checkpoint-2").rename(tmp_path / "gone")
+    assert_refused(run, "'checkpoint-2', which is missing", best=True)
+    (run / "checkpoint-4" / "trainer_state.json").write_text("{}")
+    assert_refused(run, "does not record which checkpoint is the best", best=True)
+
+
+def test_weights_and_the_best_of_a_run(tmp_path):
+    run = tr.Checkpoints(tmp_path / "run", best=("loss", "min"), keep=9)
+    for step, loss in enumerate([0.3, 0.2, 0.4]):
+        run.save(step, model=network(step), loss=loss)
+    assert command("average", tmp_path / "run", "--best", 2, "--weight", 1, "--weight", 3).exit_code == 0
+    expected = mean([network(step).state_dict() for step in (0, 1, 1, 1)])
+    torch.testing.assert_close(load_file(tmp_path / "run_average.safetensors"), expected)
+    masks = [saved({"a.mask": torch.tensor([-torch.inf, x])}, tmp_path / f"{x}.pt") for x in (1, 2)]
+    assert load_file(tr.average(masks, weight=[5, 0]).output)["a.mask"].tolist() == [-torch.inf, 1]
+    for wrong in ([1], [1, -1], [0, 0], [1, float("nan")], ["1", "2"], 3):
+        with pytest.raises(tr.UsageError, match="weight="):
+            tr.average(masks, weight=wrong)
+
+
 def test_sources_that_do_not_match(tmp_path):
     first, whole = saved(network().state_dict(), tmp_path / "a.pt"), network(1).state_dict()
     for change, cause in (
@@ -144,12 +197,18 @@ def test_opennmt_checkpoints(tmp_path):
 
 
 def test_a_torch7_release_accounts_for_every_tensor(tmp_path):
-    fields = {"weight": np.full((3, 4), 1e300), "gradWeight": np.ones((3, 4)), "bias": np.ones(3)}
+    fields = {"weight": np.full((3, 4), 1e30), "gradWeight": np.ones((3, 4)), "bias": np.ones(3)}
     layers = [torch7.Object("nn.Linear", fields), torch7.Object("my.Scale", {"scale": np.ones(2)})]
-    torch7.save(tmp_path / "m.t7", torch7.Object("nn.Sequential", {"modules": layers}))
+    nets = {
+        "net": torch7.Object("nn.Sequential", {"modules": layers}),
+        "head": torch7.Object("nn.Linear", dict(fields)),
+    }
+    torch7.save(tmp_path / "m.t7", torch7.Object("Trainer", nets | {"sampling": np.arange(50, dtype="int32")}))
     report = tr.release(tmp_path / "m.t7", tmp_path / "m.safetensors")
-    assert report.dropped["(gradients and scratch)"] == 96 and "12 numbers became infinite" in str(report)
-    assert "1.scale" in {*report.dropped, *load_file(report.output)}
+    assert report.dropped["(gradients and scratch)"] == 96 and report.dropped["sampling"] == 200
+    assert "net.1.scale" in {*report.dropped, *load_file(report.output)}
+    torch7.save(tmp_path / "m.t7", torch7.Object("nn.Linear", fields | {"weight": np.full((3, 4), 1e300)}))
+    assert_refused(tmp_path / "m.t7", "would overflow float32.*float64")
 
 
 def _float_storages(root):

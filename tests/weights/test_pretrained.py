@@ -107,8 +107,15 @@ def test_every_file_that_a_tokenizer_of_transformers_names_is_copied():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_each_file_is_copied_or_reported(tmp_path, encoding):
     folder = tr.release(saved(network().state_dict(), tmp_path / "m.pt"), tmp_path / "model").output
-    needed = ["additional_chat_templates/tool_use.jinja", "audio_tokenizer_config.json", "config.json", "mine.py"]
-    rest = [".gitattributes", "README.md", "runs/a/events", "train.jsonl"]
+    needed = [
+        "LICENSE",
+        "README.md",
+        "additional_chat_templates/tool_use.jinja",
+        "audio_tokenizer_config.json",
+        "config.json",
+        "mine.py",
+    ]
+    rest = [".gitattributes", "license_plates.txt", "runs/a/events"]
     for name in (*needed, *rest):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("{}", encoding)
@@ -116,7 +123,7 @@ def test_each_file_is_copied_or_reported(tmp_path, encoding):
     for _ in range(2):
         report = tr.release(folder, force=True)
         assert files_in(report.output) == [*needed, "model.safetensors", "tokenizer_config.json"]
-        assert sorted(report.dropped) == [".gitattributes", "README.md", "runs/", "train.jsonl"]
+        assert sorted(report.dropped) == [".gitattributes", "license_plates.txt", "runs/"]
 
 
 def test_a_config_from_the_local_cache(tmp_path, monkeypatch):
@@ -203,3 +210,23 @@ def test_torchao_keeps_its_layouts(tmp_path):
     assert_refused(source, "torchao's metadata", strip_prefix="model")
     names = metadata_of(tr.release(source, tmp_path / "m.safetensors", exclude="*.mlp.*").output)["tensor_names"]
     assert "q_proj" in names and "mlp" not in names
+
+
+@slow
+def test_a_sound_release_is_not_said_to_lack_tensors(tmp_path):
+    """ViT is renamed as it loads, and a classifier has no use for the head of the model that it started from."""
+    for base, kind in (("ViTModel", "ViTModel"), ("BertForPreTraining", "BertForSequenceClassification")):
+        transformer(base).save_pretrained(tmp_path / base)
+        source = saved(state := transformer(kind).state_dict(), tmp_path / "m.pt")
+        assert "lacks" not in str(tr.release(source, config_from=tmp_path / base, force=True))
+        del state[next(name for name in state if name.endswith("pooler.dense.bias"))]
+        assert "lacks 1 tensor" in str(tr.release(saved(state, source), config_from=tmp_path / base, force=True))
+
+
+def test_a_huge_config_is_refused_unread(tmp_path):
+    folder = tr.release(saved(network().state_dict(), tmp_path / "m.pt"), tmp_path / "model").output
+    (folder / "mine.py").touch()
+    with open(folder / "config.json", "wb") as file:
+        file.truncate(10**11)
+    with pytest.raises(tr.TorchrelayError, match="past the limit"):
+        tr.release(folder)

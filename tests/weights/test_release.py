@@ -272,7 +272,7 @@ def test_a_replaced_folder_names_the_companions_that_it_keeps(tmp_path):
         (tmp_path / name).write_text("{}")
     source = saved(network().state_dict(), tmp_path / "m.pt")
     report = tr.release(source, tmp_path / "out", config_from=tmp_path / "base", force=True)
-    assert "earlier 'tokenizer.json'. Delete" in report.notes[-1]
+    assert "earlier 'README.md' and 'tokenizer.json'. Delete" in report.notes[-1]
 
 
 def test_metadata_is_not_dropped_in_silence(tmp_path):

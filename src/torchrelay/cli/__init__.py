@@ -4,6 +4,7 @@ import gc
 import importlib
 import io
 import os
+import re
 import sys
 import warnings
 from typing import Any
@@ -16,6 +17,7 @@ from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._text import printable
 
 _COMMANDS = ["release", "average", "inspect", "diff", "convert", "release_model"]
+_URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?\S*=[^\s)']*")  # a password, or a signed query
 
 
 class _Commands(click.Group):
@@ -41,6 +43,10 @@ class _Commands(click.Group):
             with warnings.catch_warnings(), advising_flags():
                 warnings.showwarning = lambda message, *_: click.echo(f"Warning: {_one_line(message)}", err=True)
                 return super().invoke(ctx)
+        except click.UsageError as error:  # it repeats the arguments
+            if _URL_SECRETS.search(text := error.format_message()):
+                raise click.UsageError(_URL_SECRETS.sub("", text), error.ctx) from None
+            raise
         except TorchrelayError as error:
             click.echo(f"Error: {_one_line(error)}", err=True)
             ctx.exit(2 if isinstance(error, UsageError) else 1)

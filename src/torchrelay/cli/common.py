@@ -6,15 +6,15 @@ import math
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import click
 
+from torchrelay._fs import Url
 from torchrelay._text import printable
 from torchrelay.weights.options import CAST_TYPES
 
-# A missing file is a refusal and not wrong usage, so click does not check it.
-PATH = click.Path(path_type=Path, readable=False)
+# A missing file is a refusal and not wrong usage, so click does not check it. A URL must stay text.
+PATH = click.Path(readable=False)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 force_option = click.option("--force", is_flag=True, help="Replace an existing output, once the new one is complete.")
@@ -33,7 +33,6 @@ def release_options(command: Callable[..., None]) -> Callable[..., None]:
             "-o", "--output", type=click.Path(readable=False), help="A .safetensors or .pt file, or a folder."
         ),
         select_option,
-        click.option("--best", is_flag=True, help="Of a Checkpoints folder, take the best and not the newest."),
         click.option(
             "--dtype", type=click.Choice(CAST_TYPES), help="Cast the floating tensors. An overflow is refused."
         ),
@@ -92,4 +91,4 @@ def _plain(value: object) -> object:
         return [_plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)  # JSON has no such numbers
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    return str(value) if isinstance(value, os.PathLike | Url) else value  # a URL's text holds no secret

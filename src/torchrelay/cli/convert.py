@@ -1,7 +1,6 @@
 """`torchrelay convert`."""
 
 import re
-from pathlib import Path
 
 import click
 
@@ -37,7 +36,7 @@ def _shapes(context: click.Context, option: click.Parameter, texts: tuple[str, .
 @common.force_option
 @common.json_option
 def command(
-    source: Path, output: str, input_shape: list[list[int]] | None, select: str | None, force: bool, as_json: bool
+    source: str, output: str, input_shape: list[list[int]] | None, select: str | None, force: bool, as_json: bool
 ) -> None:
     """Turn a Torch7 network into ONNX, or into PyTorch source.
 

@@ -10,6 +10,7 @@ from torchrelay.weights import release
 
 @click.command("release")
 @click.argument("source", type=common.PATH)
+@click.option("--best", is_flag=True, help="Of a run's folder, take the best checkpoint and not the newest.")
 @common.release_options
 def command(as_json: bool, **options: Any) -> None:
     """Write a checkpoint's weights, without its training state.

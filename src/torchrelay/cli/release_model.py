@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from charset_normalizer import from_bytes
 
 from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._fs import atomic_file
@@ -16,6 +18,7 @@ from torchrelay._text import printable
 from torchrelay.weights.releasing import release_torch7
 
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "NONE")
+_CONFIG_BYTES = 1_000_000
 _UNUSED = "Accepted and ignored: no GPU is needed."
 
 # The default, which also gives the type, and the help.
@@ -131,20 +134,28 @@ def _value(name: str, words: Sequence[str]) -> Any:
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
+        with open(path, "rb") as file:
+            data = file.read(_CONFIG_BYTES + 1)
     except OSError as error:
         raise TorchrelayError(f"The config file {path} cannot be read: {error.strerror}. Check the path.") from None
-    # Windows editors and PowerShell write byte-order marks, and UTF-16.
-    encoding = json.detect_encoding(data)
-    text = data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
+    if len(data) > _CONFIG_BYTES:
+        raise UsageError(f"{path} is past the limit of {_CONFIG_BYTES:,} bytes for a config. Name the options' file.")
+    if (text := from_bytes(data).best()) is None:
+        raise UsageError(f"{path} is not text in a known encoding. Save it as UTF-8.")
     options = {}
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", str(text)), 1):
         if line.strip() and not line.lstrip().startswith("#"):
             name, equals, value = (part.strip() for part in line.partition("="))
             try:
                 if not equals or "\0" in line:
                     raise UsageError("It is badly formatted. Write `name = value`, or start a comment with #.")
                 options[name] = _value(name, [_unquoted(value)])
+                os.fsencode(options[name] if name in ("model", "output_model", "log_file") else "")
+            except UnicodeEncodeError as error:
+                raise UsageError(
+                    f"{path}, line {number}: The locale's encoding, {error.encoding}, cannot name this file. "
+                    "Set PYTHONUTF8=1."
+                ) from None
             except UsageError as error:
                 raise UsageError(f"{path}, line {number}: {error}") from None
     return options

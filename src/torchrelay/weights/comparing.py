@@ -20,6 +20,7 @@ from torchrelay.weights.comparing_state import StateComparison
 from torchrelay.weights.differences import Difference, compare, described
 from torchrelay.weights.progress import progress_bar
 from torchrelay.weights.select.choose import NoMatchError, check_prefix, choose_weights, without_prefix
+from torchrelay.weights.sources import open_model
 
 _SHOWN = 20
 _SHOWN_OF_AN_ITEM = 5
@@ -140,7 +141,7 @@ def diff(
         parting = StateComparison(rtol, atol, select, progress).of(as_location(a), as_location(b))
         step = parting.steps[-1] if parting.steps and not parting.ok else None
         return DiffReport(**vars(parting), ok=parting.ok, state=True, step=step)
-    with open_source(a, whole=True) as first, open_source(b, whole=True) as second:
+    with open_model(a) as first, open_model(b) as second:
         pairs = _readings(first, second, select, select_b, keep_names)
         if strip_prefix:
             check_prefix(first.path, strip_prefix, (name for pair in pairs for side in pair for name in side))

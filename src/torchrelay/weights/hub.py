@@ -5,17 +5,17 @@ import re
 from pathlib import Path
 
 from torchrelay._errors import TorchrelayError
-from torchrelay._fs import StrPath, as_path
+from torchrelay._fs import Location, StrPath, as_location
 
 _MODEL_NAME = re.compile(r"([\w-][\w.-]*/)?[\w-][\w.-]*")
 
 
-def local_model(given: StrPath | None) -> Path | None:
-    """A path that exists stands for itself. Otherwise a name such as Qwen/Qwen3-0.6B gives its cached snapshot."""
+def local_model(given: StrPath | None) -> Location | None:
+    """A URL, or a path that exists, stands for itself. A name such as Qwen/Qwen3-0.6B gives its cached snapshot."""
     if given is None:
         return None
-    path = as_path(given)
-    if os.path.lexists(path) or not _MODEL_NAME.fullmatch(path.as_posix()):
+    path = as_location(given)
+    if not isinstance(path, Path) or os.path.lexists(path) or not _MODEL_NAME.fullmatch(path.as_posix()):
         return path
     cache = _cache_folder()
     model = cache / "--".join(["models", *path.parts])
@@ -27,7 +27,7 @@ def local_model(given: StrPath | None) -> Path | None:
             return snapshots[0]
     raise TorchrelayError(
         f"{path} does not exist, and the Hugging Face cache at {cache} has no main revision of such a model. Name a "
-        "local folder, or download the model first."
+        f"folder, or read the model from the Hub as hf://{path.as_posix()}."
     )
 
 

@@ -5,19 +5,17 @@ import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torchrelay._advice import option
 from torchrelay._errors import TorchrelayError, UsageError
-from torchrelay._fs import StrPath
+from torchrelay._fs import Location, StrPath
 from torchrelay._names import removed_segments
 from torchrelay._text import counted, listed, printable, shortened, size_text
 from torchrelay.formats.core import limits
 from torchrelay.formats.core.storage import Storage
 from torchrelay.formats.core.tensor import LazyTensor, StridedTensor
 from torchrelay.formats.core.tree import Contents, Unread, children, dotted, is_container, key_text, named_leaves
-from torchrelay.formats.source import open_source
 from torchrelay.weights.networks import lua_nn
 from torchrelay.weights.progress import progress_bar
 from torchrelay.weights.report.checking import Check, check_tensors
@@ -25,6 +23,7 @@ from torchrelay.weights.report.parts import Ledger, Part, stored_size
 from torchrelay.weights.select.candidates import Candidate, is_module, is_optimizer
 from torchrelay.weights.select.choose import candidates, moving_averages, unwrapped
 from torchrelay.weights.select.weights import TOP_LEVEL, tied_names
+from torchrelay.weights.sources import open_model
 
 Scalar = bool | int | float | str
 _SHOWN = 12  # of any list, when printed
@@ -73,7 +72,7 @@ class InspectReport:
         assert (report.candidates, report.scalars) == ({"model": 2}, {"epoch": 3})
     """
 
-    source: Path
+    source: Location
     format: str
     size: int
     parts: tuple[Part, ...]
@@ -139,7 +138,7 @@ def inspect(
     """
     if not isinstance(depth, int) or not 1 <= depth <= _DEPTH:
         raise UsageError(f"A depth of {depth!r} is out of range. Give a whole number from 1 to {_DEPTH}.")
-    with open_source(source, describe_only=True, whole=True) as contents:
+    with open_model(source, describe_only=True, shapes_only=not check) as contents:
         notes, layers = list(contents.notes), []
         found: list[Candidate] = []
         averages: list[Candidate] = []

@@ -4,9 +4,9 @@ Nothing else here imports `lua_nn`, and `lua_nn` imports nothing from here: its 
 """
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Protocol
 
+from torchrelay._fs import Location
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.core.tree import Contents
 
@@ -41,13 +41,16 @@ class Networks(Protocol):
         A release lists those under its `select` in `dropped`, and says in a note that they may be weights.
         """
 
+    def data(self, contents: Contents) -> Mapping[str, object]:
+        """The parts of the tree that lie beside the networks, by dotted key."""
+
     def layers(self, contents: Contents) -> list[str]:
         """The lines with which `inspect` lists the layers."""
 
     def write_release(
         self,
         contents: Contents,
-        output: Path,
+        output: Location,
         *,
         force: bool,
         advance: Callable[[int], object],
@@ -55,9 +58,6 @@ class Networks(Protocol):
         keep_gradients: bool,
     ) -> Written:
         """Write the whole file for a CPU, with floating tensors of "float32" or "float64"."""
-
-    def overflow_note(self, count: int) -> str:
-        """The sentence for doubles that became infinite, where nobody asked for a cast."""
 
 
 def lua_nn() -> Networks:

@@ -1,12 +1,15 @@
 """The options that `release` and `average` share, checked before any file is opened."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from numbers import Real
 
 from torchrelay._advice import option
 from torchrelay._errors import UsageError
+from torchrelay._fs import Location
+from torchrelay._text import counted
 from torchrelay.formats.core.dtypes import DTYPES, DType
 
 CAST_TYPES = ("float64", "float32", "float16", "bfloat16")
@@ -21,9 +24,10 @@ class Options:
 
     select: str | None = None
     best: bool = False
+    weight: list[float] = field(default_factory=list)  # of each source of an average; empty if they count alike
     keep_names: bool = False
     strip_prefix: str | None = None
-    merge_into: Path | None = None
+    merge_into: Location | None = None
     exclude: list[str] = field(default_factory=list)
     rename: dict[str, str] = field(default_factory=dict)
     dtype: DType | None = None
@@ -33,7 +37,7 @@ class Options:
     keep_metadata: bool = False
     untie: bool = False
     keep_gradients: bool = False
-    config_from: Path | None = None
+    config_from: Location | None = None
     max_shard_size: int | None = None
     force: bool = False
     progress: bool = False
@@ -66,6 +70,21 @@ def as_size(size: int | str | None) -> int | None:
         if count := int(float(found[1]) * (1024 if found[3] else 1000) ** power):
             return count
     raise UsageError(f"{size!r} is not a shard size. Give a number of bytes, or a size such as 5GB or 500MiB.")
+
+
+def as_shares(given: Iterable[float] | None, count: int) -> list[float]:
+    """The weights of the `count` sources of an average, scaled so that the largest is 1."""
+    numbers = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
+    if numbers and len(numbers) != count:
+        raise UsageError(
+            f"{option('weight')} gives {counted(len(numbers), 'number')} for {counted(count, 'source')}. Give one for "
+            "each source."
+        )
+    if not all(isinstance(each, Real) and 0 <= each < math.inf for each in numbers) or (numbers and not any(numbers)):
+        raise UsageError(
+            f"{option('weight')} cannot be {numbers!r:.80}. Give finite numbers, 0 or more, and not all 0."
+        )
+    return [float(each) / float(max(numbers)) for each in numbers]
 
 
 def as_texts(name: str, given: Texts | None) -> list[str]:

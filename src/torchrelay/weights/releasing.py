@@ -1,23 +1,18 @@
 """`release` and `average`: a model's weights alone, under bare names, in a file that loads anywhere."""
 
 import os
-import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from torchrelay._advice import option
-from torchrelay._errors import TorchrelayError, UsageError
-from torchrelay._fs import StrPath, as_path
-from torchrelay._text import counted
+from torchrelay._errors import UsageError
+from torchrelay._fs import StrPath, Url, as_location
 from torchrelay.formats.folders.companions import CONFIGS
-from torchrelay.formats.native.folder import step_path, steps
 from torchrelay.weights import pipeline
 from torchrelay.weights.hub import local_model
-from torchrelay.weights.options import Options, Pairs, Texts, as_dtype, as_pairs, as_size, as_texts
+from torchrelay.weights.options import Options, Pairs, Texts, as_dtype, as_pairs, as_shares, as_size, as_texts
 from torchrelay.weights.report.release import ReleaseReport
-
-_TRAINER_STEP = re.compile(r"checkpoint-([0-9]+)")
+from torchrelay.weights.sources import checkpoints_of, reading_errors
 
 
 def release(
@@ -48,11 +43,11 @@ def release(
     Globs match whole bare names, before any renaming. One that matches nothing is an error.
 
     Args:
-        source: A checkpoint file or folder, of any supported format.
+        source: A checkpoint's file, folder or URL, of any supported format.
         output: A `.safetensors` or `.pt` file, or a folder. By default `NAME_release.safetensors`, beside the source;
             a `save_pretrained` folder gives a folder, and a Torch7 file gives `NAME_release.t7`.
         select: The dotted key of the weights, where the source holds several sets.
-        best: Of a `Checkpoints` folder, take the best checkpoint and not the newest.
+        best: Of the folder of a `Checkpoints` or a Trainer, take the best checkpoint and not the newest.
         dtype: "float64", "float32", "float16" or "bfloat16", or that `torch.dtype`, for the floating tensors.
         keep_dtype: Globs of the tensors that `dtype` leaves as they are.
         keep_names: Leave wrappers such as `module.` in the names.
@@ -85,7 +80,7 @@ def release(
         torch.save({"model": model.state_dict(), "epoch": 3}, "last.pt")
         print(tr.release("last.pt", "encoder.safetensors", exclude="1.*", dtype="bfloat16", force=True))
     """
-    path = as_path(source)
+    path = as_location(source)
     options = _options(
         select=select,
         best=best,
@@ -110,16 +105,25 @@ def release(
 
 
 def average(
-    sources: StrPath | Iterable[StrPath], output: StrPath | None = None, *, last: int | None = None, **options: Any
+    sources: StrPath | Iterable[StrPath],
+    output: StrPath | None = None,
+    *,
+    last: int | None = None,
+    best: int | bool = False,
+    weight: Iterable[float] | None = None,
+    **options: Any,
 ) -> ReleaseReport:
     """Release the mean of several checkpoints of one model, which may be of different formats.
 
     Floating tensors are added in float64, and ties are kept. The others, such as counters, come from the last source.
+    LoRA adapters give an adapter whose update is the mean of theirs.
 
     Args:
-        sources: Two or more checkpoints; or with `last`, the folder of a `Checkpoints` or of a transformers Trainer.
+        sources: Two or more checkpoints; or with `last` or `best`, the folder of a `Checkpoints` or of a Trainer.
         output: As for `release`. By default it is called `NAME_average`, after the last source or the folder.
         last: How many of the folder's newest checkpoints to take.
+        best: How many of the folder's best checkpoints to take. True takes the best of each of several folders.
+        weight: A number for each source, in proportion to which it counts. A folder's checkpoints go oldest first.
         **options: Those of `release`.
 
     Raises:
@@ -132,17 +136,26 @@ def average(
             torch.save(torch.nn.Linear(4, 2).state_dict(), f"epoch{epoch}.pt")
         print(tr.average(["epoch1.pt", "epoch2.pt"], "mean.safetensors", force=True))
     """
-    is_one = isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable)
-    paths = [as_path(each) for each in ([sources] if is_one else sources)]  # type: ignore[arg-type, union-attr]
-    if len(paths) != 1 if last is not None else len(paths) < 2:
-        raise UsageError(f"An average needs a list of two or more sources, or one run's folder and {option('last')}.")
-    chosen = paths if last is None else _newest(paths[0], last)
-    return pipeline.run(chosen, output, _options(**options), named_after=paths[-1], suffix="average")
+    is_one = isinstance(sources, str | os.PathLike | Url) or not isinstance(sources, Iterable)
+    paths = [as_location(each) for each in ([sources] if is_one else sources)]  # type: ignore[arg-type, union-attr]
+    is_ranked = not isinstance(best, bool | None)
+    if last is not None and best is not False:
+        raise UsageError(f"{option('last')} and {option('best')} each choose the checkpoints. Leave one out.")
+    count = best if is_ranked else last
+    if len(paths) != 1 if count is not None else len(paths) < 2:
+        raise UsageError(
+            f"An average needs a list of two or more sources, or one run's folder and a count for {option('last')} or "
+            f"{option('best')}."
+        )
+    with reading_errors(paths[0]):
+        chosen = paths if count is None else checkpoints_of(paths[0], count, best=is_ranked)
+    checked = _options(**options, best=best is True, weight=as_shares(weight, len(chosen)))
+    return pipeline.run(chosen, output, checked, named_after=paths[-1], suffix="average")
 
 
 def release_torch7(source: StrPath, output: StrPath, *, force: bool = False, progress: bool = False) -> ReleaseReport:
     """Release a Torch7 file as a Torch7 file, whatever the output is called."""
-    path = as_path(source)
+    path = as_location(source)
     return pipeline.run([path], output, Options(force=force, progress=progress), named_after=path, form="t7")
 
 
@@ -158,19 +171,3 @@ def _options(**given: Any) -> Options:
         **{name: as_pairs(name, given.get(name)) for name in ("rename", "metadata")},
     }
     return Options(**given | checked)
-
-
-def _newest(run: Path, count: int) -> list[Path]:
-    """The oldest of them first."""
-    if isinstance(count, bool) or not isinstance(count, int) or count < 1:
-        raise UsageError(f"{option('last', count)} is not a count. Give a whole number, 1 or more.")
-    saved: dict[int, Any] = {
-        int(found[1]): path for path in run.glob("checkpoint-*/") if (found := _TRAINER_STEP.fullmatch(path.name))
-    }
-    saved = {step: step_path(run, step) for step in steps(run)} or saved
-    if len(saved) < count:
-        raise TorchrelayError(
-            f"{run} holds {counted(len(saved), 'checkpoint')} of a Checkpoints or a Trainer, and {count} were asked "
-            f"for. Lower {option('last')}, or name the sources one by one."
-        )
-    return [saved[step] for step in sorted(saved)[-count:]]

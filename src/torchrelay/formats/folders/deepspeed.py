@@ -4,10 +4,10 @@ import math
 import re
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from torchrelay._errors import FormatError, TorchrelayError
+from torchrelay._fs import Location
 from torchrelay.formats import detect
 from torchrelay.formats.bundles import missing
 from torchrelay.formats.core import storage
@@ -47,26 +47,28 @@ class _Buffer:
             )
 
 
-def is_step_folder(entries: Iterable[Path]) -> bool:
+def is_step_folder(entries: Iterable[Location]) -> bool:
     return any(_MODEL.fullmatch(path.name) or _OPTIMIZER.fullmatch(path.name) for path in entries)
 
 
-def latest(file: File) -> Path:
+def latest(file: File) -> Location:
     """The step folder that the file `latest` names."""
-    name = storage.read(file, 0, min(file.size, 1024)).decode("utf-8-sig", "replace").strip()
+    from charset_normalizer import from_bytes
+
+    name = str(from_bytes(storage.read(file, 0, min(file.size, 1024))).best() or "").strip()
     step = path_inside(file, name)
     if not step.is_dir():
         raise TorchrelayError(f"{file.name} names the step {name!r}, which is missing. Name another step's folder.")
     return step
 
 
-def read(folder: Path, entries: Sequence[Path], files: Files) -> Contents:
+def read(folder: Location, entries: Sequence[Location], files: Files) -> Contents:
     for path in entries:
         if path.name.lower().endswith("model_states.pt") and not _MODEL.fullmatch(path.name):
             raise _split(folder, path.name)
     model_paths, optimizer_paths = _by_rank(_MODEL, entries), _by_rank(_OPTIMIZER, entries)
 
-    def rank_file(paths: Mapping[int, Path], rank: int, kind: str) -> Contents:
+    def rank_file(paths: Mapping[int, Location], rank: int, kind: str) -> Contents:
         if rank not in paths:
             raise missing(folder, f"of rank {rank} (its {kind}_states.pt)")
         return detect.read_file(files.open(paths[rank]), files)
@@ -109,14 +111,14 @@ def mark_placeholders(contents: Contents) -> None:
             contents.weight_sets = {"module": state["module"]}
 
 
-def _split(folder: Path, sign: str) -> FormatError:
+def _split(folder: Location, sign: str) -> FormatError:
     return FormatError(
         f"{folder} is split by tensor, pipeline or expert parallelism ({sign!r}), and does not record how to join the "
         "parts. Merge it with the converter of the framework that trained it."
     )
 
 
-def _by_rank(pattern: re.Pattern[str], entries: Sequence[Path]) -> dict[int, Path]:
+def _by_rank(pattern: re.Pattern[str], entries: Sequence[Location]) -> dict[int, Location]:
     return {int(found[1] or 0): path for path in entries if (found := pattern.fullmatch(path.name))}
 
 

@@ -1,9 +1,10 @@
 """Whole tensors spread over several files, as Hugging Face's libraries write them."""
 
 import json
-from pathlib import Path, PureWindowsPath
+from pathlib import PureWindowsPath
 
 from torchrelay._errors import FormatError
+from torchrelay._fs import Location
 from torchrelay._text import listed
 from torchrelay.formats import bundles, detect, safetensors
 from torchrelay.formats.core.jsonfile import read_json
@@ -12,10 +13,18 @@ from torchrelay.formats.core.tree import Contents
 
 
 def is_index(file: File, head: bytes) -> bool:
-    text = head.decode(json.detect_encoding(head), "replace").lstrip()
-    if safetensors.matches(head) or '"' not in text or text.startswith("<"):
+    """Whether a file is JSON, and either is named as an index or starts as one does."""
+    if safetensors.matches(head):
         return False
     is_named_so = ".index." in file.path.name.lower() and file.path.suffix.lower() == ".json"
+    try:
+        text = json.dumps(json.loads(head))
+    except json.JSONDecodeError as error:  # as a rule, only because the head stops short
+        text = error.doc.lstrip()
+    except (ValueError, RecursionError):  # not text, or cut within a character
+        return is_named_so
+    if '"' not in text or text.startswith("<"):
+        return False
     return is_named_so or (text.startswith("{") and '"weight_map"' in text)
 
 
@@ -40,7 +49,7 @@ def read_index(file: File, files: Files) -> Contents:
     return contents
 
 
-def read_numbered(paths: list[Path], files: Files) -> Contents:
+def read_numbered(paths: list[Location], files: Files) -> Contents:
     """Shards that have lost their index, and whose names say how many there should be."""
     bundles.check_numbers(paths[0].parent, [path.name for path in paths])
     return bundles.merged(
@@ -48,7 +57,7 @@ def read_numbered(paths: list[Path], files: Files) -> Contents:
     )
 
 
-def path_inside(index: File, name: str) -> Path:
+def path_inside(index: File, name: str) -> Location:
     """The path that an index names, which must lie in the index's folder. It may be a link to anywhere."""
     path = PureWindowsPath(name)  # which takes either kind of slash, and knows of drives
     if path.anchor or ".." in path.parts or not path.parts or not name.isprintable():

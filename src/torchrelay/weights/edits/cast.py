@@ -16,9 +16,10 @@ from torchrelay.weights.select.weights import Weights
 _CODES = re.compile(r"weight|blocks|proj", re.IGNORECASE)
 _PACKED_CODES = re.compile(r"qweight|weight_packed|qdata|_data$")
 _SCALES = re.compile(r"scale|absmax|SCB")
+_LOST_SHARE = 0.25  # of an update's norm
 
 
-def cast(weights: Weights, dtype: DType | None, keep: Sequence[str], *, saturate: bool = False) -> Weights:
+def cast(weights: Weights, dtype: DType | None, keep: Sequence[str]) -> Weights:
     """A name that matches one of the globs `keep` keeps its type, and so do the names tied to it."""
     if dtype is None:
         return weights
@@ -40,8 +41,33 @@ def cast(weights: Weights, dtype: DType | None, keep: Sequence[str], *, saturate
         )
     distinct = {tensor.identity for tensor in changing.values()}
     notes = [f"Cast {counted(len(distinct), 'floating tensor')}.", *_precise_ones(weights.tensors, changing, dtype)]
-    tensors = {name: Computed.cast(name, tensor, dtype, saturate=saturate) for name, tensor in changing.items()}
+    tensors = {name: Computed.cast(name, tensor, dtype) for name, tensor in changing.items()}
     return replace(weights, tensors=weights.tensors | tensors, notes=[*weights.notes, *notes])
+
+
+def round_updates(weights: Weights, *, measure: bool) -> Weights:
+    """Give the tensors that a merge changed their base's types. A later `cast` starts from the unrounded values."""
+    tensors = dict(weights.tensors)
+    for name, (origin, dtype) in weights.origins.items():
+        if (tensor := tensors.get(name)) and tensor.dtype.kind == dtype.kind == "float":
+            tensors[name] = (
+                Computed.rounded_update(name, tensor, origin, dtype)
+                if measure and origin
+                else Computed.cast(name, tensor, dtype)
+            )
+    return replace(weights, tensors=tensors, origins={})
+
+
+def check_updates(weights: Weights) -> None:
+    """Once the tensors have been read, refuse a merge whose rounding has lost too much of the whole update."""
+    merged = [tensor for tensor in weights.tensors.values() if isinstance(tensor, Computed) and tensor.is_update]
+    lost, update = sum(tensor.lost for tensor in merged), sum(tensor.update for tensor in merged)
+    if lost > _LOST_SHARE**2 * update > 0:
+        dtype = merged[0].dtype.name
+        raise TorchrelayError(
+            f"Rounding to the base's {dtype} would lose {(lost / update) ** 0.5:.0%} of the adapter's update. Pass "
+            f"{option('dtype', 'float32')} to keep the update, or {option('dtype', dtype)} to accept the loss."
+        )
 
 
 def quantised_names(tensors: Mapping[str, LazyTensor]) -> list[str]:

@@ -19,6 +19,7 @@ Function = Callable[[Shape, Sequence[Values]], Values]  # from a box's corner, a
 
 _STEP = 1 << 17  # elements at a time, so that the temporaries stay in the processor's cache
 _SAMPLES = 4096  # of a tensor, to judge what rounding costs
+_STRIDE = 1021  # a prime below the width of a large embedding, so that a single trained row is seen
 _INFINITY = {"float32": 0x7F800000, "float16": 0x7C00, "bfloat16": 0x7F80}
 _COLLAPSE = 0.25  # a rounding error of this share of the values' spread; weights in bfloat16 have about 0.002
 
@@ -27,7 +28,8 @@ class Computed(LazyTensor):
     """The function works in any precision, and only its result is rounded to `dtype`.
 
     With `elementwise`, the function is given flat runs, and the corner means nothing. A finite value that would become
-    infinite is refused, or with `saturate` is counted in `overflows`.
+    infinite is refused. With `is_update`, the values are the first input plus an update, and reading them measures
+    how much of that update the rounding loses.
     """
 
     def __init__(
@@ -38,22 +40,29 @@ class Computed(LazyTensor):
         dtype: DType,
         *,
         elementwise: bool = True,
-        saturate: bool = False,
+        is_update: bool = False,
     ) -> None:
         self.name, self.function, self.inputs, self.dtype, self.shape = name, function, inputs, dtype, inputs[0].shape
-        self.elementwise, self.saturate = elementwise, saturate
-        self.overflows = 0
+        self.elementwise, self.is_update = elementwise, is_update
+        self.update = self.lost = 0.0  # sums of squares, estimated from a sample
         self.collapsed = False  # whether rounding has wiped out most of the differences among the values read so far
 
     @staticmethod
-    def cast(name: str, tensor: LazyTensor, dtype: DType, *, saturate: bool = False) -> LazyTensor:
+    def cast(name: str, tensor: LazyTensor, dtype: DType) -> LazyTensor:
         if tensor.dtype is dtype:
             return tensor
         if isinstance(tensor, Computed):
-            return Computed(
-                name, tensor.function, tensor.inputs, dtype, elementwise=tensor.elementwise, saturate=saturate
-            )
-        return Computed(name, _first, [tensor], dtype, saturate=saturate)
+            return Computed(name, tensor.function, tensor.inputs, dtype, elementwise=tensor.elementwise)
+        return Computed(name, _last, [tensor], dtype)
+
+    @staticmethod
+    def rounded_update(name: str, tensor: LazyTensor, origin: LazyTensor, dtype: DType) -> LazyTensor:
+        """`tensor` cast to `dtype`, with a measure of what that loses of its difference from `origin`."""
+        if dtype.size >= min(4, tensor.dtype.size) or origin.shape != tensor.shape:
+            return Computed.cast(name, tensor, dtype)
+        if isinstance(tensor, Computed) and tensor.inputs[0] is origin:
+            return Computed(name, tensor.function, tensor.inputs, dtype, elementwise=tensor.elementwise, is_update=True)
+        return Computed(name, _last, [origin, tensor], dtype, is_update=True)
 
     @property
     def storages(self) -> Sequence[Storage]:
@@ -73,18 +82,24 @@ class Computed(LazyTensor):
     def chunks(self) -> Iterator[memoryview]:
         import numpy as np
 
-        exact, rounded = [], []
-        stride = max(self.numel // _SAMPLES, 1) | 1  # odd, so as not to stay in one column
+        exact, rounded, origins = [], [], []
+        stride = min(max(self.numel // _SAMPLES, 1) | 1, _STRIDE)  # odd, so as not to stay in one column
         for corner, inputs in in_step(self.inputs, (self.numel,) if self.elementwise else self.shape):
             values = self.function(corner, inputs).reshape(-1)
             result = self._rounded(values)
             if self.dtype.size < values.itemsize and self.dtype.kind == "float":
                 exact.append(values[::stride].copy())
                 rounded.append(result[::stride].copy())
+                if self.is_update:
+                    origins.append(inputs[0].reshape(-1)[::stride].astype(np.float64))
             yield result.view(np.uint8).data
-        self.collapsed = bool(exact) and _has_collapsed(
-            np.concatenate(exact), self.dtype.decode(np.concatenate(rounded))
-        )
+        if exact:
+            before, after = np.concatenate(exact), self.dtype.decode(np.concatenate(rounded))
+            self.collapsed = _has_collapsed(before, after)
+            if origins:
+                with np.errstate(all="ignore"):
+                    errors = np.square([before - np.concatenate(origins), before - after.astype(np.float64)])
+                self.update, self.lost = errors.sum(1, where=np.isfinite(errors)) * self.numel / len(before)
 
     def _rounded(self, values: Values) -> Values:
         import numpy as np
@@ -95,12 +110,11 @@ class Computed(LazyTensor):
             and 1 < self.dtype.size < values.itemsize
             and _may_hold_infinity(bits, self.dtype)
         ):
-            self._note_overflows(values[np.isinf(self.dtype.decode(bits)) & np.isfinite(values)])
+            self._refuse_overflow(values[np.isinf(self.dtype.decode(bits)) & np.isfinite(values)])
         return bits
 
-    def _note_overflows(self, values: Values) -> None:
-        self.overflows += len(values)
-        if len(values) and not self.saturate:
+    def _refuse_overflow(self, values: Values) -> None:
+        if len(values):
             self.verify()  # damage is the likelier cause, and needs another remedy
             wider = option("dtype", "bfloat16" if self.dtype.name == "float16" else "float64")
             raise TorchrelayError(
@@ -121,6 +135,13 @@ def values_in(tensor: LazyTensor, corner: Shape, shape: Shape) -> Values:
 def all_values(tensor: LazyTensor) -> Values:
     tensor.verify()
     return values_in(tensor, (0,) * len(tensor.shape), tensor.shape)
+
+
+def same_values(first: LazyTensor, second: LazyTensor) -> bool:
+    """Whether two tensors hold equal values. Reading stops at the first difference."""
+    if first.identity == second.identity or first.shape != second.shape:
+        return first.shape == second.shape
+    return all((one == other).all() for _, (one, other) in in_step([first, second], (first.numel,)))
 
 
 def in_step(tensors: Sequence[LazyTensor], shape: Shape) -> Iterator[tuple[Shape, list[Values]]]:
@@ -155,8 +176,8 @@ class _Reader:
         return np.concatenate([*parts, run]) if parts else run
 
 
-def _first(_: Shape, inputs: Sequence[Values]) -> Values:
-    return inputs[0]
+def _last(_: Shape, inputs: Sequence[Values]) -> Values:
+    return inputs[-1]
 
 
 def _may_hold_infinity(bits: Values, dtype: DType) -> bool:

@@ -3,15 +3,14 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from itertools import takewhile
-from pathlib import Path
 from typing import NamedTuple
 
 from torchrelay._advice import option
 from torchrelay._errors import TorchrelayError
-from torchrelay._fs import atomic_file
+from torchrelay._fs import Location, atomic_file
 from torchrelay._text import counted, quoted
 from torchrelay.formats.core.tensor import LazyTensor
-from torchrelay.formats.core.tree import Contents, dotted
+from torchrelay.formats.core.tree import Contents, children, dotted, key_text
 from torchrelay.formats.t7 import values as lua
 from torchrelay.formats.t7.lazy import Torch7Contents, lazy_tensor
 from torchrelay.formats.t7.reader import Document
@@ -64,6 +63,21 @@ def left_out(contents: Contents) -> dict[str, LazyTensor]:
     }
 
 
+def data(contents: Contents) -> dict[str, object]:
+    """The parts of the tree that lie beside the networks, by dotted key."""
+    networks = find_networks(_document(contents).value)
+    above = {key[:end] for key in networks for end in range(len(key)) if key[end] == "." or not end}
+    found: dict[str, object] = {}
+    pending = [("", contents.tree)]
+    for key, node in pending:
+        if key in above:
+            above.remove(key)
+            pending += [(dotted(key, key_text(name)), child) for name, child in children(node)]
+        elif key not in networks:
+            found[key] = node
+    return found
+
+
 def layers(contents: Contents) -> list[str]:
     """The lines that list every network's layers."""
     lines = []
@@ -75,7 +89,7 @@ def layers(contents: Contents) -> list[str]:
 
 def write_release(
     contents: Contents,
-    output: Path,
+    output: Location,
     *,
     force: bool,
     advance: Callable[[int], object],
@@ -104,10 +118,6 @@ def write_release(
                 f"Pass {option('dtype', 'float64')}."
             )
     return Written(weights, stripper.dropped, stripper.notes)
-
-
-def overflow_note(count: int) -> str:
-    return f"Too large for a float, {counted(count, 'number')} became infinite."
 
 
 def _document(contents: Contents) -> Document:

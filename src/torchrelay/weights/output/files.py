@@ -6,14 +6,14 @@ import os
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import BinaryIO
 
 from torchrelay._advice import option
-from torchrelay._fs import atomic_file
+from torchrelay._fs import Location, atomic_file
 from torchrelay._text import listed
 from torchrelay.formats import safetensors
-from torchrelay.formats.core.tensor import LazyTensor
+from torchrelay.formats.core.tensor import LazyTensor, expect
+from torchrelay.weights.edits.cast import check_updates
 from torchrelay.weights.edits.metadata import for_loaders
 from torchrelay.weights.options import Options
 from torchrelay.weights.output.target import Target
@@ -29,7 +29,8 @@ class Written:
     size: int
     tensors: list[LazyTensor]  # those that were stored
     notes: list[str]
-    copied: set[Path] = field(default_factory=set)  # the files that went into a folder
+    copied: set[Location] = field(default_factory=set)  # the files that went into a folder
+    names: set[str] = field(default_factory=set)  # the files that the folder now holds beside its weights
 
 
 class Shard:
@@ -42,10 +43,11 @@ class Shard:
         self.tensors, self.layout = tensors, safetensors.layout(tensors, metadata)
 
     def write(self, out: BinaryIO, advance: Advance) -> None:
-        if self.layout.size < _THREADED_BYTES * len(self.tensors) or not hasattr(os, "pwrite"):
+        if self.layout.size < _THREADED_BYTES * len(self.tensors) or not (out.seekable() and hasattr(os, "pwrite")):
             return safetensors.write(out, self.layout, self.tensors, advance)
         out.write(self.layout.header)
         out.flush()
+        expect(self.tensors[name] for name in self.layout.starts)
         pending = iter(list(self.layout.starts.items()))  # each step of a list's iterator is atomic
         errors: list[BaseException] = []
 
@@ -75,6 +77,12 @@ class Shard:
             raise errors[0]
 
 
+def check_written(weights: Weights) -> None:
+    """The checks that need every tensor to have been read. They come before the output takes its name."""
+    weights.check_unchanged()
+    check_updates(weights)
+
+
 def write_safetensors(weights: Weights, target: Target, options: Options) -> Written:
     aliases = {} if options.untie else aliases_of(weights.ties, weights.metadata)
     shard = Shard({name: t for name, t in weights.tensors.items() if name not in aliases}, weights.metadata | aliases)
@@ -83,7 +91,7 @@ def write_safetensors(weights: Weights, target: Target, options: Options) -> Wri
         atomic_file(target.path, size=shard.layout.size, force=options.force) as out,
     ):
         shard.write(out, advance)
-        weights.check_unchanged()
+        check_written(weights)
     return Written(shard.layout.size, list(shard.tensors.values()), ties_note(weights.ties, aliases, advice=True))
 
 
@@ -99,7 +107,7 @@ def write_pt(weights: Weights, target: Target, options: Options) -> Written:
         atomic_file(target.path, size=total + writer.BYTES_PER_TENSOR * len(names), force=options.force) as out,
     ):
         writer.write(out, stored, names, metadata=weights.metadata, versions=weights.layer_versions(), advance=advance)
-        weights.check_unchanged()
+        check_written(weights)
         size = out.tell()
     notes = ties_note(weights.ties, aliases, advice=False)
     if needed := for_loaders(weights.metadata):

@@ -1,26 +1,29 @@
 """Whether `from_pretrained` will find the tensors. It fills those that it misses at random, and only logs that.
 
-The model's class is not at hand, so the evidence is the config, and the weights that were saved with it.
+The evidence is the config, and the weights that were saved with it. Where names are missing, transformers is asked.
 """
 
 import re
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 from torchrelay._advice import option
-from torchrelay._errors import MismatchError, TorchrelayError
+from torchrelay._errors import FormatError, MismatchError, TorchrelayError
+from torchrelay._fs import Location
 from torchrelay._text import counted, listed, quoted
 from torchrelay.formats.core.tensor import LazyTensor, Shape
 from torchrelay.formats.folders.components import has_weights
 from torchrelay.formats.source import open_source
-from torchrelay.weights.edits.adapter import LORA_NAME
+from torchrelay.weights.loader.asking import ask
+from torchrelay.weights.loader.pairing import pair
+from torchrelay.weights.lora.adapter import LORA_NAME
 
 _PEFT_ROOT = "base_model.model."
 _PEFT_WRAPPER = re.compile(r"\.(base_layer|modules_to_save|original_module)\.|^base_model\.model\.")
 _HEAD = re.compile(r"(^|\.)(lm_head|classifier|score|cls|qa_outputs)\.")
 _MOST = 0.8  # transformers renames whole towers of a multimodal model as it loads, and those are smaller shares
 _TRIED = 8
+_HEADS = ("SEQUENCE_CLASSIFICATION", "TOKEN_CLASSIFICATION", "QUESTION_ANSWERING", "IMAGE_CLASSIFICATION", "CAUSAL_LM")
 _ATTRIBUTES = ("model.", "net.", "network.", "module.", "student.")  # under which training code holds a model
 
 
@@ -45,9 +48,9 @@ def _prefixed(prefix: str, reader: str) -> MismatchError:
 
 
 def check_model(
-    tensors: Mapping[str, LazyTensor], folder: Path, config: Mapping[str, Any], *, resized: bool
+    tensors: Mapping[str, LazyTensor], folder: Location, config: Mapping[str, Any], *, resized: bool, is_edited: bool
 ) -> list[str]:
-    """Refuses what is sure to load wrongly, and returns notes on what may."""
+    """Refuses what is sure to load wrongly, and returns notes on what may. With `is_edited`, some were excluded."""
     saved = _saved_shapes(folder)
     wrapped = [name for name in tensors if LORA_NAME.fullmatch(name) or _PEFT_WRAPPER.search(name)]
     # A model's own code may have LoRA layers, and then they were saved with it.
@@ -68,27 +71,57 @@ def check_model(
             f"{listed(tensors, 2)}. Use the config that they were trained with, or {option('rename')}."
         )
     names = {name: _counterpart(name, prefix, tensors) for name in saved}
+    if None in names.values():
+        names |= {name: ours for name, ours in pair(saved, tensors).items() if not names[name]}
     for name, ours in names.items():
         if ours and tensors[ours].shape != saved[name] and not resized:
             raise MismatchError(
                 f"{quoted(ours)} is {tensors[ours]}, but the model in {folder} has the shape {list(saved[name])}. Use "
                 f"a config with the trained sizes, or leave the tensor out with {option('exclude')}."
             )
-    if missing := [name for name, ours in names.items() if not ours]:
-        return [
+    missing = [name for name, ours in names.items() if not ours]
+    others = tensors.keys() - names.values()
+    if not missing:
+        return []
+    if "model_type" in config and (others or not is_edited):
+        try:
+            missing = _lacking(tensors, others, saved, config)
+        except TorchrelayError:
+            return [
+                f"The release has no name for {listed(missing, 5)} of the model in {folder}. They may be renamed at "
+                "loading or not needed, which the installed packages cannot tell."
+            ]
+    return (
+        [
             f"The release lacks {counted(len(missing), 'tensor')} of the model in {folder}: {listed(missing, 5)}. "
             "from_pretrained fills at random any that the loading class needs."
         ]
-    return []
+        if missing
+        else []
+    )
 
 
-def _saved_shapes(folder: Path) -> dict[str, Shape]:
+def _lacking(
+    tensors: Mapping[str, LazyTensor], others: Collection[str], saved: Mapping[str, Shape], config: Mapping[str, Any]
+) -> list[str]:
+    """The `saved` names whose place stays empty, in the class that has a place for the `others` of the tensors."""
+    classes = [*(config.get("architectures") or ()), *(f"MODEL_FOR_{head}_MAPPING" for head in _HEADS), "MODEL_MAPPING"]
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    reading = ask(
+        "The names differ", config, classes, {**saved, **shapes}, {name: shapes[name] for name in sorted(others)}
+    )
+    filled = {target for name in tensors for target in ([name] if name in reading.shapes else reading.targets[name])}
+    filled |= {name for names in reading.ties if filled.intersection(names) for name in names}
+    return [name for name in saved if not filled.issuperset(reading.targets[name])]
+
+
+def _saved_shapes(folder: Location) -> dict[str, Shape]:
     try:
         if has_weights(folder):
-            with open_source(folder) as contents:
+            with open_source(folder, shapes_only=True) as contents:
                 if isinstance(contents.tree, Mapping):
                     return {str(name): t.shape for name, t in contents.tree.items() if isinstance(t, LazyTensor)}
-    except TorchrelayError:  # such as a clone whose weights are still Git LFS pointers
+    except FormatError:  # such as a clone whose weights are still Git LFS pointers
         pass
     return {}
 

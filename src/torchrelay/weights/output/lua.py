@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchrelay._advice import option
 from torchrelay._errors import FormatError, UsageError
-from torchrelay._fs import atomic_file
+from torchrelay._fs import Location, atomic_file
 from torchrelay._text import quoted
 from torchrelay.formats.core.dtypes import DTYPES
 from torchrelay.formats.core.tensor import LazyTensor, StridedTensor
@@ -24,10 +24,10 @@ from torchrelay.weights.progress import Advance, progress_bar
 from torchrelay.weights.select.choose import choose_weights
 from torchrelay.weights.select.weights import Weights
 
-_ALLOWED = ("dtype", "keep_gradients", "force", "progress")
+_ALLOWED = ("weight", "dtype", "keep_gradients", "force", "progress")
 
 
-def write_t7(sources: Sequence[Contents], output: Path, options: Options) -> tuple[Weights, Written]:
+def write_t7(sources: Sequence[Contents], output: Location, options: Options) -> tuple[Weights, Written]:
     given = [field.name for field in dataclasses.fields(options) if getattr(options, field.name)]
     dtype = options.dtype or DTYPES["float32"]
     if refused := [name for name in given if name not in _ALLOWED or (name == "dtype" and dtype.size < 4)]:
@@ -42,7 +42,7 @@ def write_t7(sources: Sequence[Contents], output: Path, options: Options) -> tup
                 "Name an output that ends in .safetensors or .pt."
             )
 
-    def release(path: Path, advance: Advance) -> Released:
+    def release(path: Location, advance: Advance) -> Released:
         return lua_nn().write_release(
             sources[-1],
             path,
@@ -56,7 +56,7 @@ def write_t7(sources: Sequence[Contents], output: Path, options: Options) -> tup
         if len(sources) == 1:
             released, notes = release(output, advance), []
         else:
-            means = mean([choose_weights(source) for source in sources])
+            means = mean([choose_weights(source) for source in sources], options.weight)
             with atomic_file(output, force=options.force) as out, tempfile.TemporaryDirectory() as folder:
                 draft = Path(folder, "mean.t7")
                 released, notes = release(draft, advance), means.notes

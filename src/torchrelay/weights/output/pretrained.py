@@ -1,34 +1,44 @@
 """A release as a folder that `from_pretrained` loads: shards, their index, and the files that go beside them."""
 
 import json
-import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torchrelay._advice import option
 from torchrelay._errors import MismatchError, TorchrelayError
-from torchrelay._fs.disk import atomic_folder, sync_folder, synced_file
+from torchrelay._fs import Location, NewFolder, atomic_folder, entries, relative
 from torchrelay._text import listed, quoted
 from torchrelay.formats.core import storage
 from torchrelay.formats.core.dtypes import DType
+from torchrelay.formats.core.jsonfile import load_json
 from torchrelay.formats.core.storage import Files
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.folders import companions
-from torchrelay.formats.folders.companions import ADAPTER_CONFIG, CONFIG
+from torchrelay.formats.folders.companions import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    MODEL_CARD,
+    MODULES,
+    PIPELINE,
+    TOKENIZER_CONFIG,
+)
 from torchrelay.formats.folders.components import component_folders, has_weights, prefix_of
 from torchrelay.formats.naming import PRETRAINED_WEIGHTS
-from torchrelay.weights.edits.adapter import LORA_NAME
-from torchrelay.weights.edits.lora import INPUT_EMBEDDING, OUTPUT_HEAD
 from torchrelay.weights.edits.metadata import for_loaders
+from torchrelay.weights.loader.pairing import INPUT_EMBEDDING, OUTPUT_HEAD
+from torchrelay.weights.lora.adapter import LORA_NAME, METADATA_KEY
 from torchrelay.weights.options import Options
 from torchrelay.weights.output import fit
-from torchrelay.weights.output.files import Shard, Written, aliases_of, ties_note
+from torchrelay.weights.output.files import Shard, Written, aliases_of, check_written, ties_note
 from torchrelay.weights.output.target import Target
 from torchrelay.weights.progress import progress_bar
 from torchrelay.weights.select.weights import Weights, tied_names
+
+_DIFFUSERS_LORA = "pytorch_lora_weights"  # such a file holds its own config
+_PROCESSOR = "processor_config.json"
 
 
 @dataclass
@@ -37,7 +47,7 @@ class _Plan:
 
     shards: dict[str, Shard] = field(default_factory=dict)
     texts: dict[str, bytes] = field(default_factory=dict)
-    copies: dict[str, Path] = field(default_factory=dict)  # a text takes the place of the copy of its name
+    copies: dict[str, Location] = field(default_factory=dict)  # a text takes the place of the copy of its name
     notes: list[str] = field(default_factory=list)
 
     def include(self, folder: str, other: "_Plan") -> None:
@@ -49,94 +59,136 @@ class _Plan:
 
 def write_folder(weights: Weights, target: Target, options: Options) -> Written:
     plan = _plan(weights, target, options)
+    notices = companions.notices(target.notice_folders)
+    if (target.path / MODEL_CARD).is_file():  # which may have been written for this release
+        notices.pop(MODEL_CARD, None)
+    plan.copies |= notices
     copies = {name: path for name, path in plan.copies.items() if name not in plan.texts}
     size = sum(shard.layout.size for shard in plan.shards.values()) + sum(map(len, plan.texts.values()))
-    size += sum(os.path.getsize(path) for path in copies.values() if os.path.exists(path))
+    size += sum(path.stat().st_size for path in copies.values() if path.exists())
     tensors = {f"{name}/{key}": t for name, shard in plan.shards.items() for key, t in shard.tensors.items()}
+
+    def keeps(name: str) -> bool:
+        """A replaced folder keeps its other files, but not its weights, nor what would override the new files."""
+        is_stale = companions.superseded([name], plan.copies) or (name == ADAPTER_CONFIG and CONFIG in plan.copies)
+        return not (is_stale or PRETRAINED_WEIGHTS.fullmatch(name.rpartition("/")[2]))
+
     with (
         progress_bar("Releasing", sum(t.nbytes for t in tensors.values()), wanted=options.progress) as advance,
-        atomic_folder(target.path, size=size, force=options.force) as folder,
+        atomic_folder(target.path, size=size, force=options.force, keeps=keeps) as folder,
     ):
-        inner = {parent for name in (*plan.shards, *plan.copies) for parent in Path(name).parents[:-1]}
-        _check_replaceable(target.path, inner)
-        for path in sorted(inner):
-            (folder / path).mkdir()
+        _check_replaceable(target.path, [*plan.shards, *plan.copies])
+        # In a store the files appear in this order, so that a loader which finds weights or an index finds the rest.
         for name, path in copies.items():
-            with Files() as files, synced_file(folder / name) as out:
-                shutil.copyfileobj(storage.stream(files.open(path)), out)
-        for name, text in plan.texts.items():
-            with synced_file(folder / name) as out:
-                out.write(text)
+            with Files() as files, folder.create(name, size=(file := files.open(path)).size) as out:
+                shutil.copyfileobj(storage.stream(file), out)
+        indexes = {name: text for name, text in plan.texts.items() if PRETRAINED_WEIGHTS.search(name)}
+        _write_texts(folder, {name: text for name, text in plan.texts.items() if name not in indexes})
         for name, shard in plan.shards.items():
-            with synced_file(folder / name, size=shard.layout.size) as out:
+            with folder.create(name, size=shard.layout.size) as out:
                 shard.write(out, advance)
-        kept = _carry_over(target.path, folder)
-        for path in inner:
-            sync_folder(folder / path)
-        weights.check_unchanged()
+        _write_texts(folder, indexes)
+        check_written(weights)
     notes = plan.notes
     if plan.copies:
         notes.append(f"Copied {listed(plan.copies)}.")
-    if older := [name for name in kept if companions.COMPANION_FILES.fullmatch(Path(name).name)]:
+    if older := [
+        n for n in folder.kept if n == MODEL_CARD or companions.COMPANION_FILES.fullmatch(n.rpartition("/")[2])
+    ]:
         notes.append(f"Kept the folder's earlier {listed(older)}. Delete any that belong to another model.")
-    if not companions.has_config(target.path):
+    names = {*plan.copies, *plan.texts, *folder.kept}
+    if names.isdisjoint(companions.CONFIGS) and METADATA_KEY not in weights.metadata:
         notes.append(f"No config.json came with the weights. from_pretrained needs one: pass {option('config_from')}.")
-    return Written(size, list(tensors.values()), notes, set(plan.copies.values()))
+    return Written(size, list(tensors.values()), notes, set(plan.copies.values()), names)
+
+
+def _write_texts(folder: NewFolder, texts: Mapping[str, bytes]) -> None:
+    for name, text in texts.items():
+        with folder.create(name) as out:
+            out.write(text)
 
 
 def _plan(weights: Weights, target: Target, options: Options) -> _Plan:
     """Each component with weights of its own takes the tensors whose names start with its folder's."""
-    root = target.config_folder
-    if root is None:
-        return _model(weights.tensors, None, {}, weights.metadata, {}, options)
-    parts = [part for part in component_folders(root) if part != root]
+    root, adapter = target.config_folder, target.adapter_folder
     plan, rest = _Plan(), dict(weights.tensors)
+    lister = adapter if adapter and (adapter / MODULES).is_file() else root
+    parts = [part for part in component_folders(lister) if part != lister] if lister else []
     for part in reversed(parts):  # an inner folder is listed after the one that holds it
-        prefix, folder = prefix_of(part, root), f"{part.relative_to(root).as_posix()}/"
+        assert lister
+        prefix, folder = prefix_of(part, lister), f"{relative(part, lister)}/"
         own = {name[len(prefix) + 1 :]: rest.pop(name) for name in list(rest) if name.startswith(f"{prefix}.")}
         if has_weights(part) and not own:
             raise MismatchError(
-                f"{root} lists the component {quoted(prefix)}, but no tensor's name starts with that. Release one "
+                f"{lister} lists the component {quoted(prefix)}, but no tensor's name starts with that. Release one "
                 f"component, with {option('config_from')} naming its own folder."
             )
         copies = companions.all_files(part, weights=not (own or any(part in each.parents for each in parts)))
         source = weights.sources[-1].components.get(prefix)
         metadata = weights.metadata | for_loaders(source.metadata if source else {})
-        plan.include(folder, _model(own, part, copies, metadata, {}, options) if own else _Plan(copies=copies))
-    copies = companions.companions(root)
-    if rest and "model_index.json" in copies and not has_weights(root):
+        configs = {name.removeprefix(folder): each for name, each in weights.configs.items() if name.startswith(folder)}
+        plan.include(folder, _model(own, part, copies, metadata, configs, options) if own else _Plan(copies=copies))
+    copies = companions.companions(root) if root else {}
+    if root and rest and PIPELINE in copies and not has_weights(root):
         raise MismatchError(
             f"{quoted(next(iter(rest)))} belongs to none of the components of {root}. Rename or exclude it."
         )
-    if target.tokenizer_folder:  # training may have added tokens, or changed the chat template
-        theirs = companions.companions(target.tokenizer_folder)
-        copies |= {name: path for name, path in theirs.items() if name not in companions.CONFIGS}
-    changes = weights.config_changes
-    plan.include("", _model(rest, root, copies, weights.metadata, changes, options) if rest else _Plan(copies=copies))
+    if options.merge_into and ADAPTER_CONFIG in copies:
+        if not adapter or not root or adapter.resolve() != root.resolve():
+            raise MismatchError(
+                f"{root} holds an adapter of its own, which from_pretrained would add to the merged model. Move that "
+                "adapter's files out of the base's folder."
+            )
+        del copies[ADAPTER_CONFIG]
+    if adapter:
+        copies = _with_adapters_files(copies, adapter, plan)
+    configs = {name: each for name, each in weights.configs.items() if "/" not in name}
+    plan.include("", _model(rest, root, copies, weights.metadata, configs, options) if rest else _Plan(copies=copies))
     return plan
+
+
+def _with_adapters_files(copies: dict[str, Location], adapter: Location, plan: _Plan) -> dict[str, Location]:
+    """The base's files, with the tokenizer, the chat template and the pooling that the adapter was trained with."""
+    new = {name: path for name, path in companions.companions(adapter).items() if name not in (CONFIG, ADAPTER_CONFIG)}
+    settings = companions.read_config(adapter, TOKENIZER_CONFIG) if "chat_template.json" in copies else {}
+    stale = companions.superseded(copies, new, settings)
+    if "preprocessor_config.json" in new and _PROCESSOR in copies.keys() - new.keys():  # a nested one would override it
+        nested = load_json(copies[_PROCESSOR])
+        plan.texts[_PROCESSOR] = _json(
+            {k: v for k, v in nested.items() if k not in ("image_processor", "feature_extractor")}
+        )
+    return {name: path for name, path in copies.items() if name not in stale} | new
 
 
 def _model(
     tensors: Mapping[str, LazyTensor],
-    folder: Path | None,
-    copies: dict[str, Path],
+    folder: Location | None,
+    copies: dict[str, Location],
     metadata: Mapping[str, str],
-    changes: Mapping[str, object],
+    configs: Mapping[str, dict[str, Any]],
     options: Options,
 ) -> _Plan:
-    """One model, which the configs in `folder` describe."""
+    """One model, which the configs in `folder` describe, unless `configs` has newer ones."""
     plan, saved = _Plan(copies=copies), companions.read_config(folder)
-    config = _with_dtype(saved, options.dtype) | dict(changes)
+    config = _with_dtype(configs.get(CONFIG, saved), options.dtype)
+    if ADAPTER_CONFIG in configs:
+        plan.texts[ADAPTER_CONFIG] = _json(configs[ADAPTER_CONFIG])
     if saved and config != saved:
         plan.texts[CONFIG] = _json(config)
     stem = "diffusion_pytorch_model" if "_diffusers_version" in config else "model"
-    if ADAPTER_CONFIG in copies and (not saved or any(map(LORA_NAME.fullmatch, tensors))):
+    if ADAPTER_CONFIG in {*copies, *configs} and (not saved or any(map(LORA_NAME.fullmatch, tensors))):
         fit.check_adapter(tensors, companions.read_config(folder, ADAPTER_CONFIG))
         stem = "adapter_model"
+    elif METADATA_KEY in metadata and not folder:
+        stem = _DIFFUSERS_LORA
     elif folder and saved:
-        plan.notes += fit.check_model(tensors, folder, config, resized=options.merge_into is not None)
+        # A merge has already placed each tensor, and only later edits can have displaced one.
+        if not options.merge_into or options.rename or options.exclude:
+            plan.notes += fit.check_model(
+                tensors, folder, config, resized=options.merge_into is not None, is_edited=bool(options.exclude)
+            )
         if ADAPTER_CONFIG in copies:  # from_pretrained loads that adapter on top
-            copies |= {path.name: path for path in sorted(folder.glob("adapter_model.*"))}
+            copies |= {path.name: path for path in entries(folder) if path.name.startswith("adapter_model.")}
 
     ties = tied_names(tensors)
     aliases = {} if options.untie else aliases_of(ties, metadata)
@@ -147,11 +199,9 @@ def _model(
     plan.notes += ties_note(ties, aliases, advice=not folder)
     # PEFT, and the small modules of sentence-transformers, read one file only.
     is_module = (
-        folder
-        and "model_type" not in config
-        and any((f / "modules.json").exists() for f in (folder, *folder.parents[:2]))
+        folder and "model_type" not in config and any((f / MODULES).exists() for f in (folder, *folder.parents[:2]))
     )
-    limit = None if is_module or stem == "adapter_model" else options.max_shard_size
+    limit = None if is_module or stem in ("adapter_model", _DIFFUSERS_LORA) else options.max_shard_size
     groups = _groups({name: tensor for name, tensor in tensors.items() if name not in aliases}, limit)
     for number, group in enumerate(groups, 1):
         name = f"{stem}-{number:05d}-of-{len(groups):05d}.safetensors" if groups[1:] else f"{stem}.safetensors"
@@ -196,27 +246,15 @@ def _json(value: object) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
 
 
-def _check_replaceable(output: Path, inner: set[Path]) -> None:
-    """A folder is replaced whole, which suits an older release, with the same `inner` folders, and nothing larger."""
+def _check_replaceable(output: Location, names: Iterable[str]) -> None:
+    """A folder is replaced whole, which suits an older release with the inner folders of `names`, and no more."""
     if not output.is_dir():
         return
-    if output.samefile("."):
+    if isinstance(output, Path) and output.samefile("."):
         raise TorchrelayError(f"{output} is the current folder, which cannot be replaced. Name a new folder.")
-    entries = [path for folder in (Path(), *sorted(inner)) for path in sorted((output / folder).glob("*"))]
-    folders = [path.relative_to(output) for path in entries if path.is_dir() and not path.is_symlink()]
-    if others := [str(path) for path in folders if path not in inner]:
+    inner = {name[:end] for name in names for end, character in enumerate(name) if character == "/"}
+    folders = [output, *(output / name for name in sorted(inner))]
+    inside = [path for folder in folders if folder.is_dir() for path in entries(folder)]
+    found = [relative(path, output) for path in inside if path.is_dir() and not path.is_symlink()]
+    if others := [name for name in found if name not in inner]:
         raise TorchrelayError(f"{output} holds other folders ({listed(others)}), so it is kept. Name a new folder.")
-
-
-def _carry_over(old: Path, new: Path) -> list[str]:
-    """Keep whatever else the replaced folder held, such as a README. Only its weights go."""
-    kept = []
-    for path in sorted(old.rglob("*")):
-        name = path.relative_to(old)
-        if not PRETRAINED_WEIGHTS.fullmatch(path.name) and not (new / name).exists():
-            kept.append(name.as_posix())
-            try:
-                os.link(path, new / name, follow_symlinks=False)
-            except (OSError, NotImplementedError):
-                shutil.copy2(path, new / name, follow_symlinks=False)
-    return kept

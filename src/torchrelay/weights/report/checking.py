@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torchrelay._errors import DamagedFileError
 from torchrelay._text import counted, listed, shortened
-from torchrelay.formats.core.tensor import LazyTensor
+from torchrelay.formats.core.tensor import LazyTensor, expect
 from torchrelay.weights.progress import Advance
 
 
@@ -33,6 +33,7 @@ class Check:
 def check_tensors(tensors: Mapping[str, LazyTensor], advance: Advance) -> Check:
     verified = 0
     damaged, nan, infinite = {}, {}, {}
+    expect(tensors.values())
     for name, tensor in tensors.items():
         try:
             nans, infinities = _count(tensor, advance)

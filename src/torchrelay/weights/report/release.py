@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from torchrelay._advice import option
+from torchrelay._fs import Location, files_under
 from torchrelay._names import removed_segments
 from torchrelay._text import counted, listed, printable, shortened, size_text
 from torchrelay.weights.edits.computed import Computed
-from torchrelay.weights.networks import lua_nn
 from torchrelay.weights.output.files import Written
 from torchrelay.weights.select.weights import TOP_LEVEL, Weights
 
@@ -42,8 +41,8 @@ class ReleaseReport:
         assert (report.tensors, list(report.dropped)) == (2, ["epoch"])
     """
 
-    source: Path
-    output: Path
+    source: Location
+    output: Location
     format: str
     source_size: int
     output_size: int
@@ -55,7 +54,7 @@ class ReleaseReport:
     tied: list[list[str]] = field(default_factory=list)
     dropped: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    sources: Sequence[Path] = ()
+    sources: Sequence[Location] = ()
 
     def __str__(self) -> str:
         where = "" if self.select == TOP_LEVEL else f" from {shortened(self.select)!r}"
@@ -80,14 +79,12 @@ class ReleaseReport:
         return "\n".join(map(printable, lines + [f"  {label:8} {text}" for label, text in rows if text]))
 
 
-def report_of(weights: Weights, written: Written, output: Path) -> ReleaseReport:
+def report_of(weights: Weights, written: Written, output: Location) -> ReleaseReport:
     sources = list(dict.fromkeys(weights.sources))
     dropped = dict(weights.dropped)
     for source in sources:
         dropped |= {
-            name: size
-            for name, size in source.unread_files.items()
-            if not _is_copied(source.path / name, written.copied)
+            name: size for name, size in source.unread_files.items() if not _is_copied(source.path, name, written)
         }
     computed = [tensor for tensor in written.tensors if isinstance(tensor, Computed)]
     repeated = {name for names in weights.ties for name in names[1:]}
@@ -97,8 +94,6 @@ def report_of(weights: Weights, written: Written, output: Path) -> ReleaseReport
             f"Rounding collapsed the values of {listed(collapsed, 5)}: its error is a quarter of their spread or more. "
             f"{option('keep_dtype')} exempts tensors from a cast."
         )
-    if overflows := sum(tensor.overflows for tensor in computed):
-        notes.append(lua_nn().overflow_note(overflows))
     return ReleaseReport(
         source=sources[0].path,
         output=output,
@@ -117,7 +112,10 @@ def report_of(weights: Weights, written: Written, output: Path) -> ReleaseReport
     )
 
 
-def _is_copied(path: Path, copied: set[Path]) -> bool:
-    if not copied or not path.is_dir():
-        return path in copied
-    return all(each in copied or each.is_dir() for each in path.rglob("*"))
+def _is_copied(source: Location, name: str, written: Written) -> bool:
+    """Whether an output folder holds this file or folder of a source, or one of the same name in its place."""
+    if not (written.names and name.endswith("/")):
+        return name in written.names or source / name in written.copied
+    return all(
+        name + inner in written.names or path in written.copied for inner, path in files_under(source / name).items()
+    )

@@ -4,11 +4,11 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from torchrelay._advice import option
 from torchrelay._errors import FormatError, TorchrelayError, UsageError
+from torchrelay._fs import Location
 from torchrelay._names import bare_names, refuse_collisions
 from torchrelay._text import listed, quoted
 from torchrelay.formats.arrays import Array
@@ -154,7 +154,7 @@ def _versions(node: object, depth: int = 3) -> dict[str, object]:
     }
 
 
-def check_prefix(source: Path, prefix: str, names: Iterable[str]) -> None:
+def check_prefix(source: Location, prefix: str, names: Iterable[str]) -> None:
     """Refuse a prefix that no name has."""
     if not isinstance(prefix, str):
         raise UsageError(f"strip_prefix={prefix!r} is not a prefix. Give one as text, such as 'model.'.")

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchrelay.formats.core.dtypes import DType
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.core.tree import Contents, Unread
 from torchrelay.formats.folders.companions import config_folder, read_config
@@ -25,7 +26,9 @@ class Weights:
     sources: list[Contents] = field(default_factory=list)  # the last one describes the model
     versions: dict[str, object] = field(default_factory=dict)  # a state_dict's `_metadata`, by stored module name
     metadata: dict[str, str] = field(default_factory=dict)
-    config_changes: dict[str, object] = field(default_factory=dict)  # what config.json must now say
+    configs: dict[str, dict[str, Any]] = field(default_factory=dict)  # rewritten ones, by path in an output folder
+    # For each tensor that a merge has changed and not yet rounded: its values before, if any, and its type.
+    origins: dict[str, tuple[LazyTensor | None, DType]] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)  # sizes, by dotted key
     notes: list[str] = field(default_factory=list)
 
