@@ -58,3 +58,17 @@ def test_an_object_gets_its_tensors_on_the_device_where_it_keeps_them(path):
     shadow = Shadow(torch.zeros(2, device="cuda"))
     assert tr.load(path, ema=shadow)["model"]["weight"].is_cpu
     assert torch.equal(shadow.tensors[0], torch.ones(2, device="cuda"))
+
+
+def test_a_modules_generator_and_non_persistent_buffer_stay_on_the_gpu(tmp_path):
+    def build(seed):
+        model = Net().cuda()
+        model.generator = torch.Generator("cuda").manual_seed(seed)
+        model.register_buffer("mask", torch.rand(200, 200, device="cuda", generator=model.generator), persistent=False)
+        return model
+
+    saved, model, run = build(0), build(1), tr.Checkpoints(tmp_path)
+    run.save(1, model=saved)
+    run.resume(model=model)
+    assert torch.equal(model.mask, saved.mask)
+    assert torch.equal(*(torch.rand(3, device="cuda", generator=each.generator) for each in (saved, model)))

@@ -549,6 +549,24 @@ def test_a_resume_restores_non_persistent_buffers_and_weights_alone_keep_the_con
     assert_same(dict(model.named_buffers()), dict(saved.named_buffers()))
 
 
+def test_a_resume_restores_buffers_that_the_run_made_or_grew(tmp_path):
+    saved, model, run = Rotary(), Rotary(), tr.Checkpoints(tmp_path)
+    saved.scratch, model.inv_freq = torch.arange(20.0), None
+    run.save(1, model=saved)
+    run.resume(model=model)
+    assert_same(dict(model.named_buffers()), dict(saved.named_buffers()))
+    assert list(model.state_dict()) == ["weight", "bias"]
+
+
+def test_weights_alone_go_into_a_model_whose_constants_depend_on_its_type(path):
+    saved, model = Rotary(), Rotary().half()
+    for each in saved, model:
+        each.scratch = torch.full((8,), torch.finfo(each.weight.dtype).min, dtype=each.weight.dtype)
+    tr.save(path, model=saved)
+    tr.load(path, model=model)
+    assert model.scratch.isfinite().all()
+
+
 def test_equal_masks_are_stored_once(path):
     model = nn.Sequential(Rotary(), Rotary(), Rotary())
     for layer in model:

@@ -65,16 +65,30 @@ def test_a_dataclass_or_a_namespace_is_filled_in_place(path):
     assert vars(args) == {"n": 1, "new": True}
 
 
+def test_a_parameter_in_a_namespace_stays_the_one_that_is_trained(path):
+    tr.save(path, extras=SimpleNamespace(scale=nn.Parameter(torch.ones(2))))
+    tr.load(path, extras=(extras := SimpleNamespace(scale=(scale := nn.Parameter(torch.zeros(2))))))
+    assert extras.scale is scale and scale.tolist() == [1, 1]
+
+
+def test_what_cannot_be_filled_gives_its_class_to_the_result(tmp_path):
+    run, examples = tr.Checkpoints(tmp_path), {"mode": Mode.train, "size": Size(0, 0), "version": torch.__version__}
+    assert run.resume(**examples) is None
+    run.save(1, **(saved := examples | {"mode": Mode.test, "size": Size(1, 2)}))
+    assert_same(dict(run.resume(**examples)), saved | {"step": 1})
+
+
 def test_inside_a_state_dict_they_come_back_as_themselves(path):
     state = [Config(0.5), {Mode.test: Size(5, 6)}, Flags.a | Flags.b, SimpleNamespace(a=1), {Mode.custom}]
     tr.save(path, holder=Holder(state), counts=Holder(defaultdict(lambda: 7, a=1)))
     tr.load(path, holder=(holder := Holder()), counts=(counts := Holder(defaultdict(lambda: 7))))
     assert holder.state == state and type(holder.state[1][Mode.test]) is Size
     assert (counts.state["a"], counts.state["b"]) == (1, 7)
+    with pytest.raises(tr.MismatchError, match=r"objects of 'collections\.defaultdict'"):
+        tr.load(path, counts=Holder())
 
 
 def test_a_class_that_is_not_at_hand_is_refused_and_never_imported(path):
-    tr.save(path, holder=Holder(Config()))
     for name in "this.Config", "_pytest.config.argparsing.Config", "_pytest.cacheprovider.Cache":
         tr.save(path, holder=Holder(Config()))
         rewrite(path, edit=lambda manifest, name=name: manifest.replace(f"{__name__}.Config", name))

@@ -51,7 +51,7 @@ class _FirstStep:
 
 def _described(name: str, target: object) -> Snapshot | None:
     try:
-        with rng.preserved():
+        with contextlib.nullcontext() if isinstance(target, Optimizer) else rng.preserved():  # A loader may draw.
             return Snapshot({name: target}, {}, is_trial=True)
     except UnstorableError:
         raise

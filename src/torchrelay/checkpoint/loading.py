@@ -66,6 +66,7 @@ class Request(NamedTuple):
     """The arguments of one `load` or `resume`. In `targets`, the members of a list or a dict stand in its place."""
 
     targets: Mapping[str, Any]
+    examples: Mapping[str, Any]  # of the classes in which some items are to be returned
     members: Mapping[str, members.Member]
     strict: bool
     select: str | None
@@ -74,8 +75,9 @@ class Request(NamedTuple):
     @classmethod
     def of(cls, given: Mapping[str, Any], *, strict: bool, select: str | None = None, resuming: bool = False) -> Self:
         targets, places = members.spread(given)
+        examples = {name: value for name, value in targets.items() if objects.is_example(value)}
         for name, target in targets.items():
-            if name not in places and not members.can_be_filled(target):
+            if name not in places and name not in examples and not members.can_be_filled(target):
                 raise UsageError(
                     f"{name} cannot be filled: it is a {objects.class_name(target)}, with no load_state_dict. "
                     "Leave it out, and take its value from the dict that is returned."
@@ -83,7 +85,7 @@ class Request(NamedTuple):
         targets = {name: target for name, target in targets.items() if members.can_be_filled(target)}
         if select is not None and sum(isinstance(target, nn.Module) for target in targets.values()) != 1:
             raise UsageError("select chooses the weights for one module. Pass exactly one module as a target.")
-        return cls(targets, places, strict, select, resuming)
+        return cls(targets, examples, places, strict, select, resuming)
 
 
 def load(path: StrPath, /, *, select: str | None = None, strict: bool = True, **targets: Any) -> Loaded:
@@ -98,7 +100,7 @@ def load(path: StrPath, /, *, select: str | None = None, strict: bool = True, **
         strict: If False, load whatever fits, and name the rest in the result's `missing` and `unexpected`. It
             also turns the refusal of a run that would not be the saved one into a warning.
         **targets: Modules, optimizers and other objects with a `load_state_dict`, or lists and dicts of them; tensors,
-            dataclasses and namespaces.
+            dataclasses and namespaces. An enum or a named tuple is not filled, but gives its class to what is returned.
 
     Returns:
         A dict of the other items. They are read into CPU memory, an optimizer's state included.
@@ -167,7 +169,7 @@ def _load_step(folder: Location, step: int, request: Request, call: ranks.Call) 
 
 
 def _restore(contents: Contents, request: Request, call: ranks.Call, verify: Iterable[LazyTensor] = ()) -> Loaded:
-    targets, places, strict, select, resuming = request
+    targets, examples, places, strict, select, resuming = request
     is_sharded = dtensor.any_among(targets.values())
     modules = {name: target for name, target in targets.items() if isinstance(target, nn.Module)}
     has_ddp = any(isinstance(layer, DistributedDataParallel) for each in modules.values() for layer in each.modules())
@@ -199,7 +201,7 @@ def _restore(contents: Contents, request: Request, call: ranks.Call, verify: Ite
         ]
         states = {name: item.state for name, item in rest.items() if name not in left_out}
         contents.check_expansion(_tensors(states))
-        values = {name: plan.transfer.value(state, (name,)) for name, state in states.items()}
+        values = {n: plan.transfer.value(state, (n,), examples.get(n), examples.get(n)) for n, state in states.items()}
         plan.carry_out(verify)
     values = members.gathered(values, source.items)
     return Loaded(values, [*plan.missing, *plan.misfits], [*plan.unexpected, *plan.misfits], left_out)

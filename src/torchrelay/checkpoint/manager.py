@@ -219,7 +219,7 @@ class Checkpoints:
         with call.together():
             found = call.all_gather(steps(self._folder) if call.rank == 0 else None)[0]
             if not (found and strict):  # What has been saved once can be saved again.
-                foresight.check_savable(request.targets)
+                foresight.check_savable({**request.targets, **request.examples})
         state = None
         if found:
             step, state = load_newest(self._folder, found, request, call, known)

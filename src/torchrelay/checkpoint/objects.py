@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import enum
 import sys
-from collections import defaultdict
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +19,11 @@ def class_name(value: object) -> str:
 def is_record(value: object) -> bool:
     """Whether `value` is a dataclass or a namespace, which a load can fill in place."""
     return isinstance(value, _NAMESPACES) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
+
+
+def is_example(value: object) -> bool:
+    """Whether `value` is of a class that cannot be filled, such as an enum, but that a saved value can be given."""
+    return isinstance(value, enum.Enum) or (isinstance(value, str | tuple) and type(value) not in (str, tuple))
 
 
 def fields_of(record: Any) -> dict[str, Any]:
@@ -73,7 +77,7 @@ def revived(name: str, plain: Any, like: Any, owner: object) -> Any:
     """
     is_like = type(like).__name__ == name.rpartition(".")[2]
     kind: Any = type(like) if is_like else imported_class(name)
-    if kind is None or (kind is defaultdict and not is_like):
+    if kind is None:
         raise LookupError(name)
     if issubclass(kind, enum.Enum):
         members = [member for member in kind if plain_form(member) == plain]
@@ -86,6 +90,13 @@ def revived(name: str, plain: Any, like: Any, owner: object) -> Any:
         record = copy.copy(like) if is_like else SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
         set_fields(record, plain)
         return record
-    if not is_like:
-        return plain  # which equals what was saved
-    return kind(like.default_factory, plain) if isinstance(like, defaultdict) else kind(plain)
+    if not issubclass(kind, Mapping):
+        return kind(plain) if is_like else plain  # which equals what was saved
+    if is_like and isinstance(like, dict):  # A copy keeps what else it has, such as a default.
+        mapping = copy.copy(like)
+        mapping.clear()
+        mapping.update(plain)
+        return mapping
+    if not (is_like and (mapping := kind(plain)).keys() == plain.keys()):
+        raise LookupError(name)
+    return mapping

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import xxhash
+
 from torchrelay._fs.ranges import Span
 from torchrelay.checkpoint.dtensor import Box
 from torchrelay.checkpoint.ranks import Call, share_out
@@ -35,7 +37,7 @@ def parts_under(tensor: LazyTensor, box: Box) -> Iterator[LazyTensor]:
 def own_share(call: Call, files: Iterable[File], needed: Iterable[LazyTensor]) -> list[Job]:
     """What this rank must verify of `needed`. It trusts another only if they read the very same files."""
     parts = {repr([(each.source.name, each.start, each.size) for each in part.storages]): part for part in needed}
-    inodes = [file.stamp for file in files]
+    inodes = xxhash.xxh3_64_hexdigest(repr([file.stamp for file in files]).encode())
     takers, extents = defaultdict(list), {}
     ours = {key: [part.nbytes, _whole_blocks(part)] for key, part in parts.items()}
     for rank, (their_inodes, theirs) in enumerate(call.all_gather([inodes, ours])):

@@ -5,6 +5,7 @@ A checkpoint keeps their values, and a rough fingerprint by which a load tells w
 
 import math
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +16,10 @@ from torchrelay._names import bare_module_names
 from torchrelay._text import listed
 from torchrelay._torch import private
 from torchrelay._torch.tensors import digests, dtype_name, finite_norm, is_dense, widened
-from torchrelay.checkpoint.plan import Plan, misfit
+from torchrelay.checkpoint import dtensor
+from torchrelay.checkpoint.plan import Change, Plan, misfit
 from torchrelay.formats.core.dtypes import DTYPES
+from torchrelay.formats.core.tensor import LazyTensor
 
 _SAMPLED = 1021  # elements; a prime, so that the sample does not follow one column
 _TOLERANCE = 0.02  # allows for other kernels, and for a cast to 16 bits
@@ -30,14 +33,19 @@ class _Fingerprint(NamedTuple):
     is_constant: bool  # Nothing has written to it in place, as forward does to scratch memory.
 
 
-def non_persistent(module: nn.Module) -> dict[str, Tensor]:
+def _places(module: nn.Module) -> dict[str, tuple[dict[str, Tensor | None], str]]:
+    """The table that each non-persistent buffer is in, and its key there."""
     found = {
-        f"{prefix}.{name}".removeprefix("."): buffer
+        f"{prefix}.{key}".removeprefix("."): (private.buffer_table(layer), key)
         for prefix, layer in module.named_modules()
-        for name in sorted(private.non_persistent_buffers(layer))
-        if (buffer := private.buffer_table(layer).get(name)) is not None
+        for key in sorted(private.non_persistent_buffers(layer))
+        if key in private.buffer_table(layer)
     }
     return {bare: found[name] for name, bare in bare_module_names(module, found).items()}
+
+
+def non_persistent(module: nn.Module) -> dict[str, Tensor]:
+    return {name: buffer for name, (table, key) in _places(module).items() if (buffer := table[key]) is not None}
 
 
 def describe(module: nn.Module) -> dict[str, Any]:
@@ -54,21 +62,33 @@ def describe(module: nn.Module) -> dict[str, Any]:
 
 def plan_load(plan: Plan, item: str, module: nn.Module, details: Mapping[str, Any], *, was_meta: list[str]) -> None:
     """Call this before the weights are overwritten. `was_meta` names the buffers that were just given memory."""
-    buffers, suspects = non_persistent(module), []
+    places, suspects = _places(module), []
     # Initialising a parameter writes to it in place, and `to_empty` does not.
-    is_blank = bool(buffers) and not any(private.versions([p for p in module.parameters() if not is_lazy(p)]))
-    for name, buffer in buffers.items():
-        saved = details.get("non_persistent", {}).get(name)
-        if not is_dense(buffer):
+    is_blank = bool(places) and not any(private.versions([p for p in module.parameters() if not is_lazy(p)]))
+    for name, (table, key) in places.items():
+        buffer, saved = table[key], details.get("non_persistent", {}).get(name)
+        if buffer is not None and not is_dense(buffer):
             suspects += [name] * (name in was_meta)
-            continue
-        is_suspect = name in was_meta or _is_suspect(buffer, details.get("buffers", {}).get(name), is_blank)
-        # For weights alone, a buffer that the constructor has computed otherwise may be meant so.
-        is_wanted = plan.continues or name in was_meta or is_blank or (is_suspect and _looks_uninitialised(buffer))
-        if is_wanted and not misfit(saved, buffer):
-            plan.fill(f"{item}.{name}", saved, buffer)
-        elif is_suspect:
-            suspects.append(name)
+        elif plan.continues and isinstance(saved, LazyTensor) and (buffer is None or buffer.numel() < saved.numel):
+            # The saved run had made it, or made it grow, as with a cache or a queue.
+            like = dtensor.local(next(module.parameters(), torch.empty(0))) if buffer is None else buffer
+            apply, undo = (partial(table.__setitem__, key, each) for each in (plan.transfer.new(saved, like), buffer))
+            plan.changes.append(Change(f"{item}.{name}", apply, undo))
+        elif buffer is not None:
+            # A constant such as the least number of a type is not the same in another.
+            is_cast = isinstance(saved, LazyTensor) and saved.dtype.name != dtype_name(buffer.dtype)
+            recorded = (
+                None
+                if is_cast and not (is_blank or _looks_uninitialised(buffer))
+                else details.get("buffers", {}).get(name)
+            )
+            is_suspect = name in was_meta or _is_suspect(buffer, recorded, is_blank)
+            # For weights alone, a buffer that the constructor has computed otherwise may be meant so.
+            is_unset = name in was_meta or is_blank or (is_suspect and _looks_uninitialised(buffer))
+            if (plan.continues or is_unset) and not misfit(saved, buffer):
+                plan.fill(f"{item}.{name}", saved, buffer)
+            elif is_suspect:
+                suspects.append(name)
     if suspects:
         plan.departures.append(
             f"The non-persistent buffers {listed(f'{item}.{name}' for name in suspects)} do not have the values of "

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from torch import nn
+
 from torchrelay.checkpoint import objects
 from torchrelay.checkpoint.plan import Change, Plan
 from torchrelay.formats.native.schema import Item
@@ -18,9 +20,13 @@ def plan_load(plan: Plan, item: str, target: object, saved: Item) -> None:
         plan.missing += [f"{item}.{name}" for name in before if name not in fields]
         plan.unexpected += [f"{item}.{name}" for name in fields if name not in before]
     wanted = {name: value for name, value in fields.items() if name in before or not before}
+    for name in [name for name in wanted if isinstance(before.get(name), nn.Parameter)]:  # An optimizer may hold it.
+        plan.fill(f"{item}.{name}", wanted.pop(name), before[name])
     values = plan.transfer.value(wanted, (item,), before, target)
 
     def undo() -> None:
-        getattr(target, "__dict__", {}).clear() if not before else objects.set_fields(target, before)
+        for name in objects.fields_of(target).keys() - before.keys():
+            delattr(target, name)
+        objects.set_fields(target, before)
 
     plan.changes.append(Change(item, lambda: objects.set_fields(target, values), undo))
