@@ -10,6 +10,7 @@ nav:
       - A batch larger than memory: micro-batches.md
       - Checkpoints: checkpoints.md
       - Jobs that get pre-empted: preemption.md
+      - Streams: streams.md
       - Many machines: many-machines.md
       - Models larger than a device: fsdp.md
       - transformers: transformers.md

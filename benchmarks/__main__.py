@@ -10,7 +10,19 @@ import sys
 from benchmarks import page
 
 OF_DEVICES = ["training", "micro_batches", "softmax"]
-NAMES = [*OF_DEVICES, "overheads", "integrations", "loader", "release", "checkpoint", "fsdp", "torch7", "sync", "tune"]
+NAMES = [
+    *OF_DEVICES,
+    "overheads",
+    "integrations",
+    "loader",
+    "streams",
+    "release",
+    "checkpoint",
+    "fsdp",
+    "torch7",
+    "sync",
+    "tune",
+]
 
 names = NAMES if sys.argv[1:] == ["all"] else sys.argv[1:] or OF_DEVICES
 if unknown := set(names) - set(NAMES):

@@ -52,3 +52,15 @@ def test_contrastive_embeddings(root, tmp_path):
     output = run(root / "examples" / "contrastive_embeddings.py", "--model", tmp_path, "--devices=1")
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
     assert len(losses) == 4 and losses[-1] < losses[0] and "for 1,024 pairs a step" in output
+
+
+def test_pretraining_on_a_stream_through_pre_emptions(root):
+    output = run(root / "examples" / "pretrain_gpt.py")
+    assert re.findall(r"step (\d+), epoch (\d)", output) == [
+        ("60", "1"),
+        ("11", "0"),
+        ("37", "1"),
+        ("50", "1"),
+        ("60", "1"),
+    ]
+    assert "bit for bit: 30 of 30 tensors" in output

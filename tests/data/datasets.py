@@ -79,3 +79,48 @@ class Endless:
 
 def noisy_collate(samples):
     return torch.stack(samples) + torch.rand(()) + random.random() + np.random.rand()
+
+
+class Rows(torch.utils.data.IterableDataset):
+    """A stream that knows nothing of workers. A row is its number and a draw from each of four generators."""
+
+    reads = 0  # in this process, by all copies
+
+    def __init__(self, length=45):
+        self.length, self.rng = length, np.random.default_rng()
+
+    def row(self, number):
+        Rows.reads += 1
+        draws = torch.rand(()).item(), np.random.randn(), random.gauss(0, 1), self.rng.random()
+        return torch.tensor([number, *draws], dtype=torch.float64)
+
+    def numbers(self):
+        return range(self.length)
+
+    def __iter__(self):
+        return map(self.row, self.numbers())
+
+
+class DividedRows(Rows):
+    """Its parts differ in length."""
+
+    num_shards = 3
+
+    def numbers(self):
+        info = torch.utils.data.get_worker_info()
+        return range(*(self.length * (info.id + end) ** 2 // info.num_workers**2 for end in (0, 1)))
+
+
+class ResumableRows(DividedRows):
+    done = 0
+
+    def __iter__(self):
+        for number in self.numbers()[self.done :]:
+            self.done += 1
+            yield self.row(number)
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
 import torchrelay as tr
-from tests.data.datasets import Augmented, Buckets, Drawn
+from tests.data.datasets import Augmented, Buckets, Drawn, ResumableRows, Rows, noisy_collate
 
 RANK = int(os.environ.get("RANK", 0))
 CASES = {}
@@ -181,6 +181,61 @@ def streams_and_loaders_of_whole_batches():
     for model in (None, micro_batched(1)):
         assert_gathers_whole(lambda: data.DataLoader(Stream(), 7), model)
         assert_gathers_whole(lambda: tr.DataLoader([torch.arange(7), torch.arange(2)], None, shuffle=True), model)
+
+
+def stream(kind=ResumableRows, **options):
+    return tr.DataLoader(kind(200), **{"batch_size": 7, "seed": 0, "shuffle_buffer": 14, "readers": 5} | options)
+
+
+@case
+def the_ranks_share_the_reading_of_a_stream():
+    assert_gathers_whole(lambda: stream(num_workers=1, collate_fn=noisy_collate), micro_batched())
+    assert_gathers_whole(lambda: stream(Rows, readers=1), collate="rank")
+    Rows.reads = 0
+    list(tr.shard(stream()))
+    assert Rows.reads == [8 + 56, 24 + 72, 40][RANK] + 8  # The ranks compare the first 8 rows.
+
+
+@case
+def a_stream_has_one_state_on_all_ranks_and_in_one_process():
+    model, alone, first, second = micro_batched(), stream(), stream(), stream()
+    expected = [(step, x.tolist()) for step, x in stream().steps(35)]
+    list(alone.steps(21))
+    found = [(step, tr.gather(x).tolist()) for step, x in tr.shard(first, model).steps(21)]
+    assert repr(first.state_dict()) == repr(alone.state_dict())
+    run = tr.Checkpoints(Path(sys.argv[1], "stream"))
+    run.save(21, loader=first)
+    run.resume(loader=second)
+    for step, x in tr.shard(second, model).steps(35):
+        model(x[:, 1:])
+        found.append((step, tr.gather(x).tolist()))
+    assert found == expected
+
+
+@case
+def a_fault_in_one_ranks_stream_is_raised_on_all():
+    class ByRank(Rows):
+        def numbers(self):
+            return range(RANK, 200, 3)
+
+    class Once(data.IterableDataset):
+        def __init__(self, length):
+            self.rows = (row for row in range(length))
+
+        def __iter__(self):
+            return self.rows
+
+    class Broken(ResumableRows):
+        def row(self, number):
+            return super().row(number + 0 / (number - 100))
+
+    for kind, error, message in [
+        (ByRank, tr.MismatchError, "begin with different rows"),
+        (Once, tr.UsageError, "other rows when it is read again"),
+        (Broken, ZeroDivisionError, "division by zero"),
+    ]:
+        with pytest.raises(error, match=message):
+            list(tr.shard(stream(kind)))
 
 
 @case

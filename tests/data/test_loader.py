@@ -355,11 +355,8 @@ def test_through_a_checkpoint(tmp_path):
 
 
 def test_what_cannot_be_resumed_is_refused():
-    class Stream(data.IterableDataset):
-        __iter__ = [0].__iter__
-
-    with pytest.raises(tr.UsageError, match="Stream is an iterable data set"):
-        tr.DataLoader(Stream())
+    with pytest.raises(tr.UsageError, match="A generator is not a data set"):
+        tr.DataLoader(row for row in range(3))
     with pytest.raises(tr.UsageError, match="in_order"):
         make(in_order=False)
     with pytest.raises(tr.UsageError, match=r"seed is 0\.5"):

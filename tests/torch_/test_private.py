@@ -314,3 +314,15 @@ def test_a_quantized_tensor_is_made_of_its_integers():
     assert private.quantized(integers, 0.5, 1, None).dequantize().tolist() == [[0.5], [1.5]]
     by_row = private.quantized(integers, torch.tensor([1.0, 2.0]).double(), torch.tensor([0, 1]), 0)
     assert (by_row.dtype, by_row.dequantize().tolist()) == (torch.qint8, [[2], [6]])
+
+
+def test_a_loaders_worker_info_and_pinning():
+    with private.as_loader_worker(info := object()):
+        assert torch.utils.data.get_worker_info() is info
+    assert torch.utils.data.get_worker_info() is None
+
+    class Batch:
+        def pin_memory(self):
+            return "pinned"
+
+    assert private.pinned({"batch": Batch()}) == {"batch": "pinned"}

@@ -4,8 +4,8 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeAlias
 
@@ -104,6 +104,22 @@ def around_next_iterator(loader: Any, context: Callable[[], AbstractContextManag
             return loader._get_iterator()
 
     loader._get_iterator = make_iterator
+
+
+@contextmanager
+def as_loader_worker(info: Any) -> Iterator[None]:
+    """Have `get_worker_info` return `info`."""
+    worker = torch.utils.data._utils.worker
+    before, worker._worker_info = worker._worker_info, info
+    try:
+        yield
+    finally:
+        worker._worker_info = before
+
+
+def pinned(batch: Any) -> Any:
+    """Pin a batch as a `DataLoader` does."""
+    return torch.utils.data._utils.pin_memory.pin_memory(batch)
 
 
 # Tensors and storages

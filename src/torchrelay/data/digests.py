@@ -1,6 +1,8 @@
 """Digests of samples, which show whether a data set gives the same ones when it is read again."""
 
+import array as arrays
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -26,9 +28,9 @@ class Digest(NamedTuple):
         return self.exact == other.exact and abs(self.projection - other.projection) <= _TOLERANCE * self.norm
 
 
-def digest(samples: object, after: str = "") -> Digest:
-    """Digest `samples` by their values. `after` is the `exact` digest of those that came before them."""
-    exact, bits, fractions, size = xxhash.xxh3_64(after.encode()), xxhash.xxh3_64(), [np.zeros(0)], 0
+def digest(samples: object) -> Digest:
+    """Digest `samples` by their values."""
+    exact, bits, fractions, size = xxhash.xxh3_64(), xxhash.xxh3_64(), [np.zeros(0)], 0
     pending = [(samples, _DEPTH)]
     while pending:
         value, depth = pending.pop()
@@ -37,11 +39,13 @@ def digest(samples: object, after: str = "") -> Digest:
             exact.update(str(array.shape).encode())
             data = np.ascontiguousarray(array).reshape(-1)
             some = data[:: len(data) // _FLOATS_A_VALUE | 1]
-            if array.dtype.kind == "f" and (some != some.round()).any():
-                fractions.append(some)
-                bits.update(data.view(np.uint8).data)
+            bits.update(data.view(np.uint8).data)
+            if array.dtype.kind != "f":
+                exact.update(data.view(np.uint8).data)
+            elif (some == some.round()).all():
+                exact.update((some + 0).tobytes())  # Adding turns -0 into 0.
             else:
-                exact.update((some + 0 if array.dtype.kind == "f" else data).tobytes())
+                fractions.append(some)
         elif isinstance(value, str | bytes | int | None):
             text = value if isinstance(value, bytes) else str(value).encode(errors="replace")
             size += len(text)
@@ -71,8 +75,10 @@ def _as_array(value: Any) -> np.ndarray | None:
             return None
         value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
         return (value.float() if value.is_floating_point() and value.itemsize < 4 else value).numpy(force=True)
-    is_numbers = type(value) is list and len(value) > 8 and set(map(type, value)) <= {int, float}
-    if is_numbers or isinstance(value, float) or hasattr(value, "__array_interface__"):
+    if type(value) is list and value and type(value[0]) in (int, float):
+        with suppress(TypeError, OverflowError):  # Token ids take this way, which is far faster than NumPy's.
+            return np.asarray(arrays.array("q" if type(value[0]) is int else "d", value))
+    elif isinstance(value, float) or hasattr(value, "__array_interface__"):
         array = np.asarray(value)
         return None if array.dtype.hasobject else array
     return None

@@ -28,11 +28,12 @@ class Task(NamedTuple):
 class Collator:
     """Calls a `collate_fn` on a random stream for each batch."""
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[[Any], Any], batched: bool) -> None:
+        self._function, self.batched = function, batched
         self._held: Held | None = None  # looked up on first use, which in a worker is after `worker_init_fn`
 
-    def __call__(self, samples: Any, stream: str, place: int, *, twice: bool = False) -> Any:
+    def __call__(self, samples: Any, stream: str, place: int, twice: bool = False) -> Any:
+        samples = samples if self.batched else samples[0]
         if self._function in (default_collate, default_convert):
             return self._function(samples)
         spare = None
@@ -67,7 +68,7 @@ class Fetcher(Dataset[Any]):
     batched: bool  # False for `batch_size=None`, where a task has one key
 
     def __post_init__(self) -> None:
-        self._collator = Collator(self.collate)
+        self._collator = Collator(self.collate, self.batched)
         self._used = Generators()  # the global generators that have been drawn from
         self._held: dict[int, Held] = {}  # by the id of the data set, or of each member of a `ConcatDataset`
         inner = self.dataset
@@ -98,7 +99,7 @@ class Fetcher(Dataset[Any]):
         return samples
 
     def collated(self, task: Task, samples: Any) -> Any:
-        return self._collator(samples if self.batched else samples[0], task.stream, task.place, twice=task.twice)
+        return self._collator(samples, task.stream, task.place, task.twice)
 
     def _read_and_watch(self, task: Task, rows: Sequence[int]) -> Any:
         keys, places = [task.keys[row] for row in rows], [task.place + row for row in rows]

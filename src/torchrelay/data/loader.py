@@ -10,29 +10,38 @@ from torch.utils.data import Dataset, IterableDataset
 
 from torchrelay._arguments import whole_number
 from torchrelay._errors import MismatchError, UsageError
-from torchrelay.data.fetching import Fetcher
+from torchrelay.data.fetching import Collator, Fetcher
 from torchrelay.data.order import Progress, sampled_batches
 from torchrelay.data.position import Batches, Position
+from torchrelay.data.reader import Stream
+from torchrelay.data.streams import StreamBatches
 from torchrelay.data.workers import Workers
 
 _Sample = TypeVar("_Sample")
 _COUNTS = "seed", "epoch", "batch", "step"
 _SAVED = *_COUNTS, "peeks", "left", "progress", "order", "version"
+_MOST_READERS = 64  # by default
 _MOST_PEEKS = 3  # in a row. A script that makes more takes its batches from `next(iter(loader))`, and needs new ones.
 
 
 class DataLoader(torch.utils.data.DataLoader[_Sample]):
-    """torch's `DataLoader` for map-style data sets, made reproducible and resumable in mid-epoch.
+    """torch's `DataLoader`, made reproducible and resumable in mid-epoch.
 
     The order of an epoch depends only on the seed and the epoch. What a sample draws from torch's, NumPy's or Python's
     generator depends only on those and on its place in the epoch, and `collate_fn` has a stream for each batch. So the
     batches are the same for any `num_workers`, and the caller's generators never move. The workers outlive a SIGTERM
     or SIGUSR1 that is sent to the whole job, so that the script can save.
 
+    An `IterableDataset`, or stream, is read in a fixed number of parts, so its batches too depend only on the seed and
+    the epoch. It resumes from its own `state_dict` if that proves right, and is otherwise read again up to its place.
+
     Args:
-        dataset: A map-style data set. The arguments that follow it are torch's. A `sampler` or a `batch_sampler` runs
-            on a seeded stream, after a call of its `set_epoch` if it has one.
+        dataset: A data set or a stream. The arguments that follow it are torch's. A `sampler` or a `batch_sampler`
+            runs on a seeded stream, after a call of its `set_epoch` if it has one.
         seed: `None` draws one from `generator`, or else from torch's global generator.
+        shuffle_buffer: How many consecutive rows of a stream are shuffled together, rounded up to whole batches.
+        readers: The number of parts in which a stream is read. It finds them in `get_worker_info`, whatever
+            `num_workers` and the ranks are. By default it is the stream's `num_shards`, up to 64, or else 1.
 
     Example:
         loader = tr.DataLoader(range(10), batch_size=4, shuffle=True, seed=0)
@@ -44,13 +53,29 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         assert [step for step, batch in resumed.steps(5)] == [3, 4, 5]
     """
 
-    def __init__(self, dataset: Dataset[_Sample], *args: Any, seed: int | None = None, **kwargs: Any) -> None:
-        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
-            raise UsageError(
-                f"{type(dataset).__name__} is an iterable data set, which cannot be resumed without reading it again. "
-                "Give it __getitem__ and __len__, or use torch.utils.data.DataLoader."
-            )
+    def __init__(
+        self,
+        dataset: Dataset[_Sample],
+        *args: Any,
+        seed: int | None = None,
+        shuffle_buffer: int = 0,
+        readers: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        name, is_stream = type(dataset).__name__, isinstance(dataset, IterableDataset)
+        if not (is_stream or hasattr(dataset, "__getitem__")):
+            raise UsageError(f"A {name} is not a data set. Yield its rows from a torch.utils.data.IterableDataset.")
+        if is_stream and any(kwargs.get(key) not in (None, False) for key in ("shuffle", "sampler", "batch_sampler")):
+            raise UsageError(f"{name} is a stream, with no indices to sample. To shuffle it, pass shuffle_buffer=.")
+        if not is_stream and (shuffle_buffer or readers is not None):
+            raise UsageError(f"shuffle_buffer and readers are for streams, and {name} has indices. Pass shuffle=True.")
         super().__init__(dataset, *args, **kwargs)
+        self.shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer)
+        shards = getattr(dataset, "num_shards", None) if is_stream and readers is None else None
+        self._readers_are_unknown = is_stream and readers is None and not isinstance(shards, int)
+        if is_stream and readers is None:
+            readers = max(min(shards, _MOST_READERS), 1) if isinstance(shards, int) else 1
+        self.readers = None if readers is None else whole_number("readers", readers, least=1)
         if not self.in_order:
             raise UsageError("in_order=False makes the order depend on the workers' timing, so it cannot be resumed.")
         self._seed_was_drawn = seed is None
@@ -100,19 +125,22 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the seed, the epoch and the counts of batches handed out, with what a resume is checked against."""
-        return {name: getattr(self._at, name) for name in _SAVED} | self._sizes()
+        state = {name: getattr(self._at, name) for name in _SAVED} | self._sizes()
+        return state | {"peeks": 0} if self._peek else state  # A save shows that the open loop is no peek.
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Stand where the saved loader stood. No sample before that place is read."""
-        if missing := {*_COUNTS, *self._sizes(), "order"} - state_dict.keys():
+        """Stand where the saved loader stood. Of a data set with indices, no sample before that place is read."""
+        if missing := {*_COUNTS, "dataset_length", "batch_size", "order"} - state_dict.keys():
             raise MismatchError(f"This is not the state of a torchrelay.DataLoader: it has no {min(missing)!r}.")
         saved: Any = {"version": 1} | {name: state_dict[name] for name in _SAVED if name in state_dict}
         at = Position(**saved | {name: whole_number(name, saved[name]) for name in _COUNTS}).as_loaded()
         if at.order and len(at.order) == 2:  # Version 1 has the fingerprint's batch size beside it.
             at.order = [*at.order, state_dict["batch_size"]]
-        changed = {name: size for name, size in self._sizes().items() if state_dict[name] != size}
-        if self.batch_size and state_dict["batch_size"]:
+        changed = {name: size for name, size in self._sizes().items() if state_dict.get(name) != size}
+        if self.batch_size and state_dict["batch_size"] and not (self.readers and at.batch):
             changed.pop("batch_size", None)
+        if not at.batch:
+            changed.pop("shuffle_buffer", None)
         has_grown = (changed.get("dataset_length") or 0) > (state_dict["dataset_length"] or 0)
         if has_grown and (at.left or not at.batch or Progress(*at.progress or ()).is_finished):
             del changed["dataset_length"]
@@ -120,7 +148,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
             at.progress = list(Progress(is_finished=True)) if at.batch else None
         for name, size in changed.items():
             raise MismatchError(
-                f"The loader cannot resume: its {name} is {size}, and was {state_dict[name]} when saved. Build it "
+                f"The loader cannot resume: its {name} is {size}, and was {state_dict.get(name)} when saved. Build it "
                 "as it was, or leave it out of the resume and call loader.set_epoch to start a new epoch."
             )
         self._jump(at)
@@ -131,10 +159,13 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         return vars(self) | {"_at": at, "_peek": None, "_workers": None}
 
     def _sizes(self) -> dict[str, int | None]:
-        length = len(self.dataset) if isinstance(self.dataset, Sized) else None
-        return {"dataset_length": length, "batch_size": self.batch_size}
+        length = len(self.dataset) if isinstance(self.dataset, Sized) and not self.readers else None
+        sizes = {"readers": self.readers, "dataset_length": length, "batch_size": self.batch_size}
+        return sizes | {"shuffle_buffer": self.shuffle_buffer if self.readers else None}
 
     def _own_batches(self) -> Batches:
+        if self.readers:
+            return StreamBatches(self, self._stream())
         if self._workers is None or not self.persistent_workers:
             fetcher = partial(Fetcher, self.dataset, self.collate_fn, self.batch_sampler is not None)
             self._workers = Workers(self, fetcher)
@@ -154,6 +185,11 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         return True
 
     # `shard` uses the rest, with batches that have only one rank's rows.
+
+    def _stream(self) -> Stream:
+        collate = Collator(self.collate_fn, batched=self.batch_size is not None)
+        readers, size = self.readers or 1, self.batch_size or 1
+        return Stream(self.dataset, readers, size, self.shuffle_buffer, self.worker_init_fn, collate)
 
     def _batches_from(self, workers: Workers) -> Batches:
         batched = self.batch_sampler is not None

@@ -1,7 +1,7 @@
 """Loads one rank's part of a batch, in a loader's worker or in the caller."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,10 +10,11 @@ from torch.utils.data import Dataset
 
 from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._torch import rng, trees
-from torchrelay.data.cutting import Dealer, RowFinder
-from torchrelay.data.fetching import Fetcher, Task
+from torchrelay.data.cutting import Dealer, Layout, RowFinder
+from torchrelay.data.fetching import Collator, Fetcher, Task
 from torchrelay.data.generators import Generators, Held
 from torchrelay.data.order import digest_of
+from torchrelay.data.position import Position
 from torchrelay.parallel.batch import split
 from torchrelay.parallel.torchrun.agreement import fingerprint
 
@@ -56,10 +57,15 @@ class PartLoader:
     ) -> Part:
         """`whole()` gives a batch of `count` samples and those samples; `some(rows)` a batch of some of them."""
         if self.mode == "rank":
-            own = self.dealer.own_rows(count)
-            # A batch of no rows takes its shapes from a sample.
-            return Part(some(own) if own else split.emptied(some([0])), count, batch_hash)
-        batch, samples = whole()
+            return self.own_part(count, batch_hash, some)
+        return self.cut(self.layout(*whole()), batch_hash)
+
+    def own_part(self, count: int, batch_hash: int, some: Callable[[Sequence[int]], Any]) -> Part:
+        own = self.dealer.own_rows(count)
+        # A batch of no rows takes its shapes from a sample.
+        return Part(some(own) if own else split.emptied(some([0])), count, batch_hash)
+
+    def layout(self, batch: Any, samples: Any) -> Layout:
         try:
             layout = self._finder.layout(batch, samples)
         except TorchrelayError as error:
@@ -73,6 +79,9 @@ class PartLoader:
                 "module uses it, pass collate='whole', and every rank gets all of it. If the module does, pad it to a "
                 "row for each sample, or have each rank collate its own samples: collate='rank'."
             )
+        return layout
+
+    def cut(self, layout: Layout, batch_hash: int) -> Part:
         return Part(self.dealer.cut(layout.batch), layout.batch.rows, batch_hash, layout.uncut)
 
 
@@ -88,6 +97,29 @@ class PartFetcher(Fetcher):
             return self.collated(task, samples), samples
 
         return self.parts.load(len(task.keys), digest_of(task), whole, lambda rows: self.fetch(task, rows))
+
+
+@dataclass(eq=False)
+class StreamParts:
+    """Makes a stream's batch in the one process that has read it, in a form from which every rank takes its part."""
+
+    collate: Collator
+    parts: PartLoader
+
+    def __call__(self, rows: list[Any], stream: str, place: int, twice: bool) -> Layout | list[Part]:
+        def some(own: Sequence[int]) -> Any:
+            return self.collate([rows[row] for row in own], stream, place)
+
+        if self.parts.mode != "rank" or not self.collate.batched:
+            return self.parts.layout(self.collate(rows, stream, place, twice), rows if self.collate.batched else None)
+        dealers = (self.parts.dealer._replace(rank=rank) for rank in range(self.parts.dealer.ranks))
+        return [replace(self.parts, dealer=dealer).own_part(len(rows), 0, some) for dealer in dealers]
+
+    def own_part(self, batch: Layout | list[Part], at: Position) -> Part:
+        batch_hash = hash((at.seed, at.epoch, at.batch))
+        if isinstance(batch, Layout):
+            return self.parts.cut(batch, batch_hash)
+        return batch[self.parts.dealer.rank]._replace(batch_hash=batch_hash)
 
 
 @dataclass(eq=False)

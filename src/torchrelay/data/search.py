@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, islice
 from operator import attrgetter, call
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ _SHORT = 64  # A longer container is searched only if its first members are not 
 _MOST_OBJECTS = 100_000
 _CONTAINERS = (list, tuple, dict, deque)
 _ATOMS = (type(None), int, float, str, bytes, np.generic)
+_GENERATORS = set(get_args(rng.Generator))
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
 _NEVER_ENTERED = ("torchrelay", "logging", "tempfile")
 
@@ -39,6 +40,7 @@ class Search:
         self._narrow = narrow
         self._watched: list[Members] = []
         self._holders: list[tuple[int, Members]] = []  # of the generators, by id
+        self._parents: dict[str, Any] = {}
         pending, seen = deque([("", root)]), {id(root)}
         while pending and len(self.objects) < _MOST_OBJECTS:
             path, value = pending.popleft()
@@ -48,15 +50,19 @@ class Search:
                     found = list(zip(names, members(), strict=False))
                     self._watched.append(members)
                     for name, member in found:
-                        if issubclass(type(member), rng.Generator):
+                        if _is_generator(member):
                             self._holders.append((id(member), members))
                         if id(member) not in seen and not issubclass(type(member), _ATOMS):
                             seen.add(id(member))
                             pending.append((f"{path}.{name}", member))
+                            self._parents[pending[-1][0]] = value
         self._types = self._current_types()
 
     def instances(self, kind: Any) -> dict[str, Any]:
         return {path: value for path, value in self.objects.items() if issubclass(type(value), kind)}
+
+    def holder_of(self, path: str) -> Any:
+        return self._parents.get(path)
 
     def is_stale(self) -> bool:
         """Whether a generator may have been made or replaced since the search. This costs far less than another."""
@@ -93,6 +99,16 @@ def is_data(value: Any) -> bool:
     return not (isinstance(value, rng.Generator | torch.utils.data.Dataset) or callable(value))
 
 
+def is_of_a_library(value: Any) -> bool:
+    """Whether the class of `value` comes from an installed package, and not from Python or the user's own code."""
+    kind = type(value)
+    return _package(kind) not in sys.stdlib_module_names and _is_installed(sys.modules.get(kind.__module__))
+
+
+def _is_generator(value: Any) -> bool:
+    return not _GENERATORS.isdisjoint(type(value).__mro__)  # `isinstance` is slow for torch's, and wakes lazy proxies.
+
+
 def _members(container: Any) -> Iterable[Any]:
     return container.values() if isinstance(container, dict) else container
 
@@ -116,7 +132,7 @@ def _class_edges(kind: type) -> _Edges:
         return
     namespace = vars(kind)
     if _is_installed(sys.modules.get(kind.__module__)):
-        names = [name for name, x in namespace.items() if name in _ENTRY_POINTS or isinstance(x, rng.Generator)]
+        names = [name for name, x in namespace.items() if name in _ENTRY_POINTS or _is_generator(x)]
         yield names, partial(map, namespace.get, names)
     else:
         yield namespace, namespace.values
@@ -130,7 +146,7 @@ def _code_edges(function: FunctionType) -> _Edges:
         yield code.co_freevars, partial(map, attrgetter("cell_contents"), function.__closure__)
     names = sorted(set(_names_in(code)))
     if _is_installed(sys.modules.get(scope.get("__name__", ""))):
-        names = [name for name in names if isinstance(scope.get(name), rng.Generator)]
+        names = [name for name in names if _is_generator(scope.get(name))]
     scopes = [scope]
     for each in scopes:  # The list grows by the modules that are named, as `utils` is in `utils.rng`.
         yield names, partial(map, each.get, names)

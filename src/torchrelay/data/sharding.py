@@ -1,7 +1,10 @@
 """Under `torchrun`, gives each rank its own rows of a loader's batches."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeVar, get_args
 
@@ -15,11 +18,13 @@ from torchrelay._torch import attachment
 from torchrelay.data import gathering
 from torchrelay.data.cutting import Dealer
 from torchrelay.data.loader import DataLoader
+from torchrelay.data.packing import packed
 from torchrelay.data.position import Batches
-from torchrelay.data.rank_parts import Part, PartFetcher, PartLoader, PlainPartFetcher, part_of
+from torchrelay.data.rank_parts import Part, PartFetcher, PartLoader, PlainPartFetcher, StreamParts, part_of
+from torchrelay.data.streams import StreamBatches
 from torchrelay.data.workers import SHARED_SETTINGS, Workers, unchanged
 from torchrelay.parallel.torchrun.feed import feed
-from torchrelay.parallel.torchrun.group import Job, current_job
+from torchrelay.parallel.torchrun.group import Job, current_job, fetch
 
 Collate = Literal["auto", "whole", "rank"]
 _Loader = TypeVar("_Loader", bound=Iterable[Any])
@@ -31,7 +36,8 @@ def shard(loader: _Loader, model: nn.Module | None = None, *, collate: Collate =
     The whole batches are those that one process would get.
 
     Args:
-        loader: Our `DataLoader`, or torch's. Any other iterable is read in full, and cut on dimension 0.
+        loader: Our `DataLoader`, or torch's. Any other iterable is read in full, and cut on dimension 0. The ranks
+            share the reading of a stream only with ours.
         model: The parallelized module. With a `micro_batch_size`, each rank gets the rows of its micro-batches.
         collate: "whole" has every rank collate the whole batch and keep its rows, which is right for a `collate_fn`
             that pads or mixes the samples. With "rank" it reads only its own. "auto" is "rank" for torch's default
@@ -132,13 +138,43 @@ class _PlainShards(_Shards):
         yield from map(self._hand_out, parts)
 
 
+class _Ranks:
+    """The job's ranks, as the processes that share the reading of a stream."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self.rank, self.size = job, job.rank, job.size
+
+    def agree(self, work: Callable[[], Any]) -> list[Any]:
+        outcome: Future[Any] = Future()
+        try:
+            outcome.set_result(work())  # The user's code must not run in the link's modes.
+        except Exception as error:
+            outcome.set_exception(error)
+        with self._job.linked(torch.device("cpu")) as link:
+            return link.run("the reading of a stream", outcome.result)
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        is_source = self.rank == source
+        sent = torch.frombuffer(bytearray(packed(value, may_share=False)), dtype=torch.uint8) if is_source else None
+        with self._job.linked(torch.device("cpu")) as link:
+            received: Any = fetch(link, "a window of a stream", [sent], source)[1][0]
+        return value if is_source else pickle.loads(received.numpy().data)
+
+
 class _ResumableShards(_Shards):
     """Wraps our `DataLoader` and moves its position, so that either of the two can be the item that is saved."""
 
     def __init__(self, loader: DataLoader[Any], job: Job, dealer: Dealer, collate: Collate) -> None:
         super().__init__(loader, job, dealer)
         self._parts: Batches | None = None
-        if loader.batch_sampler is not None and type(loader).__iter__ is DataLoader.__iter__:
+        if type(loader).__iter__ is not DataLoader.__iter__:
+            return
+        if loader.readers:
+            stream = loader._stream()
+            parts = StreamParts(stream.finish, PartLoader(dealer, collate, loader.collate_fn))  # type: ignore[arg-type]
+            stream = replace(stream, finish=parts)
+            self._parts = StreamBatches(loader, stream, _Ranks(job), parts.own_part, (dealer, collate))
+        elif loader.batch_sampler is not None:
             fetcher = partial(PartFetcher, loader.dataset, loader.collate_fn, True, self._part_loader(collate))
             self._parts = loader._batches_from(Workers(loader, fetcher))
 

@@ -59,6 +59,38 @@ class Workers:
         )
 
 
+def in_a_worker(loader: DataLoader[Any]) -> Callable[[Callable[[], Iterator[Any]]], Iterator[Any]]:
+    """Return a function that starts one worker with `loader`'s settings, and gives what a generator yields in it."""
+    context, timeout, prefetch_factor = _context(loader), loader.timeout, loader.prefetch_factor
+
+    def start(generate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        inner = DataLoader(
+            _Generated(generate),
+            batch_size=None,
+            num_workers=1,
+            collate_fn=unchanged,
+            timeout=timeout,
+            worker_init_fn=_WorkerSetup(None),
+            multiprocessing_context=context,
+            generator=torch.Generator(),
+            prefetch_factor=prefetch_factor,
+        )
+        with _job_signals_held(context):
+            return iter(inner)
+
+    return start
+
+
+class _Generated(torch.utils.data.IterableDataset[Any]):
+    dataset = None  # `_WorkerSetup` shows this to the worker, but each reader shows its own.
+
+    def __init__(self, generate: Callable[[], Iterator[Any]]) -> None:
+        self._generate = generate
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._generate()
+
+
 class _TaskSampler:
     tasks: Iterator[Task]
 
