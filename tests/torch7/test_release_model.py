@@ -57,7 +57,7 @@ def test_a_text_log_grows_and_a_json_log_is_replaced():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_overrides_the_command_line(encoding):
     Path("c.cfg").write_bytes(
-        "# note\r\n\r\nmodel='model.t7' # why\r\nforce = TRUE # why\r\n output_model = é lr=1.t7 \r\nlog_tag =".encode(
+        "# \U0001f600\r\n\r\nmodel='model.t7' #\r\nforce = TRUE # y\r\n output_model = é lr=1.t7 \r\nlog_tag =".encode(
             encoding
         )
     )

@@ -55,6 +55,7 @@ FAMILIES = {
     "biogpt": ("BioGptForCausalLM", TEXT | {"max_position_embeddings": 8}, IDS),
     "mixtral": ("MixtralForCausalLM", EXPERTS | {"num_local_experts": 3}, IDS),
     "qwen3-moe": ("Qwen3MoeForCausalLM", EXPERTS | {"num_experts": 3, "moe_intermediate_size": 8}, IDS),
+    "gpt-oss": ("GptOssForCausalLM", EXPERTS | {"num_local_experts": 3, "head_dim": 8}, IDS),
     "bert": ("BertForMaskedLM", TEXT, IDS),
     "roberta": ("RobertaForMaskedLM", TEXT, IDS),
     "distilbert": ("DistilBertForMaskedLM", TOKENS | {"dim": 16, "hidden_dim": 24, "n_layers": 1, "n_heads": 2}, IDS),
@@ -158,6 +159,10 @@ def _has_tokens(family):
     return re.search("LM|Generation", FAMILIES[family][0])
 
 
+def _has_experts(family):
+    return "num_experts_per_tok" in FAMILIES[family][1]
+
+
 def _has_labels(family):
     return "num_labels" in FAMILIES[family][1]
 
@@ -178,6 +183,7 @@ RECIPES = {
     "tied ends": (_has_tokens, lambda m: {"modules_to_save": _ends(m)[:1], "ensure_weight_tying": True}),
     "new tokens": (_has_tokens, lambda m: {"target_modules": _inner(_grown(m))}),
     "new tokens, saved": (_has_tokens, lambda m: {"modules_to_save": _ends(_grown(m))}),
+    "experts": (_has_experts, lambda m: {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
     "new labels": (_has_labels, lambda m: {"modules_to_save": ["classifier", "class_labels_classifier"]}),
     "new head": (_can_classify, lambda m: {"task_type": "SEQ_CLS"}),
 }

@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 
 import torchrelay as tr
 from torchrelay.weights.edits import computed
+from torchrelay.weights.loader.pairing import pair
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 REFUSED = {
@@ -60,3 +61,19 @@ def test_converted_layers_in_small_steps_and_from_a_whole_model(tmp_path, family
     assert load_file(output / "model.safetensors").keys() == load_file(base / "model.safetensors").keys()
     assert_is_trained(output, model, family)
     assert_is_trained(tr.release(tmp_path / "adapter" / "whole.pt", merge_into=base).output, model, family)
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "expected"),
+    [
+        ("transformer.h.0.attn.weight", ["h.0.attn.weight", "wte.weight"], 0),
+        ("encoder.layer.0.LayerNorm.bias", ["bert.encoder.layer.0.LayerNorm.beta", "cls.bias"], 0),
+        ("model.language_model.layers.0.q.weight", ["visual.blocks.0.q.weight", "model.layers.0.q.weight"], 1),
+        ("model.vision_tower.layers.0.q.weight", ["visual.blocks.0.q.weight", "model.layers.0.q.weight"], None),
+        ("model.vision_model.layers.0.q.weight", ["visual.blocks.0.q.weight", "model.layers.0.q.weight"], None),
+        ("layers.0.q.weight", ["text_model.layers.0.q.weight", "vision_model.layers.0.q.weight"], None),
+        ("lm_head.weight", ["gpt_neox.layers.0.q.weight", "embed_out.weight"], None),
+    ],
+)
+def test_a_name_is_never_paired_with_another_towers(name, stored, expected):
+    assert pair([name], stored) == ({} if expected is None else {name: stored[expected]})

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import time
@@ -140,8 +141,9 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise TorchrelayError(f"The config file {path} cannot be read: {error.strerror}. Check the path.") from None
     if len(data) > _CONFIG_BYTES:
         raise UsageError(f"{path} is past the limit of {_CONFIG_BYTES:,} bytes for a config. Name the options' file.")
-    if (text := from_bytes(data).best()) is None:
-        raise UsageError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    # Only Unicode is taken, since a guessed code page would give the output another name.
+    if (text := from_bytes(data, cp_isolation=["utf_8", "utf_16", "utf_32"], threshold=math.inf).best()) is None:
+        raise UsageError(f"{path} is not text in UTF-8 or UTF-16. Name the options' file, or save it as UTF-8.")
     options = {}
     for number, line in enumerate(re.split(r"\r\n|\r|\n", str(text)), 1):
         if line.strip() and not line.lstrip().startswith("#"):

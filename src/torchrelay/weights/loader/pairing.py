@@ -1,7 +1,7 @@
 """Pairs a model's names in memory with those in its files, where the names leave no doubt."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 INPUT_EMBEDDING = re.compile(
     r"(.*\.)?(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|shared|embeddings?)\.weight"
@@ -15,8 +15,8 @@ Segments = tuple[str, ...]
 def pair(names: Collection[str], stored: Collection[str]) -> dict[str, str]:
     """For each of `names` that has exactly one counterpart among `stored`, that counterpart.
 
-    Counterparts are equal but for the segments that only say which class holds which: `model`, and a leading
-    segment or a `*_model` that one side has and the other side has nowhere. All other segments must agree.
+    Counterparts are equal but for the segments that only say which class holds which: `model`, and a holder
+    that one side has and the other side has nowhere, such as `bert` or `language_model`. All the others must agree.
     """
     if all(name in stored for name in names):
         return {name: name for name in names}
@@ -43,12 +43,16 @@ def _segments(name: str) -> Segments:
     return (*segments[:-1], leaf) if leaf else segments
 
 
-def _holders(names: Iterable[Segments], others: Iterable[Segments]) -> set[str]:
-    """A leading segment counts only if it alone leads to numbered layers, as `bert` does and `cls` does not."""
-    names = list(names)
-    leading = {name[0] for name in names if any(map(str.isdigit, name[2:]))}
-    found = {segment for name in names for segment in name[:-2] if segment.endswith("_model")}
-    return (found | leading if len(leading) == 1 else found) - {segment for name in others for segment in name}
+def _holders(names: Collection[Segments], others: Collection[Segments]) -> set[str]:
+    """The segments of `names` that hold a model and that `others` have nowhere.
+
+    Among several towers, a leading segment says which tower is meant, and only the language model's goes unnamed.
+    """
+    found = {"language_model"} | {segment for name in names for segment in name[1:-2] if segment.endswith("_model")}
+    ours, theirs = ({name[0] for name in each if any(map(str.isdigit, name))} for each in (names, others))
+    if len(ours) == len(theirs) == 1:
+        found |= {name[0] for name in names if name[0] in ours and any(map(str.isdigit, name[2:]))}
+    return found - {segment for name in others for segment in name}
 
 
 def _without(segments: Segments, holders: set[str]) -> Segments:

@@ -112,7 +112,9 @@ def _classes(adapter: Adapter, config: Config) -> list[str]:
 def _check_class(adapter: Adapter, base: Weights, config: Config) -> None:
     """Doubt an adapter that was trained with another head than the base's, or with other sizes."""
     first, saved = _classes(adapter, config)[0], base.config.get("architectures")
-    if saved and first not in saved and re.search("For[A-Z]|Head|_FOR_", first):
+    # In a composite model, a class without a head may be any one of the towers.
+    is_composite = any(isinstance(each, dict) and "model_type" in each for each in config.values())
+    if saved and first not in saved and (is_composite or re.search("For[A-Z]|Head|_FOR_", first)):
         task = adapter.config.get("task_type") or first
         raise _Doubt(f"{adapter.path} was trained as {quoted(task)}, which may need other tensors than {listed(saved)}")
     if changed := next(_changed_sizes(base.config, config), None):
