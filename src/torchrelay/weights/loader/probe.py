@@ -34,8 +34,7 @@ class _Model:
             self.module = cls(parsed.get_text_config() if self.is_part else parsed)
         self.state = self.module.state_dict(keep_vars=True)
         self.modules = dict(self.module.named_modules(remove_duplicate=False))
-        self.rules: list[Any] = get_model_conversion_mapping(self.module)
-        self.renamings, self.converters = _by_kind(self.rules)
+        self.renamings, self.converters = _by_kind(get_model_conversion_mapping(self.module))
 
     def renamed(self, name: str) -> tuple[str, str | None]:
         """A stored name in memory, and the pattern of the conversion that applies to it, as the loader decides."""
@@ -98,11 +97,11 @@ class _Model:
 
     def stored_names(self, names: Iterable[str]) -> dict[str, str]:
         """The names that `save_pretrained` would write, where they load again, and otherwise the names themselves."""
-        rules = [rule.reverse_transform() for rule in self.rules[::-1] if not isinstance(rule, loading.PrefixChange)]
-        renamings = [rule for rule in _by_kind(rules)[0] if "LayerNorm." not in rule.target_patterns[0]]
+        rules = get_model_conversion_mapping(self.module, add_legacy=False)
+        renamings = [rule.reverse_transform() for rule in _by_kind(rules)[0][::-1]]
         found = {}
         for name in names:
-            for stored in (name, loading.rename_source_key(name, renamings, [], reverse=True)[0]):
+            for stored in (name, loading.rename_source_key(name, renamings, [])[0]):
                 if self.renamed(stored) == (name, None):
                     found[name] = stored
         return found
