@@ -67,6 +67,7 @@ class _Model:
         for name, (new, pattern) in group.items():
             converter.add_tensor(new, name, pattern, tensors[name])
         made = converter.convert(first, model=self.module, config=self.module.config)
+        made = made[0] if isinstance(made, tuple) else made  # transformers 5.0 returns its errors too
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
     def runs(self, group: dict[str, tuple[str, str]], stored: Shapes) -> dict[str, list[tuple[str, int, int, int]]]:
