@@ -14,6 +14,7 @@ from torch.utils import data
 import torchrelay as tr
 from tests.data.datasets import Drawn
 from tests.data.test_loader import resumed_from
+from torchrelay.data import generators
 
 RNG = None
 helpers = types.ModuleType("helpers")
@@ -184,6 +185,22 @@ def test_a_data_set_that_seeds_a_generator_for_each_sample_keeps_its_draws():
     loader = tr.DataLoader(OwnSeeds(), 50, sampler=range(200))
     assert draws(loader, 4) == [random.Random(index).random() for index in range(200)]
     assert loader.dataset.reads < 220
+
+
+def test_a_data_set_that_counts_and_logs_is_searched_once(monkeypatch):
+    class Logged(data.Dataset):
+        def __init__(self):
+            self.log, self.last = [], None
+
+        def __getitem__(self, index):
+            self.log.append(index)
+            self.last = torch.ones(1) if index % 3 else None
+            return index
+
+    searches, search = [], generators.Search
+    monkeypatch.setattr(generators, "Search", lambda owner: searches.append(owner) or search(owner))
+    list(tr.DataLoader(Logged(), 2, sampler=range(100)))
+    assert len(searches) == 1
 
 
 def unseeded():

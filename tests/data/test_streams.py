@@ -167,6 +167,11 @@ def test_a_stream_may_be_divided_by_worker_init_fn_and_hold_what_cannot_be_copie
     assert sorted(numbers(tr.DataLoader(stream, 4, readers=3, worker_init_fn=divide))) == list(range(45))
 
 
+def test_a_collate_fn_can_tell_that_it_is_in_a_worker():
+    """The collators of transformers raise otherwise."""
+    assert list(make(Rows, 4, num_workers=1, collate_fn=lambda _: data.get_worker_info().dataset.length)) == [4]
+
+
 def test_a_chain_that_divides_itself_only_later_loses_no_row():
     chain = data.ChainDataset([Rows(5), DividedRows(20)])
     assert numbers(tr.DataLoader(chain, 4, readers=3)) == [*range(5), *range(20)]
@@ -201,7 +206,7 @@ def test_a_stream_that_is_read_again_shows_progress_and_says_what_would_be_fast(
 def test_later_loops_and_peeks_read_nothing_twice():
     expected, loader = run(make(Rows), 12), make(Rows)
     Rows.reads = 0
-    next(iter(loader))
+    next(iter(loader)).zero_()
     assert run(loader, 3) + run(loader, 7) + run(loader, 12) == expected
     assert Rows.reads == 45
 

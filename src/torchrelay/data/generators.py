@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -46,8 +46,11 @@ class Generators(dict[str, Any]):
         for name, state in states.items():
             rng.set_state_of(self[name], state)
 
+    def preserved(self) -> AbstractContextManager[None]:
+        return self._preserved() if self else nullcontext()
+
     @contextmanager
-    def preserved(self) -> Iterator[None]:
+    def _preserved(self) -> Iterator[None]:
         states = self.states()
         try:
             yield
@@ -112,14 +115,14 @@ class Held:
 
 
 def _seeder(generator: Any) -> Callable[[int], object]:
+    if generator is _NUMPY:
+        return np.random.seed  # Unlike the method, it takes any bit generator.
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
         return lambda seed: setattr(bits, "state", type(bits)(seed).state)
-    if generator is _NUMPY:
-        return np.random.seed  # Unlike the method, it takes any bit generator.
-    return generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed
+    return getattr(generator, "manual_seed", None) or generator.seed
 
 
 def _probe(generator: Any) -> object:
     """A value that shows where a generator stands. Python and NumPy draw a number far faster than they give a state."""
-    return generator.get_state().numpy().tobytes() if isinstance(generator, torch.Generator) else generator.random()
+    return generator.get_state().numpy().tobytes() if hasattr(generator, "manual_seed") else generator.random()

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
-from operator import attrgetter, call
-from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from itertools import chain, filterfalse, islice
+from operator import call
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, get_args
 
 import numpy as np
@@ -19,6 +19,7 @@ _SHORT = 64  # A longer container is searched only if its first members are not 
 _MOST_OBJECTS = 100_000
 _CONTAINERS = (list, tuple, dict, deque)
 _ATOMS = (type(None), int, float, str, bytes, np.generic)
+_PLAIN = {type(None), bool, int, float, str, bytes, np.float32, np.float64, np.int64, np.ndarray, torch.Tensor}
 _GENERATORS = set(get_args(rng.Generator))
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
 _NEVER_ENTERED = ("torchrelay", "logging", "tempfile")
@@ -45,7 +46,7 @@ class Search:
         while pending and len(self.objects) < _MOST_OBJECTS:
             path, value = pending.popleft()
             self.objects[path] = value
-            with suppress(ReferenceError, ValueError):  # a dead proxy, or a closure's unset variable
+            with suppress(ReferenceError):  # a dead proxy
                 for names, members in self._edges(value):
                     found = list(zip(names, members(), strict=False))
                     self._watched.append(members)
@@ -69,7 +70,8 @@ class Search:
         return self._current_types() != self._types or any(key not in map(id, held()) for key, held in self._holders)
 
     def _current_types(self) -> list[type]:
-        return list(map(type, chain.from_iterable(map(call, self._watched))))
+        """Numbers and tensors are left out, since a counter or a log must not cause a search at every batch."""
+        return list(filterfalse(_PLAIN.__contains__, map(type, chain.from_iterable(map(call, self._watched)))))
 
     def _edges(self, value: Any) -> _Edges:
         kind = type(value)
@@ -80,7 +82,8 @@ class Search:
         elif kind in (list, tuple, dict) or (issubclass(kind, _CONTAINERS) and not self._narrow):
             if len(value) <= _SHORT or not (self._narrow or is_data(value)):
                 is_named = isinstance(value, dict) and not self._narrow and all(type(key) is str for key in value)
-                yield list(value) if is_named else range(len(value)), partial(_members, value)
+                most = len(value) + _SHORT  # Watching a list that keeps growing must not get ever slower.
+                yield list(value) if is_named else range(len(value)), lambda: islice(_members(value), most)
         elif issubclass(kind, type):
             yield from () if self._narrow else _class_edges(value)
         elif not issubclass(kind, ModuleType) and _package(kind) not in _NEVER_ENTERED:
@@ -143,7 +146,7 @@ def _code_edges(function: FunctionType) -> _Edges:
     code, scope = function.__code__, function.__globals__
     yield _fixed(__defaults__=function.__defaults__, __kwdefaults__=function.__kwdefaults__)
     if function.__closure__:
-        yield code.co_freevars, partial(map, attrgetter("cell_contents"), function.__closure__)
+        yield code.co_freevars, partial(map, _contents, function.__closure__)
     names = sorted(set(_names_in(code)))
     if _is_installed(sys.modules.get(scope.get("__name__", ""))):
         names = [name for name in names if _is_generator(scope.get(name))]
@@ -152,6 +155,13 @@ def _code_edges(function: FunctionType) -> _Edges:
         yield names, partial(map, each.get, names)
         modules = [module for name in names if type(module := each.get(name)) is ModuleType]
         scopes += [vars(x) for x in modules if not _is_installed(x) and all(vars(x) is not y for y in scopes)]
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable is not set.
+        return None
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -77,10 +77,9 @@ class Source:
         """Return the data set's state and those of the generators that it has drawn from, if it has a state."""
         if self.why_no_state:
             return None
-        return {
-            "dataset": copy.deepcopy(self._dataset.state_dict()),
-            "generators": self._drawn(self._generators.states()),
-        }
+        state = self._dataset.state_dict()  # That of `datasets` is a copy already.
+        state = state if huggingface.is_theirs(self._dataset) else copy.deepcopy(state)
+        return {"dataset": state, "generators": self._drawn(self._generators.states())}
 
     def draws(self) -> str:
         """Return a digest of where the generators stood at the end of the last turn."""

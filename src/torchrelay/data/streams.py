@@ -3,12 +3,13 @@
 The readers take turns, a window each. The rows that are left over when they have all ended make the last batches.
 """
 
+import copy
 import pickle
 import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -75,12 +76,15 @@ class StreamBatches:
 
     def __call__(self, at: Position) -> Iterator[tuple[Any, Position]]:
         pins = self.loader.pin_memory and torch.accelerator.is_available()
+        first = at.batch
         while True:
             if at.live is None or not at.live.can_give(self.kind, at.batch):
                 at.live = _Live(self.kind, at.batch, self._epoch(replace(at, live=None)))
             if (found := at.live.get(at.batch)) is None:
                 return
             batch, progress, order = found
+            with suppress(Exception):  # A peek may change the batch that the next loop gets. Not all can be copied.
+                batch = copy.deepcopy(batch) if at.batch == first else batch
             at = at.after_batch(list(progress), at.live, order)
             batch = self.own_part(batch, at)
             yield private.pinned(batch) if pins else batch, at
@@ -132,7 +136,9 @@ class _Epoch:
         for worker in range(count):
             own = {i: Place(*self._progress.places[i]) for i in self._own if i // ranks.size % count == worker}
             read = partial(_read, stream, at.seed, at.epoch, own, None if worker else probe)
-            self._feeds.append(map(pickle.loads, start(partial(_packed, read))) if workers else _in_caller(read()))
+            self._feeds.append(
+                map(pickle.loads, start(stream.dataset, partial(_packed, read))) if workers else _in_caller(read())
+            )
         self._ahead: list[Window] = []  # this rank's next window, once it has been read
         self._ranks_ahead: set[int] = set()
         self._first_rows: set[str] = set()
@@ -276,8 +282,7 @@ def _in_caller(messages: Any) -> Iterator[Any]:
 
 
 def _packed(read: Callable[[], Iterator[Any]]) -> Iterator[bytes]:
-    with private.as_loader_worker(None):  # Otherwise torch would collate every batch into shared memory.
-        yield from map(partial(packed, may_share=True), read())
+    return map(partial(packed, may_share=True), read())
 
 
 @contextmanager

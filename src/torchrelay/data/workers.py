@@ -6,12 +6,14 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from multiprocessing import connection, resource_tracker, util
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, default_collate, get_worker_info
 
+from torchrelay._torch import private
 from torchrelay.data.fetching import Fetcher, Task
 from torchrelay.data.generators import Generators
 
@@ -59,13 +61,14 @@ class Workers:
         )
 
 
-def in_a_worker(loader: DataLoader[Any]) -> Callable[[Callable[[], Iterator[Any]]], Iterator[Any]]:
+def in_a_worker(loader: DataLoader[Any]) -> Callable[..., Iterator[Any]]:
     """Return a function that starts one worker with `loader`'s settings, and gives what a generator yields in it."""
     context, timeout, prefetch_factor = _context(loader), loader.timeout, loader.prefetch_factor
+    is_stock = loader.collate_fn is default_collate
 
-    def start(generate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    def start(dataset: Any, generate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         inner = DataLoader(
-            _Generated(generate),
+            _Generated(dataset, generate, is_stock),
             batch_size=None,
             num_workers=1,
             collate_fn=unchanged,
@@ -81,14 +84,15 @@ def in_a_worker(loader: DataLoader[Any]) -> Callable[[Callable[[], Iterator[Any]
     return start
 
 
+@dataclass
 class _Generated(torch.utils.data.IterableDataset[Any]):
-    dataset = None  # `_WorkerSetup` shows this to the worker, but each reader shows its own.
-
-    def __init__(self, generate: Callable[[], Iterator[Any]]) -> None:
-        self._generate = generate
+    dataset: Any  # the user's, which `_WorkerSetup` shows to the worker
+    generate: Callable[[], Iterator[Any]]
+    hides_worker: bool  # from torch's default collation, which would put every batch in shared memory
 
     def __iter__(self) -> Iterator[Any]:
-        return self._generate()
+        with private.as_loader_worker(None if self.hides_worker else get_worker_info()):
+            yield from self.generate()
 
 
 class _TaskSampler:
