@@ -138,11 +138,13 @@ def assert_is_seeded(make, **options):
     assert draws(resumed_from(first, tr.DataLoader(make(), 8, **options)), 6) == whole[8:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLACES)
 def test_a_data_sets_generator_is_seeded(name):
     assert_is_seeded(lambda: Drawn(PLACES[name]()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLACES)
 def test_a_collate_fns_generator_is_seeded(name):
     def build():
@@ -166,6 +168,7 @@ def test_a_samplers_global_generator_is_seeded_and_left_to_the_script():
     assert draws(resumed_from(loader, fresh), 7) == draws(loader, 7)
 
 
+@pytest.mark.slow
 def test_every_member_of_a_long_concatenation_is_seeded():
     def make():
         members = [Drawn(PLACES["a_cached_property" if index % 2 else "a_closure"](), 1) for index in range(100)]

@@ -109,6 +109,7 @@ def test_workers_change_nothing(kind, tmp_path):
     assert found == run(make(kind, **options), 100)
 
 
+@pytest.mark.slow
 def test_without_a_buffer_the_batches_are_those_of_torchs_workers():
     class Words(data.IterableDataset):
         def __iter__(self):
@@ -167,6 +168,7 @@ def test_a_stream_may_be_divided_by_worker_init_fn_and_hold_what_cannot_be_copie
     assert sorted(numbers(tr.DataLoader(stream, 4, readers=3, worker_init_fn=divide))) == list(range(45))
 
 
+@pytest.mark.slow
 def test_a_collate_fn_can_tell_that_it_is_in_a_worker():
     """The collators of transformers raise otherwise."""
     assert list(make(Rows, 4, num_workers=1, collate_fn=lambda _: data.get_worker_info().dataset.length)) == [4]
@@ -189,6 +191,7 @@ def test_a_resume_with_a_state_reads_one_window_however_far_the_run_has_got(shuf
     assert found == run(loader, 402)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "advice"), [(Rows, "Give it state_dict"), (CountsLate, "count each row before")])
 def test_a_stream_that_is_read_again_shows_progress_and_says_what_would_be_fast(kind, advice, monkeypatch):
     class Terminal(io.StringIO):
@@ -220,6 +223,7 @@ def test_a_failed_read_is_not_the_end_of_the_epoch(monkeypatch):
     assert found + run(loader, 14) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [DividedRows, ResumableRows])
 @pytest.mark.parametrize("stop", [1, 7, 12, None])
 def test_other_rows_are_refused_before_the_first_batch(kind, stop):
@@ -258,6 +262,7 @@ def test_only_the_windows_in_use_are_in_memory():
     assert max(len(alive) for _ in loader.steps(60)) <= 2 * 600
 
 
+@pytest.mark.slow
 def test_workers_end_with_the_epoch_or_the_loader():
     before = multiprocessing.active_children()
     epoch(loader := make(num_workers=1))
@@ -278,6 +283,7 @@ class Odd(data.IterableDataset):
         return ((torch.rand(2**17), torch.rand(2).bfloat16(), torch.zeros(0), True) for _ in range(20))
 
 
+@pytest.mark.slow
 def test_readers_that_do_not_suit_the_stream():
     class OnlyLogs(data.IterableDataset):
         def __iter__(self):

@@ -1,7 +1,8 @@
 """Reads one part of a stream, a window at a time, and finds its place again after a resume."""
 
-from collections.abc import Callable, Generator
-from contextlib import suppress
+import gc
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -83,6 +84,17 @@ class Window(NamedTuple):
     asked: set[str]  # what the stream has asked of `get_worker_info`
 
 
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Rows that wait in a window would otherwise age into the oldest generation, and set off full collections."""
+    first, *others = gc.get_threshold()
+    gc.set_threshold(first and max(first, 10_000), *others)
+    try:
+        yield
+    finally:
+        gc.set_threshold(first, *others)
+
+
 class Reader:
     def __init__(self, stream: Stream, seed: int, epoch: int, index: int, place: Place) -> None:
         self._stream, self._place, self._index = stream, place, index
@@ -124,6 +136,7 @@ class Reader:
             self._check(Mark(*self._place.end))
         return advice
 
+    @_fewer_collections()
     def next_window(self, taken: int = 0) -> Window:
         if self._restored:
             return self._restored.pop()
