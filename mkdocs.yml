@@ -11,6 +11,7 @@ nav:
       - Checkpoints: checkpoints.md
       - Jobs that get pre-empted: preemption.md
       - Streams: streams.md
+      - Buckets and the Hub: stores.md
       - Many machines: many-machines.md
       - Models larger than a device: fsdp.md
       - transformers: transformers.md

@@ -19,6 +19,8 @@ NAMES = [
     "release",
     "checkpoint",
     "fsdp",
+    "bucket",
+    "bucket_fsdp",
     "torch7",
     "sync",
     "tune",

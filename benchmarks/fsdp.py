@@ -32,9 +32,7 @@ def rows():
         yield from (Row(**fields) for fields in json.loads(Path(folder, "rows.json").read_text()))
 
 
-def rows_of_this_rank(folder):
-    import torch.distributed.checkpoint as dcp
-    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+def build_sharded():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -45,14 +43,33 @@ def rows_of_this_rank(folder):
             fully_shard(module, mesh=mesh)
         return model
 
-    model, optimizer = build(sharded)
-    weights = sum(parameter.to_local().nbytes for parameter in model.parameters())
+    return build(sharded)
 
-    def on_all(call):
-        return lambda *arguments: (call(*arguments), dist.barrier())
+
+def on_all(call):
+    return lambda *arguments: (call(*arguments), dist.barrier())
+
+
+def peer_calls(model, optimizer, place):
+    """The peer's save and its load."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
     def peer_state():
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    def peer_load():
+        state = peer_state()
+        dcp.load(state, checkpoint_id=place)
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+
+    return on_all(lambda: dcp.save(peer_state(), checkpoint_id=place)), on_all(peer_load)
+
+
+def rows_of_this_rank(folder):
+    model, optimizer = build_sharded()
+    weights = sum(parameter.to_local().nbytes for parameter in model.parameters())
+    peer_save, peer_load = peer_calls(model, optimizer, folder / "peer")
 
     def remove(name):
         if dist.get_rank() == 0:
@@ -60,18 +77,10 @@ def rows_of_this_rank(folder):
             os.sync()
 
     ours = folder / "ours" / "state.safetensors"
-    savers = {
-        "ours": on_all(lambda: tr.save(ours, model=model, optimizer=optimizer)),
-        "peer": on_all(lambda: dcp.save(peer_state(), checkpoint_id=folder / "peer")),
-    }
+    savers = {"ours": on_all(lambda: tr.save(ours, model=model, optimizer=optimizer)), "peer": peer_save}
     yield from compare("save 1 GB from 2 ranks", PEER, savers, on_all(remove), 3 * weights, 3 * weights)
 
-    def peer_load():
-        state = peer_state()
-        dcp.load(state, checkpoint_id=folder / "peer")
-        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
-
-    loaders = {"ours": on_all(lambda: tr.load(ours, model=model, optimizer=optimizer)), "peer": on_all(peer_load)}
+    loaders = {"ours": on_all(lambda: tr.load(ours, model=model, optimizer=optimizer)), "peer": peer_load}
     forget = on_all(lambda _: optimizer.state.clear())
     yield from compare("load 1 GB into 2 ranks", PEER, loaders, forget, 3 * weights, weights)
 

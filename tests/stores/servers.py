@@ -183,5 +183,6 @@ def bucket(s3, monkeypatch):
         type(bucket.fs).clear_instance_cache()  # A client keeps the address that it was made with.
         bucket.fs.mkdir(bucket.name)
         yield bucket
+        bucket.fs.clear_multipart_uploads(bucket.name)  # which MinIO would list for the next bucket too
         if keys := bucket.keys():
             bucket.fs.rm([f"{bucket.name}/{key}" for key in keys])

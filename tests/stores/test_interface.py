@@ -4,7 +4,6 @@ import os
 import pickle
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -28,23 +27,20 @@ def write(path, data, **options):
 @pytest.mark.slow
 def test_files_are_listed_read_and_removed(folders):
     for folder in folders:
-        assert (_fs.status(folder), _fs.listing(folder), _fs.read_small(folder / "a")) == (None, {}, None)
+        assert (folder.exists(), _fs.listing(folder)) == (False, {})
         write(folder / "a [1]*", b"one")
         write(folder / "inner" / "empty", b"")
         found = _fs.listing(folder)
         assert {name: entry.is_dir for name, entry in found.items()} == {"a [1]*": False, "inner": True}
-        assert found["a [1]*"].st_size == 3 and found["a [1]*"].stamp == _fs.status(folder / "a [1]*").stamp
+        assert found["a [1]*"].st_size == 3
         assert sorted(folder.rglob("*")) == [folder / "a [1]*", folder / "inner", folder / "inner/empty"]
         write(folder / "a [1]*", b"two")
-        assert _fs.status(folder / "a [1]*").stamp != found["a [1]*"].stamp
-        assert _fs.read_small(pickle.loads(pickle.dumps(folder / "a [1]*"))) == b"two"
+        assert _fs.listing(folder)["a [1]*"].stamp != found["a [1]*"].stamp
+        assert pickle.loads(pickle.dumps(folder / "a [1]*")).read_bytes() == b"two"
         with pytest.raises(tr.TorchrelayError, match="is a folder"):
             write(folder / "inner", b"")
         _fs.remove(folder / "a [1]*", folder / "never")
         assert list(_fs.listing(folder)) == ["inner"]
-        _fs.remove_folder(folder / "inner")
-        _fs.remove_folder(folder / "inner")
-        assert _fs.listing(folder) == {}
 
 
 @pytest.mark.slow
@@ -61,21 +57,9 @@ def test_a_file_is_whole_or_absent(folders, bucket, size):
             _fs.atomic_file(folder / "b", force=False) as out,
         ):
             out.write(data)
-            assert _fs.create(folder / "b", b"first")
-        assert [_fs.read_small(path) for path in sorted(folder.iterdir())] == [data, b"first"]
+            write(folder / "b", b"first", force=False)
+        assert [path.read_bytes() for path in sorted(folder.iterdir())] == [data, b"first"]
     assert bucket.uploads() == []
-
-
-@pytest.mark.slow
-def test_one_writer_creates_a_file(folders, bucket):
-    for folder in folders:
-        # moto tests the condition and writes in two steps.
-        with ThreadPoolExecutor(1 if bucket.kind == "moto" and folder is folders[1] else 4) as pool:
-            won = list(pool.map(_fs.create, [folder / "owner"] * 4, [b"0", b"1", b"2", b"3"]))
-        assert sum(won) == 1 and int(_fs.read_small(folder / "owner")) == won.index(True)
-    faults = ["lose"]
-    bucket.fault = lambda request: faults.pop() if faults else None
-    assert _fs.create(folders[1] / "retried", b"mine") and not faults
 
 
 @pytest.mark.slow
@@ -113,7 +97,7 @@ def test_only_the_uploads_of_a_series_are_cleared(bucket):
 def test_a_store_that_does_not_answer_is_not_empty(bucket, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
-    for ask in _fs.status, _fs.listing, _fs.read_small:
+    for ask in _fs.Url.exists, _fs.listing, _fs.Url.read_bytes:
         bucket.reset()
         with pytest.raises(tr.TorchrelayError, match="bucket s3://mistyped does not exist"):
             ask(_fs.as_location("s3://mistyped/run"))

@@ -1,7 +1,7 @@
 """The one way to files, on disks and in the stores that fsspec knows.
 
-A `Location` is a `Path` or a `Url`, which answer the same questions. Whatever changes a file is a function here. None,
-False and an empty listing mean that nothing is there; a disk or a store that does not answer is an error.
+A `Location` is a `Path` or a `Url`, which answer the same questions. Whatever changes a file is a function here. False
+and an empty listing mean that nothing is there; a disk or a store that does not answer is an error.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from typing import BinaryIO, Protocol
 
 from torchrelay._fs import disk, uploads
 from torchrelay._fs.disk import AlreadyExistsError, unreadable
-from torchrelay._fs.paths import Location, StrPath, as_location, as_path
+from torchrelay._fs.paths import Location, StrPath, as_location
 from torchrelay._fs.stores import Status
 from torchrelay._fs.url import Url
 
@@ -22,21 +22,17 @@ __all__ = [
     "StrPath",
     "Url",
     "as_location",
-    "as_path",
     "atomic_file",
     "atomic_folder",
     "clear_abandoned",
-    "create",
     "entries",
     "files_under",
     "listing",
     "locked",
-    "read_small",
     "refuse_existing",
     "relative",
+    "remembering",
     "remove",
-    "remove_folder",
-    "status",
     "unreadable",
 ]
 
@@ -48,10 +44,6 @@ class NewFolder(Protocol):
 
     def create(self, name: str, *, size: int = 0) -> contextlib.AbstractContextManager[BinaryIO]:
         """A stream for one file, whose name may hold slashes."""
-
-
-def status(path: Location) -> Status | None:
-    return path.store.status(path.key) if isinstance(path, Url) else disk.status(path)
 
 
 def listing(folder: Location) -> dict[str, Status]:
@@ -76,19 +68,9 @@ def relative(path: Location, folder: Location) -> str:
     return path.relative_to(str(folder)).as_posix()
 
 
-def read_small(path: Location) -> bytes | None:
-    """All of a file that is known to be small."""
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise unreadable(path, error) from None
-
-
-def create(path: Location, data: bytes) -> bool:
-    """Write a small file unless it exists, and say whether it did. Of writers with different `data`, one succeeds."""
-    return uploads.create(path, data) if isinstance(path, Url) else disk.create(path, data)
+def remembering(path: Location) -> contextlib.AbstractContextManager[None]:
+    """Around the many questions that find a source's files. A store is asked each once, except by `listing`."""
+    return path.store.remembering() if isinstance(path, Url) else contextlib.nullcontext()
 
 
 def remove(*paths: Location) -> None:
@@ -98,14 +80,6 @@ def remove(*paths: Location) -> None:
             path.store.remove(path.key)
         else:
             disk.remove(path)
-
-
-def remove_folder(folder: Location) -> None:
-    """Delete a folder with all that it holds. One that is already gone is no error."""
-    if isinstance(folder, Url):
-        remove(*files_under(folder).values())
-    else:
-        disk.remove(folder, is_folder=True)
 
 
 @contextlib.contextmanager
@@ -146,7 +120,7 @@ def atomic_folder(
         with uploads.atomic_folder(target, force=force, keeps=keeps) as folder:
             yield folder
     else:
-        with disk.atomic_folder(target, size=size, force=force) as path:
+        with disk.staged_folder(target, size=size, force=force) as path:
             staged = disk.NewFolder(path)
             yield staged
             staged.take_over(target, keeps)

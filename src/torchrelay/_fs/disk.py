@@ -73,10 +73,10 @@ class NewFolder:
                 except (OSError, NotImplementedError):
                     shutil.copy2(path, new, follow_symlinks=False)
         for inner in self.path.rglob("*/"):
-            sync_folder(inner)
+            _sync_folder(inner)
 
 
-def status(path: Path) -> Status | None:
+def _status(path: Path) -> Status | None:
     try:
         found = path.stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -97,22 +97,12 @@ def listing(folder: Path) -> dict[str, Status]:
         return {}
     except OSError as error:
         raise unreadable(folder, error) from None
-    return {name: found for name in names if (found := status(folder / name))}
+    return {name: found for name in names if (found := _status(folder / name))}
 
 
-def create(path: Path, data: bytes) -> bool:
+def remove(path: Path) -> None:
     try:
-        with atomic_file(path, force=False) as out:
-            out.write(data)
-    except AlreadyExistsError:
-        return False
-    return True
-
-
-def remove(path: Path, *, is_folder: bool = False) -> None:
-    try:
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(path) if is_folder else path.unlink()
+        path.unlink(missing_ok=True)
     except OSError as error:
         raise TorchrelayError(f"{path} could not be deleted: {error.strerror or error}. Delete it yourself.") from None
 
@@ -136,7 +126,7 @@ def atomic_file(target: Path, *, size: int = 0, force: bool = True, series: str 
 
 
 @contextlib.contextmanager
-def atomic_folder(target: Path, *, size: int = 0, force: bool = True) -> Iterator[Path]:
+def staged_folder(target: Path, *, size: int = 0, force: bool = True) -> Iterator[Path]:
     """A folder to fill with `synced_file`, which replaces `target` and all that it holds."""
     with _explained(target):
         real = Path(os.path.realpath(target))
@@ -148,7 +138,7 @@ def atomic_folder(target: Path, *, size: int = 0, force: bool = True) -> Iterato
             yield temporary
             for path in temporary.rglob("*"):
                 _inherit_access(path, real / path.relative_to(temporary))
-            sync_folder(temporary)
+            _sync_folder(temporary)
             refuse_existing(target, force=force)
             if not real.exists():
                 temporary.rename(real)
@@ -178,7 +168,7 @@ def unreadable(name: object, error: OSError) -> TorchrelayError:
     return TorchrelayError(f"{name} cannot be read: {error.strerror or error}. Check the path and its permissions.")
 
 
-def sync_folder(folder: Path) -> None:
+def _sync_folder(folder: Path) -> None:
     """Make a folder's entries durable, on the systems that can."""
     with contextlib.suppress(OSError), _opened(folder, os.O_RDONLY) as descriptor:
         os.fsync(descriptor)
@@ -287,7 +277,7 @@ def _parents(target: Path) -> Iterator[None]:
                 folder.rmdir()
         raise
     for folder in made:
-        sync_folder(folder.parent)
+        _sync_folder(folder.parent)
 
 
 @contextlib.contextmanager
@@ -311,7 +301,7 @@ def _temporary(target: Path, size: int, series: str, create: Callable[[Path], No
                     return
         finally:
             _remove(path)
-            sync_folder(folder)
+            _sync_folder(folder)
 
 
 def _tag(text: str) -> str:

@@ -31,10 +31,3 @@ def as_location(value: StrPath) -> Location:
     if scheme in ("file", "local"):
         return Path(os.path.expanduser(rest if found["slashes"] == "//" else f"/{rest}"))
     return Url.parse(scheme, rest)
-
-
-def as_path(value: StrPath) -> Path:
-    """A path that a user gave, for something that only a disk can do."""
-    if isinstance(path := as_location(value), Url):
-        raise UsageError(f"{path} is a URL, and only a local path works here. Name one, and copy the file yourself.")
-    return path

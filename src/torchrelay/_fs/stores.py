@@ -34,15 +34,24 @@ class Status(NamedTuple):
     stamp: str
 
 
+class _Memory(NamedTuple):
+    """A store's answers, by key."""
+
+    statuses: dict[str, Status | None]
+    listings: dict[str, dict[str, Status]]
+
+
 class Store:
     """One bucket or host, as one URL named it. A key is a path within it."""
 
     def __init__(self, scheme: str, login: str, host: str, query: str, given: str) -> None:
         self._scheme, self._login, self._host, self._query, self._given = scheme, login, host, query, given
         self._connection: tuple[int, Any] | None = None
+        self._has_bucket = False
+        self._memory: _Memory | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_connection": None}
+        return vars(self) | {"_connection": None, "_memory": None}
 
     @property
     def is_writable(self) -> bool:
@@ -54,6 +63,8 @@ class Store:
         if self._connection is None or self._connection[0] != os.getpid():
             import fsspec
 
+            from torchrelay._fs.event_loop import outlast_shutdown
+
             try:
                 fsspec.get_filesystem_class(self._scheme)
             except ImportError as error:
@@ -62,7 +73,10 @@ class Store:
                 ) from None
             except ValueError:
                 raise UsageError(f"fsspec knows no store called {self._scheme}://. Check the URL.") from None
-            self._connection = os.getpid(), self._connect(fsspec)
+            fs = self._connect(fsspec)
+            if fs.async_impl:
+                outlast_shutdown(fs.loop)
+            self._connection = os.getpid(), fs
         return self._connection[1]
 
     def shown(self, key: str) -> str:
@@ -71,6 +85,26 @@ class Store:
     def address(self, key: str) -> str:
         """The URL that the back end gets, with its secrets."""
         return f"{self._scheme}://{self._login}{self._host}/{key}{self._query}"
+
+    @contextlib.contextmanager
+    def remembering(self) -> Iterator[None]:
+        """Within the block, the `known_` methods ask nothing twice, and find a file in its folder's listing."""
+        outer, self._memory = self._memory, self._memory or _Memory({}, {})
+        try:
+            yield
+        finally:
+            self._memory = outer and self._memory
+
+    def known_status(self, key: str) -> Status | None:
+        if (memory := self._memory) is None:
+            return self.status(key)
+        folder, _, name = key.rpartition("/")
+        if key and (beside := memory.listings.get(folder)):
+            return beside.get(name)
+        return memory.statuses[key] if key in memory.statuses else memory.statuses.setdefault(key, self.status(key))
+
+    def known_listing(self, key: str) -> dict[str, Status]:
+        return (self._memory and self._memory.listings.get(key)) or self.listing(key)
 
     def status(self, key: str) -> Status | None:
         info = self._ask(key, lambda: self.fs.info(self.address(key)))
@@ -81,7 +115,10 @@ class Store:
         # A file lists as itself, and so does the empty object by which a web console marks a folder.
         own = self.fs._strip_protocol(self.address(key)).strip("/") if entries else ""
         names = ((entry["name"].strip("/"), entry) for entry in entries)
-        return {name.rpartition("/")[2]: _status(entry) for name, entry in names if name != own}
+        found = {name.rpartition("/")[2]: _status(entry) for name, entry in names if name != own}
+        if memory := self._memory:
+            memory.listings[key] = found
+        return found
 
     def read(self, key: str) -> bytes | None:
         return self._ask(key, lambda: self.fs.cat_file(self.address(key)))
@@ -112,7 +149,8 @@ class Store:
             for upload in self.fs.list_multipart_uploads(self._host):
                 key = upload["Key"]
                 if key.startswith(prefix) and fnmatchcase(key.removeprefix(prefix).partition("/")[0], pattern):
-                    self.fs.abort_mpu(self._host, upload["Key"], upload["UploadId"])
+                    with contextlib.suppress(FileNotFoundError):  # MinIO also lists those of other buckets.
+                        self.fs.abort_mpu(self._host, upload["Key"], upload["UploadId"])
 
     @contextlib.contextmanager
     def writing(self, key: str, verb: str = "written") -> Iterator[None]:
@@ -125,6 +163,8 @@ class Store:
             raise
         except Exception as error:
             raise self._failure(key, verb, error) from None
+        finally:
+            self._memory = self._memory and _Memory({}, {})
 
     def _connect(self, fsspec: Any) -> Any:
         return fsspec.url_to_fs(self.address(self._given), use_listings_cache=False)[0]
@@ -144,7 +184,7 @@ class Store:
     def _check_bucket(self) -> None:
         """Refuse a bucket that does not exist, whose mistyped name would pass for an empty folder."""
         try:
-            self.fs.info(self.address(""))
+            self._has_bucket = self._has_bucket or bool(self.fs.info(self.address("")))
         except FileNotFoundError:
             if self._scheme != "memory":  # whose folders come with their first file
                 raise TorchrelayError(f"The bucket {self.shown('')} does not exist. Check its name.") from None

@@ -8,9 +8,11 @@ from typing import Any, BinaryIO, cast
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._fs.disk import AlreadyExistsError
+from torchrelay._fs.stores import Status
 from torchrelay._fs.url import Url
 
 _PART_BYTES = 16 << 20  # The back end holds two copies of a part.
+_END_BYTES = 64 << 10  # of a file's start and of its end, by which its writer recognises it
 _MOST_PARTS = 9_000  # Stores allow 10,000, and a size may be an estimate.
 
 
@@ -21,6 +23,7 @@ class _Upload(io.RawIOBase):
         self.target, self._force = target, force
         self._part_bytes = max(_PART_BYTES, -(-size // _MOST_PARTS >> 20) << 20)
         self._held, self._position = bytearray(), 0
+        self._head = self._tail = b""
         self._handle: Any = None
 
     def writable(self) -> bool:
@@ -33,6 +36,9 @@ class _Upload(io.RawIOBase):
         view = memoryview(data)
         view = view.cast("B") if view.nbytes else memoryview(b"")
         self._position += len(view)
+        if len(self._head) < _END_BYTES:
+            self._head += view[: _END_BYTES - len(self._head)]
+        self._tail = bytes(view[-_END_BYTES:]) or self._tail
         if self._handle is None and self._position < self._part_bytes:
             self._held += view
             return len(view)
@@ -64,6 +70,13 @@ class _Upload(io.RawIOBase):
                 self._handle.commit()
         self._handle = None
 
+    def is_stored(self, found: Status) -> bool:
+        """Whether the object in the store is this file, as after a commit whose answer was lost."""
+        if found.st_size != self._position or not self._position:
+            return False
+        fetch, end = self.target.store.open(self.target.key), self._position
+        return (fetch(0, len(self._head)), fetch(end - len(self._tail), end)) == (self._head, self._tail)
+
     def discard(self) -> None:
         """Drop whatever was not committed."""
         if self._handle is not None:
@@ -86,35 +99,31 @@ class _Upload(io.RawIOBase):
 
 @contextlib.contextmanager
 def atomic_file(target: Url, *, size: int, force: bool, series: str) -> Iterator[BinaryIO]:
-    refuse_existing(target, force=force)
-    if not target.key or target.is_dir():
+    store = target.store
+    with store.writing(target.key):
+        before = store.status(target.key)
+    if before and before.is_dir:
         raise TorchrelayError(f"{target} is a folder. Name a file to write.")
-    target.store.abort_uploads(target.parent.key, series or glob.escape(target.name))
+    if before and not force:
+        raise AlreadyExistsError.at(target)
+    store.abort_uploads(target.parent.key, series or glob.escape(target.name))
     upload = _Upload(target, size, force=force)
     try:
         yield cast(BinaryIO, upload)
         try:
             upload.commit()
         except TorchrelayError:
-            refuse_existing(target, force=force)
-            raise
+            # The back end repeats a commit that got no answer, and may then be refused because the first was made.
+            now = None
+            with contextlib.suppress(TorchrelayError):
+                now = store.status(target.key)
+            if not now or (before and now.stamp == before.stamp):
+                raise
+            if not upload.is_stored(now):
+                refuse_existing(target, force=force)
+                raise
     finally:
         upload.discard()
-
-
-def create(target: Url, data: bytes) -> bool:
-    upload = _Upload(target, len(data), force=False)
-    try:
-        upload.write(data)
-        upload.commit()
-    except TorchrelayError:
-        # Stores refuse a second writer each in their own words. A retry may also have met its own first try.
-        if (found := target.store.read(target.key)) is None:
-            raise
-        return found == data
-    finally:
-        upload.discard()
-    return True
 
 
 def refuse_existing(target: Url, *, force: bool) -> None:

@@ -85,7 +85,7 @@ class Url:
         return self
 
     def status(self) -> Status | None:
-        return self._listed or self.store.status(self.key)
+        return self._listed or self.store.known_status(self.key)
 
     def stat(self) -> Status:
         if found := self.status():
@@ -106,7 +106,7 @@ class Url:
 
     def iterdir(self) -> Iterator["Url"]:
         """A store has no empty folders, so one that does not exist has no entries."""
-        return (Url(self.store, (self / name).key, found) for name, found in self.store.listing(self.key).items())
+        return (Url(self.store, (self / name).key, found) for name, found in self.store.known_listing(self.key).items())
 
     def glob(self, pattern: str) -> Iterator["Url"]:
         """The entries whose names match. A pattern that ends in a slash takes only folders."""

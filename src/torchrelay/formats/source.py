@@ -2,11 +2,10 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from torchrelay._advice import option
 from torchrelay._errors import UsageError
-from torchrelay._fs import Location, StrPath, as_location, entries, files_under, relative, unreadable
+from torchrelay._fs import Location, StrPath, as_location, entries, files_under, relative, remembering, unreadable
 from torchrelay.formats.core.storage import Files
 from torchrelay.formats.core.tree import Contents
 from torchrelay.formats.folders import components, locate
@@ -23,8 +22,8 @@ def open_source(
     read the tensors to find out. With `whole`, a folder that lists components gives the weights of them all.
     `shapes_only` promises that no weight will be read, which spares fetching a Torch7 file from a store.
     """
-    path: Any = as_location(source)
-    with Files(shapes_only=shapes_only) as files:
+    path = as_location(source)
+    with remembering(path), Files(shapes_only=shapes_only) as files:
         try:
             is_folder = path.is_dir()
             if is_folder and steps(path):

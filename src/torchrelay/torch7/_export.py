@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +14,7 @@ from torch import nn
 
 from torchrelay._advice import option
 from torchrelay._errors import FormatError, TorchrelayError, UsageError
-from torchrelay._fs import StrPath, as_path
-from torchrelay._fs.disk import atomic_file, atomic_folder, refuse_existing, synced_file
+from torchrelay._fs import Location, StrPath, as_location, atomic_file, atomic_folder, entries, listing, refuse_existing
 from torchrelay._text import counted, listed, printable, size_text
 from torchrelay._torch import private
 from torchrelay.torch7._build import build
@@ -36,8 +36,8 @@ class ConvertReport:
         assert report.max_error == 0
     """
 
-    source: Path
-    output: Path
+    source: Location
+    output: Location
     format: str  # "onnx" or "folder"
     output_size: int  # in bytes
     elements: int  # of the parameters; shared ones count once
@@ -81,14 +81,15 @@ def convert(
         torch7.save("linear.t7", torch7.Object("nn.Linear", {"weight": np.ones((3, 4), np.float32)}))
         print(torch7.convert("linear.t7", "linear/", input_shape=(1, 4)))
     """
-    path, target, shapes = as_path(source), as_path(output), _shapes(input_shape)
+    path, target, shapes = as_location(source), as_location(output), _shapes(input_shape)
     suffix = "" if str(output).endswith(("/", os.sep)) else target.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise UsageError(f"convert writes an .onnx file or a folder, not {target}. For the weights alone, use release.")
     if suffix == ".onnx" and not shapes:
         raise UsageError(f"ONNX needs the input's shape. Give {option('input_shape')}, with the batch dimension.")
     refuse_existing(target, force=force)
-    if path.exists() and target.exists() and path.samefile(target):
+    on_disk = isinstance(path, Path) and isinstance(target, Path)
+    if path == target or (on_disk and path.exists() and target.exists() and os.path.samefile(str(path), str(target))):
         raise TorchrelayError(f"{target} is the source itself. Choose another output.")
     description = read_network(path, select, "select")
     description.check_size()
@@ -103,12 +104,12 @@ def convert(
 
 
 def _write(
-    network: nn.Module, path: Path, target: Path, shapes: Shapes, *, as_onnx: bool, force: bool
+    network: nn.Module, path: Location, target: Location, shapes: Shapes, *, as_onnx: bool, force: bool
 ) -> ConvertReport:
     elements = sum(parameter.numel() for parameter in network.parameters())
     if not as_onnx:
         error = _write_folder(network, target, shapes, force)
-        size = sum(file.stat().st_size for file in target.iterdir())
+        size = sum(file.stat().st_size for file in entries(target))
         return ConvertReport(path, target, "folder", size, elements, max_error=error, dynamic_batch=True)
     from torchrelay.torch7._onnx import export
 
@@ -130,8 +131,8 @@ def _shapes(given: Any) -> Shapes:
     return shapes
 
 
-def _write_folder(network: nn.Module, target: Path, shapes: Shapes, force: bool) -> float | None:
-    if target.is_dir() and (others := sorted(set(os.listdir(target)) - _FOLDER_ENTRIES)):
+def _write_folder(network: nn.Module, target: Location, shapes: Shapes, force: bool) -> float | None:
+    if target.is_dir() and (others := sorted(set(listing(target)) - _FOLDER_ENTRIES)):
         raise TorchrelayError(f"{target} also holds {listed(others, 3)}, which would be lost. Choose another folder.")
     inputs = example_inputs(network, shapes) if shapes else None
     source = python_source(network)
@@ -140,19 +141,21 @@ def _write_folder(network: nn.Module, target: Path, shapes: Shapes, force: bool)
     for name, tensor in network.state_dict().items():
         state[name] = tensor.clone() if tensor.data_ptr() in seen else tensor
         seen.add(tensor.data_ptr())
-    with atomic_folder(target, size=sum(tensor.nbytes for tensor in state.values()), force=force) as folder:
-        with synced_file(folder / "model.py") as out:
-            out.write(source.encode())
-        with synced_file(folder / "model.safetensors") as out:
-            out.write(save(state, {"format": "pt"}))
-        with torch.random.fork_rng(devices=[]):  # building draws initial weights
-            rebuilt = runpy.run_path(str(folder / "model.py"))["load"]()
-        error = None if inputs is None else largest_error(run(network, inputs), run(rebuilt, inputs))
-        if not _same(network, rebuilt) or (inputs is not None and error is None):
-            raise FormatError(
-                f"The source written for {target} does not rebuild the loaded module, so it was not kept. "
-                "Make any registered converter return stock torch.nn layers, or convert to .onnx."
-            )
+    files = {"model.safetensors": save(state, {"format": "pt"}), "model.py": source.encode()}
+    with tempfile.TemporaryDirectory() as trial, torch.random.fork_rng(devices=[]):  # building draws initial weights
+        for name, data in files.items():
+            Path(trial, name).write_bytes(data)
+        rebuilt = runpy.run_path(str(Path(trial, "model.py")))["load"]()
+    error = None if inputs is None else largest_error(run(network, inputs), run(rebuilt, inputs))
+    if not _same(network, rebuilt) or (inputs is not None and error is None):
+        raise FormatError(
+            f"The source written for {target} does not rebuild the loaded module, so it was not kept. "
+            "Make any registered converter return stock torch.nn layers, or convert to .onnx."
+        )
+    with atomic_folder(target, size=sum(map(len, files.values())), force=force) as folder:
+        for name, data in files.items():
+            with folder.create(name, size=len(data)) as out:
+                out.write(data)
     return error
 
 

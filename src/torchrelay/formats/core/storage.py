@@ -117,7 +117,7 @@ class ChangedFileError(TorchrelayError):
 class File(ABC):
     """A file on a disk or in a store. Two processes have the same file if they have the same `stamp`."""
 
-    path: Any
+    path: Location
     name: str
     size: int
     stamp: str

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torchrelay._fs import Location
 from torchrelay.formats.core import limits
 from torchrelay.formats.core.storage import File, Storage, check_unchanged
 from torchrelay.formats.core.tensor import LazyTensor
@@ -70,12 +71,12 @@ class Contents:
     )  # the sizes of the rest of its folder or archive, by name
     components: dict[str, "Contents"] = field(default_factory=dict)  # of a pipeline, by the prefix of their names
     # The remaining fields are set on the way out of `open_source`.
-    path: Any = field(default_factory=Path)
+    path: Location = field(default_factory=Path)
     files: list[File] = field(default_factory=list)  # those that were opened to read it
     size: int = 0  # on disk, with the rest of its folder
 
     @property
-    def others(self) -> list[Any]:
+    def others(self) -> list[Location]:
         """The rest of its folder, such as optimizer.pt."""
         return [self.path / name for name in self.unread_files] if self.unread_files and self.path.is_dir() else []
 

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from torchrelay._errors import TorchrelayError
+from torchrelay._fs import Location
 from torchrelay._text import listed
 from torchrelay.formats import bundles, detect
 from torchrelay.formats.core import archives
@@ -26,7 +26,7 @@ _STANDARD = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model
 _ACCELERATE = re.compile(r"(pytorch_)?model(_fsdp)?(_[0-9]{1,2})?")
 
 
-def read_member(path: Any, files: Files) -> Contents:
+def read_member(path: Location, files: Files) -> Contents:
     """One file, or all that it is the index of."""
     file = files.open(path)
     head = detect.read_head(file)
@@ -46,22 +46,22 @@ def read_member(path: Any, files: Files) -> Contents:
     return contents
 
 
-def _listing(folder: Any) -> list[Any]:
+def _listing(folder: Location) -> list[Location]:
     return sorted(folder.iterdir(), key=lambda path: natural_order(path.name))
 
 
-def _is_unpacked(folder: Any) -> bool:
+def _is_unpacked(folder: Location) -> bool:
     return (folder / PICKLE).is_file() and ((folder / "data").is_dir() or (folder / "version").is_file())
 
 
-def _read_unpacked(folder: Any, files: Files) -> Contents:
+def _read_unpacked(folder: Location, files: Files) -> Contents:
     """A `torch.save` file that was unzipped, as happens to those whose names end in .tar or .zip."""
     contents = detect.read_archive(archives.open_folder(folder, files), "unpacked", files)
     contents.format += ", unpacked"
     return contents
 
 
-def read_folder(folder: Any, files: Files) -> Contents:
+def read_folder(folder: Location, files: Files) -> Contents:
     entries = _listing(folder)
     names = {path.name.lower() for path in entries}
     if indexes := dcp.indexes_in(entries):
@@ -96,9 +96,9 @@ def read_folder(folder: Any, files: Files) -> Contents:
     raise _no_single_model(folder, [paths[0] for paths in models.values()], entries)
 
 
-def _models(entries: Iterable[Any], *, has_several: bool) -> dict[str, list[Any]]:
+def _models(entries: Iterable[Location], *, has_several: bool) -> dict[str, list[Location]]:
     """The files that could hold weights, grouped by the model that they belong to."""
-    forms: dict[str, dict[tuple[bool, int, str], list[Any]]] = {}
+    forms: dict[str, dict[tuple[bool, int, str], list[Location]]] = {}
     for path in entries:
         name = path.name.lower()
         if TRAINING_STATE.match(name) or not (
@@ -123,7 +123,7 @@ def _models(entries: Iterable[Any], *, has_several: bool) -> dict[str, list[Any]
     return models
 
 
-def _read_model(paths: list[Any], files: Files) -> Contents:
+def _read_model(paths: list[Location], files: Files) -> Contents:
     first = paths[0]
     if first.is_dir():
         return read_folder(first, files)
@@ -134,7 +134,7 @@ def _read_model(paths: list[Any], files: Files) -> Contents:
     return read_member(first, files)
 
 
-def _no_single_model(folder: Any, models: list[Any], entries: list[Any]) -> TorchrelayError:
+def _no_single_model(folder: Location, models: list[Location], entries: list[Location]) -> TorchrelayError:
     if models:
         return TorchrelayError(
             f"{folder} holds several checkpoints: {listed(p.name for p in models)}. Name one of them."
