@@ -27,16 +27,18 @@ MAY_IMPORT = {
     "sync": {"_torch", "torch"},
     "softmax": {"_torch", "torch"},
     "tuning": {"softmax", "_torch", "torch"},
-    "integrations": {"torch"},  # and the public API
+    "integrations": {"parallel", "_torch", "torch"},  # The trainers use the public API, and the adapters the engine's.
+    "ops": {"softmax", "tuning"},
 }
 # Within parallel/, a part imports only from the levels below its own.
 ENGINE_LEVELS = [
-    {"context", "options"},
+    {"context", "options", "origins", "patching"},
+    {"turns"},
     {"batch", "comm", "state"},
-    {"replica"},
-    {"autograd"},
+    {"replica", "combine"},
+    {"autograd", "check"},
     {"driver"},
-    {"workers", "torchrun"},
+    {"workers", "torchrun", "ladder"},
     {"engine"},
     {"api"},
     {"verification"},
@@ -83,7 +85,6 @@ def test_every_package_has_a_rule_and_leaf_modules_import_none():
     assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(MAY_IMPORT)
     assert packages(path for path in SOURCE.glob("_[a-z]*.py") if path.name != "_job.py") == set()
     assert packages([SOURCE / "_job.py"]) <= {"torch", "_torch"}  # when the store is first asked for
-    assert [path for path in SOURCE.rglob("torch7") if path.is_dir()] == [SOURCE / "torch7"]
 
 
 def test_import_directions_in_the_engine():

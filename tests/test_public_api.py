@@ -1,4 +1,4 @@
-"""What has been released keeps working. After adding to the API, run `python -m tests.test_public_api` to record it."""
+"""No name, argument or flag changes by accident. After a change to the API, run `python -m tests.test_public_api` to record it."""
 
 import dataclasses
 import inspect
@@ -12,8 +12,7 @@ from tests.support.api import core_names, integration_names
 from torchrelay.cli import main
 from torchrelay.cli.release_model import _OPTIONS as LUA_OPTIONS
 
-RELEASED = Path(__file__).with_name("public_api-0.1.0.txt")  # never write this file again
-ADDED = Path(__file__).with_name("public_api.txt")
+RECORD = Path(__file__).with_name("public_api.txt")
 REPORTS = (tr.ConvertReport, tr.DiffReport, tr.InspectReport, tr.ReleaseReport, tr.TuneReport, tr.VerifyReport)
 
 
@@ -66,26 +65,17 @@ def surface():
     yield from (f"command release_model takes -{flag}" for flag in LUA_OPTIONS)
 
 
-def lines(record):
-    return set(record.read_text().splitlines())
-
-
-def test_nothing_released_has_gone_or_changed():
-    assert sorted(lines(RELEASED) - set(surface())) == []
-
-
-def additions():
+def whole_surface():
     """Of the integrations only the constructors count, since their members are the frameworks' own hooks."""
     names = integration_names()
-    constructors = {line for line in described(names) if line.split()[0] in names and " has " not in line}
-    return {*surface(), *constructors} - lines(RELEASED)
+    return {*surface(), *(line for line in described(names) if line.split()[0] in names and " has " not in line)}
 
 
 @pytest.mark.slow
-def test_what_has_been_added_is_on_record():
-    assert additions() == lines(ADDED)
+def test_the_api_is_as_recorded():
+    assert whole_surface() == set(RECORD.read_text().splitlines())
     assert [name for name in dir(tr) if not name.startswith("_")] == sorted(tr.__all__)
 
 
 if __name__ == "__main__":
-    ADDED.write_text("".join(f"{line}\n" for line in sorted(additions())))
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(whole_surface())))

@@ -1,7 +1,7 @@
 """Train on any number of devices, resume on any other number, release to any machine.
 
-This module and `torchrelay.torch7` are the whole public API. Names load on first use, so that the file tools start
-quickly and work without PyTorch.
+This module, `torchrelay.torch7` and `torchrelay.integrations` are the whole public API. Names load on first use, so
+that the file tools start quickly and work without PyTorch.
 """
 
 import importlib as _importlib
@@ -18,7 +18,6 @@ from torchrelay._errors import (
     WorkerError,
 )
 from torchrelay._job import is_main_process
-from torchrelay._moved import forward_moved_modules as _forward_moved_modules
 from torchrelay._optional import needs_extra as _needs_extra
 
 if _typing.TYPE_CHECKING:
@@ -108,8 +107,6 @@ _PACKAGES = {
     "tuning": ("TuneReport", "tune"),
     "weights": ("DiffReport", "InspectReport", "ReleaseReport", "average", "diff", "inspect", "release"),
 }
-
-_forward_moved_modules()
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -8,9 +8,9 @@ from typing import Any
 from torchrelay._errors import UsageError
 
 
-def whole_number(name: str, value: Any, *, least: int = 0, bool_ok: bool = False) -> int:
+def whole_number(name: str, value: Any, *, least: int = 0) -> int:
     with contextlib.suppress(TypeError):
-        if (bool_ok or not isinstance(value, bool)) and (number := operator.index(value)) >= least:
+        if not isinstance(value, bool) and (number := operator.index(value)) >= least:
             return number
     raise UsageError(f"{name} is {value!r}. Give a whole number, {least} or more.")
 

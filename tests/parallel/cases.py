@@ -418,7 +418,7 @@ def outputs_without_gradients(wrap):
 def first_layer_in_place(wrap):
     x = torch.randn(5, 4, requires_grad=True)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "forward changed one of its arguments")
+        warnings.filterwarnings("ignore", ".*forward changed one of its arguments")
         return step(wrap(nn.Sequential(nn.ReLU(inplace=True), mlp())), x * 1), x.grad
 
 

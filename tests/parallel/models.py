@@ -36,6 +36,16 @@ def quiet():
         yield
 
 
+@contextmanager
+def repaired(where=""):
+    """The block says once that something gets the whole batch."""
+    import pytest
+
+    with pytest.warns(tr.TorchrelayWarning, match=f"{where}.* gets the whole batch") as caught:
+        yield
+    assert len([warning for warning in caught if "gets the whole batch" in str(warning.message)]) == 1
+
+
 def mlp(inputs=4, outputs=3):
     return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
 

@@ -39,8 +39,7 @@ class Encoder(nn.Module):
     def forward(self, x):
         self.calls += 1
         x = self.rnn(NoisyGradient.apply(self.attention(x)))[0].mean(1)
-        if random.random() < 0.5:
-            x = x + self.sometimes(x) * torch.rand(len(x), 1).lt(0.7)
+        x = x + self.sometimes(x) * torch.rand(len(x), 1).lt(0.7) * torch.tensor([[random.random()] for _ in x])
         return self.head(x + torch.from_numpy(np.random.randn(*x.shape)).to(x) / self.calls)
 
 
@@ -63,6 +62,18 @@ def with_loss(net):
         return F.cross_entropy(self.net(x), y, ignore_index=0)
 
     return Lambda(forward, net=net)
+
+
+def mixing():
+    """Drops a layer once a batch, and centres the rows, so only the layers around that are cut."""
+
+    def forward(self, x):
+        x = self.encoder(x)
+        if random.random() < 0.5:
+            x = x + self.sometimes(F.dropout(x, 0.2))
+        return self.head(x - x.mean(0))
+
+    return Lambda(forward, encoder=Encoder(), sometimes=nn.Linear(4, 4), head=nn.Linear(4, 4))
 
 
 def reentrant():
@@ -106,6 +117,7 @@ RUNS = {
     "bfloat16": Run(Residual, {"sync_batch_norm": False}, dtype=torch.bfloat16),
     "reentrant_and_all_sum": Run(reentrant),
     "sparse": Run(sparse),
+    "repaired": Run(mixing),
 }
 SIZES = [20, 14, 2, 5]  # 7 uneven micro-batches; 5; and fewer than there are replicas
 STEPS = range(len(SIZES))
@@ -135,6 +147,7 @@ def train(name, devices, *, sharded=False, steps=STEPS, file=None):
         with warnings.catch_warnings(), torch.autocast("cpu") if run.autocast else nullcontext():
             warnings.simplefilter("error", tr.TorchrelayWarning)
             warnings.filterwarnings("ignore", "micro_batch_size saves no memory|.*does all its work on one")
+            warnings.filterwarnings("ignore" if name == "repaired" else "error", ".*gets the whole batch")
             output = model(x, y) if run.has_loss else model(x).float()
         if not run.has_loss:
             output = F.cross_entropy(output, labels) + (output @ output.T).logsumexp(1).mean()

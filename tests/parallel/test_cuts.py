@@ -1,4 +1,4 @@
-"""Batches that cannot simply be cut into rows: each is right, warned of, or refused with the remedy."""
+"""Batches that cannot simply be cut into rows: each is right, or with check="error" refused with the remedy."""
 
 import copy
 
@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import torchrelay as tr
-from tests.parallel.models import Lambda, mlp, quiet, refused, state, step
+from tests.parallel.models import Lambda, mlp, quiet, refused, repaired, state, step
 
 
 class Listener(nn.Module):
@@ -28,9 +28,9 @@ class Listener(nn.Module):
 def test_shards_that_reach_batch_norm_padded_differently(flatten):
     audio, lengths = torch.randn(4, 9, 3), torch.tensor([9, 8, 4, 3])
     with refused("total_length"):
-        tr.parallelize(Listener(False, flatten), 2)(audio, lengths)
-    with pytest.warns(tr.TorchrelayWarning, match="layer 'norm' padded to different lengths.*total_length"):
-        tr.parallelize(Listener(False, flatten), 2, combine=tr.Join(0, pad=0), check=False)(audio, lengths)
+        tr.parallelize(Listener(False, flatten), 2, check="error")(audio, lengths)
+    with refused("layer 'norm' padded to different lengths"):
+        tr.parallelize(Listener(False, flatten), 2, combine=tr.Join(0, pad=0), check="error")(audio, lengths)
     model = Listener(True, flatten)
     expected = step(copy.deepcopy(model), audio, lengths)
     with quiet():
@@ -39,26 +39,16 @@ def test_shards_that_reach_batch_norm_padded_differently(flatten):
 
 def test_a_rule_never_averages_different_samples():
     boxes = Lambda(lambda self, x: [{"box": row} for row in x])
-    with refused("would add up or average different samples' values"):
-        tr.parallelize(boxes, 2, combine="mean")(torch.randn(8, 4))
-    with refused("a mean would make floats of them"):
-        tr.parallelize(Lambda(lambda self, x: x.argmax()), 2, combine="mean", check=False)(torch.eye(4).flip(0).tril())
+    with refused("depend on how the batch is cut"):
+        tr.parallelize(boxes, 2, combine="mean", check="error")(torch.randn(8, 4))
+    with repaired():
+        assert (
+            tr.parallelize(Lambda(lambda self, x: x.argmax()), 2, combine="mean", check=False)(
+                torch.eye(4).flip(0).tril()
+            )
+            == 9
+        )
     assert tr.parallelize(Lambda(lambda self, x: torch.tensor(3)), 2, combine="mean")(torch.eye(4)).dtype == torch.long
-
-
-@pytest.mark.parametrize("rows", [5, 6])
-def test_state_kept_for_each_row_between_calls(rows, setup):
-    def forward(self, x):
-        self.hidden = self.cell(x, self.hidden).detach()
-        return self.hidden
-
-    model = tr.parallelize(Lambda(forward, cell=nn.GRUCell(4, 3), hidden=None), **setup)
-    with pytest.warns(tr.TorchrelayWarning, match="wrote different values to 'hidden'"):
-        model(torch.randn(rows, 4))
-    with refused("forward reads 'hidden', in which an earlier call left a value for each row"):
-        model(torch.randn(rows, 4))
-    model.hidden = None
-    assert len(model(torch.randn(rows, 4))) == rows
 
 
 class Located(torch.Tensor):
@@ -69,19 +59,19 @@ def test_a_subclass_with_attributes():
     model, x = nn.Sequential(nn.BatchNorm1d(4), nn.ReLU(inplace=True)), torch.randn(6, 4)
     expected, located = step(copy.deepcopy(model), x), x.as_subclass(Located)
     located.origin = "scanner"
-    with pytest.warns(tr.TorchrelayWarning, match="input is a Located, whose attributes cannot be cut"):
+    with pytest.warns(tr.TorchrelayWarning, match="whole batch.*input is a Located, whose attributes cannot be cut"):
         torch.testing.assert_close(step(tr.parallelize(model, 2), located), expected)
 
 
 def test_a_nested_tensor():
     jagged = torch.nested.nested_tensor([torch.zeros(2, 4), torch.zeros(3, 4)], layout=torch.jagged)
     with refused("input is a nested tensor, which cannot be cut into rows. Pass list(tensor.unbind())"):
-        tr.parallelize(mlp(), 2)(jagged)
+        tr.parallelize(mlp(), 2, check="error")(jagged)
 
 
 def test_flat_targets():
     with refused("or is ctc_loss's flat targets, send it whole: split={'args': None}"):
-        tr.parallelize(Lambda(lambda self, x, letters: F.pad(x, (0, len(letters)))), 2)(
+        tr.parallelize(Lambda(lambda self, x, letters: F.pad(x, (0, len(letters)))), 2, check="error")(
             torch.zeros(4, 2), torch.zeros(9)
         )
 
@@ -93,20 +83,22 @@ def spelling(self, x, letters, lengths):
 @pytest.mark.parametrize("letters", [9, 12])
 def test_flat_targets_are_checked_like_any_others(letters):
     model = Lambda(spelling, net=Lambda(lambda self, x: x - x.mean(0)))
-    tr.parallelize(model, 2, split={"letters": None}, combine="mean")
+    tr.parallelize(model, 2, split={"letters": None}, combine="mean", check="error")
     lengths = torch.tensor([3, 1, 2, 3, 1, 2] if letters == 12 else [3, 1, 2, 3])
-    with pytest.warns(tr.TorchrelayWarning, match="depend on how the batch is cut, first in layer 'net'"):
+    with refused("first in layer 'net'"):
         model(torch.randn(len(lengths), 8, 5), letters=torch.randint(1, 5, (letters,)), lengths=lengths)
 
 
 def test_flat_targets_that_are_more_than_the_lengths_say():
-    model = tr.parallelize(Lambda(spelling, net=nn.Identity()), 2, split={"letters": None}, combine="mean")
+    model = tr.parallelize(
+        Lambda(spelling, net=nn.Identity()), 2, split={"letters": None}, combine="mean", check="error"
+    )
     with pytest.raises(RuntimeError, match=r"all of letters.*pad it to a row a sample"):
         model(torch.randn(4, 8, 5), letters=torch.ones(10, dtype=torch.long), lengths=torch.tensor([3, 1, 2, 3]))
 
 
 def test_a_mask_that_is_cut_like_a_batch():
-    layer = tr.parallelize(nn.TransformerEncoderLayer(4, 2, 8), 2)
+    layer = tr.parallelize(nn.TransformerEncoderLayer(4, 2, 8), 2, check="error")
     with pytest.raises(RuntimeError, match=r"cut by split=0.*such as a mask"):
         layer(torch.randn(6, 5, 4), torch.ones(6, 6).triu(1).bool())
 

@@ -7,7 +7,10 @@ import multiprocessing
 import pickle
 import random
 import re
+import sys
 import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -18,7 +21,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import torchrelay as tr
-from tests.parallel.models import Lambda, mlp, normed, refused, step
+from tests.parallel.models import Lambda, mlp, normed, observer, refused, state, step
 from torchrelay._torch import private
 from torchrelay.parallel.workers import arena
 from torchrelay.parallel.workers.pool import pool
@@ -40,11 +43,11 @@ def test_the_same_object_comes_back():
 
 
 def test_rows_are_shared_out_and_local_undoes_it():
-    model, x = tr.parallelize(shard_sizes(), ["cpu"] * 3), torch.zeros(7)
+    model, x = tr.parallelize(shard_sizes(), ["cpu"] * 3, check=False), torch.zeros(7)
     assert model(x).tolist() == [3, 3, 3, 2, 2, 2, 2]
     with tr.local(nn.Sequential(model)):
         assert model(x).tolist() == [7] * 7
-    assert tr.parallelize(model, 2)(x).tolist() == [4, 4, 4, 4, 3, 3, 3]
+    assert tr.parallelize(model, 2, check=False)(x).tolist() == [4, 4, 4, 4, 3, 3, 3]
     assert tr.unparallelize(model)(x).tolist() == [7] * 7
     assert vars(model).keys() == vars(shard_sizes()).keys()
 
@@ -57,7 +60,9 @@ def test_one_replica_adds_no_process(devices, monkeypatch):
 
 
 def test_modules_share_their_workers():
-    first, second = (tr.parallelize(Lambda(lambda self, x: x * 0 + psutil.Process().pid), n) for n in (2, 3))
+    first, second = (
+        tr.parallelize(Lambda(lambda self, x: x * 0 + psutil.Process().pid), n, check=False) for n in (2, 3)
+    )
     assert set(first(torch.zeros(2)).tolist()) < set(second(torch.zeros(3)).tolist())
 
 
@@ -89,6 +94,17 @@ def test_a_forked_child_changes_only_its_own_weights():
     process.join(120)
     assert process.exitcode == 0
     assert torch.equal(model.weight, before) and tr.verify(model, x).ok
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_keeps_the_weights_of_the_fork():
+    model, context = tr.parallelize(nn.Linear(4, 1), 2), multiprocessing.get_context("fork")
+    model(torch.ones(4, 4))
+    before, changed = model.weight.tolist(), context.Event()
+    process = context.Process(target=lambda: sys.exit(not changed.wait(60) or model.weight.tolist() != before))
+    process.start()
+    nn.init.zeros_(model.weight), changed.set(), process.join(120)
+    assert process.exitcode == 0
 
 
 @needs_sharing
@@ -212,12 +228,42 @@ def test_threads_take_turns():
     torch.testing.assert_close(threaded, results)
 
 
+def test_threads_that_accumulate_lose_no_gradient(setup):
+    plain = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+    model, inputs = tr.parallelize(copy.deepcopy(plain), **setup), torch.randn(4, 15, 8, 4)
+    plain(inputs.flatten(0, 2)).sin().sum().backward()
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda own: [model(x).sin().sum().backward() for x in own], inputs))
+    torch.testing.assert_close(state(model), state(plain))
+
+
+def test_a_kept_loss_keeps_nothing_of_an_unused_output():
+    saved = weakref.WeakSet()
+
+    def pack(tensor):
+        saved.add(box := Box(tensor.detach()))
+        return box
+
+    model = Lambda(lambda self, x: (self.a(x), self.b(x)), a=mlp(), b=mlp())
+    tr.parallelize(model, 1, micro_batch_size=4, recompute=False)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda box: box.content):
+        used, unused = model(torch.randn(8, 4))
+    (loss := used.sum()).backward()
+    assert len(saved) > 0
+    del unused
+    assert len(saved) == 0 and loss.grad_fn is not None
+
+
 # Randomness
 
 
 def test_replicas_draw_their_own_numbers_and_a_seed_repeats_them():
     def forward(self, x):
-        return nn.functional.dropout(x), x * random.random(), x * np.random.rand()
+        return (
+            nn.functional.dropout(x),
+            x * torch.tensor([[random.random()] for _ in x]),
+            x * torch.from_numpy(np.random.rand(len(x), 1)),
+        )
 
     model = tr.parallelize(Lambda(forward), 3)
 
@@ -274,7 +320,7 @@ class Takes(nn.Module):
 )
 def test_ambiguous_arguments(extra, split, message):
     with refused(message):
-        tr.parallelize(Takes(), 2, split=split)(torch.zeros(4, 2), extra)
+        tr.parallelize(Takes(), 2, split=split, check="error")(torch.zeros(4, 2), extra)
 
 
 @pytest.mark.parametrize(
@@ -285,7 +331,7 @@ def test_ambiguous_arguments(extra, split, message):
         (lambda x: (x, len(x)), 0, "combine={1: 'mean'}"),
         (lambda x: x.T, 0, "dimension 0 is not its batch"),
         (lambda x: x[:, : len(x)], 0, "Join(0, pad=0)"),
-        (lambda x: {"cache": Box(x)}, 0, "use_cache=False"),
+        (lambda x: {"cache": Box(x)}, 0, "combine={'cache': None}"),
         (lambda x: [x] * len(x), 0, "not built alike"),
         (lambda x: (x, str(len(x))), 0, "output[1] differs between replicas"),
         (lambda x: x, "sum", "has another shape on each replica"),
@@ -295,7 +341,7 @@ def test_ambiguous_arguments(extra, split, message):
 )
 def test_ambiguous_outputs(function, combine, message):
     with refused(message):
-        tr.parallelize(Lambda(lambda self, x: function(x)), 2, combine=combine)(torch.zeros(5, 4))
+        tr.parallelize(Lambda(lambda self, x: function(x)), 2, combine=combine, check="error")(torch.zeros(5, 4))
 
 
 def test_outputs_left_behind_do_not_travel():
@@ -314,6 +360,9 @@ def test_outputs_left_behind_do_not_travel():
         {"split": {"y": 0}},
         {"split": "rows"},
         {"combine": "max"},
+        {"whole_batch": ["absent"]},
+        {"whole_batch": [nn.Linear]},
+        {"whole_batch": [3]},
     ],
 )
 def test_wrong_options(options):
@@ -362,7 +411,7 @@ def test_functional_batch_norm_with_one_row_on_each_replica():
     expected = model(x)
     torch.testing.assert_close(tr.parallelize(model, 2)(x), expected)
     with refused("for the batch or for each sample"):
-        tr.parallelize(Lambda(forward, weight=None), 2)(x)
+        tr.parallelize(Lambda(forward, weight=None), 2, check="error")(x)
 
 
 def test_one_value_per_channel():
@@ -370,28 +419,16 @@ def test_one_value_per_channel():
         tr.parallelize(normed(), 2)(torch.randn(1, 4))
 
 
-def test_state_on_which_replicas_disagree():
-    def forward(self, x):
-        self.seen.add_(x.sum())
-        self.penalty = (y := self.net(x)).square().mean()
-        return y + self.seen
-
-    model = Lambda(forward, net=mlp())
-    model.register_buffer("seen", torch.zeros(()))
-    x = torch.arange(16.0).view(4, 4)
-    with pytest.warns(UserWarning, match="wrote different values") as caught:
-        output = tr.parallelize(model, 2)(x)
-    assert sorted(re.search("'(.*?)'", str(warning.message))[1] for warning in caught) == ["penalty", "seen"]
-    assert model.seen == x[:2].sum()
-    with refused("A gradient reached 'penalty'"):
-        (output.sum() + model.penalty).backward()
-    model.seen.zero_()
-    torch.testing.assert_close(model(x)[2:], model.net(x[2:]) + x[2:].sum())
+def test_with_a_warning_buffers_follow_the_first_shard():
+    model, x = tr.parallelize(observer(), 2, check="warn"), torch.arange(16.0).view(4, 4)
+    with pytest.warns(tr.TorchrelayWarning, match="written to 'peak' depends on the rows"):
+        model(x)
+    assert model.peak == 7
 
 
 def test_a_stored_loss_is_refused_even_where_its_values_agree():
     def forward(self, x):
-        self.penalty = (self.gate * x).sum()
+        self.penalty = self.gate.square().sum()
         return x + self.gate
 
     model = tr.parallelize(Lambda(forward, gate=nn.Parameter(torch.zeros(4))), 2)
@@ -400,57 +437,16 @@ def test_a_stored_loss_is_refused_even_where_its_values_agree():
         model.penalty.backward()
 
 
-@pytest.mark.parametrize(
-    "write", [lambda self, x: setattr(self, "kept", (x, 0)), lambda self, x: self.kept.update(last=x)]
-)
-def test_state_in_a_container_on_which_replicas_disagree(write):
-    model = tr.parallelize(Lambda(lambda self, x: write(self, x) or x, kept={}), 2)
-    with pytest.warns(UserWarning, match="wrote different values"):
-        model(torch.randn(4, 4))
-
-
-@pytest.mark.parametrize("write", [lambda batch: batch["x"].add_(1), lambda batch: batch.update(y=batch["x"] + 1)])
-def test_arguments_are_left_alone_with_a_warning(write):
-    batch = {"x": torch.zeros(4)}
-    with pytest.warns(UserWarning, match="changed one of its arguments"):
-        tr.parallelize(Lambda(lambda self, batch: (write(batch), batch["x"])[1]), 2)(batch)
-    assert list(batch) == ["x"] and not batch["x"].any()
-
-
-def test_unfreezing_inside_forward():
-    model = Lambda(lambda self, x: self.net.requires_grad_()(x), net=mlp().requires_grad_(False))
-    with refused("forward unfroze 'net.0.weight'"):
-        tr.parallelize(model, 2)(torch.randn(4, 4))
-
-
 def test_a_vectorised_backward_pass():
     with refused("vectorised backward"):
         torch.autograd.functional.jacobian(tr.parallelize(mlp(), 2), torch.randn(4, 4), vectorize=True)
 
 
 def test_unparallelize_keeps_a_wrapper_around_forward():
-    model = tr.parallelize(shard_sizes(), 2)
+    model = tr.parallelize(shard_sizes(), 2, check=False)
     inner = model.forward
     model.forward = lambda x: -inner(x)
     assert tr.unparallelize(model)(torch.zeros(3)).tolist() == [-3] * 3
-
-
-@pytest.mark.filterwarnings("ignore:The replicas wrote")
-def test_a_hook_sees_the_first_shard_and_may_not_feed_a_loss():
-    model, features = tr.parallelize(mlp(), 2), []
-    model[1].register_forward_hook(lambda layer, args, output: features.append(output))
-    model(torch.randn(5, 4))
-    assert [len(feature) for feature in features] == [3]
-    with refused("by a way other than its output"):
-        features[0].sum().backward()
-
-
-def test_a_computed_tensor_in_a_closure():
-    net = mlp()
-    hidden = net[0].weight[0] * 2
-    model = tr.parallelize(Lambda(lambda self, x: self.net(x * hidden), net=net), 2)
-    with refused("computed from trainable ones"):
-        model(torch.randn(4, 4)).sum().backward()
 
 
 OUTSIDER = nn.Parameter(torch.ones(4))
@@ -483,7 +479,7 @@ def test_a_parameter_that_forward_starts_writing_to(alias):
     model = tr.parallelize(Lambda(forward, net=nn.Linear(4, 3)), 2)
     for _ in range(2):
         model(torch.zeros(4, 4))
-    with refused("wrote to the parameter 'net.bias'"):
+    with refused("wrote to 'net.bias'"):
         model(torch.ones(4, 4))
     before = model.net.bias.clone()
     for _ in range(3):

@@ -348,7 +348,7 @@ def test_saved_tensors_hooks_that_cannot_travel():
 
     lock = threading.Lock()
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: (t.detach(), lock), lambda packed: packed[0])
-    with hooks, pytest.warns(tr.TorchrelayWarning, match="apply to the first replica only"):
+    with hooks, refused("saved_tensors_hooks around this call cannot be sent"):
         tr.parallelize(mlp(), 2)(torch.randn(4, 4))
     with refused("all_sum takes a tensor or a number, not a list"):
         tr.all_sum([1])

@@ -41,7 +41,7 @@ def test_the_same_bits_on_any_count(name, devices, transport, float32):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["encoder", "loss_inside", "batch_norm"])
+@pytest.mark.parametrize("name", ["encoder", "loss_inside", "batch_norm", "repaired"])
 def test_the_same_bits_when_resumed_on_other_counts(name, tmp_path, float32):
     for index, devices in enumerate((3, 1, 4, 2)):
         found = same_bits.train(name, devices, steps=range(index, index + 1), file=tmp_path / "state.safetensors")
@@ -80,7 +80,7 @@ def test_shards_are_sized_as_by_tensor_split(rows):
 @pytest.mark.parametrize("devices", [1, 2])
 def test_no_two_shards_or_calls_share_a_mask_and_backward_uses_forwards(devices):
     def forward(self, x):
-        return F.dropout(x) * random.uniform(1, 2) * np.random.uniform(1, 2)
+        return F.dropout(x) * torch.tensor([[random.uniform(1, 2) * np.random.uniform(1, 2)] for _ in x])
 
     model = tr.parallelize(Lambda(forward), devices, micro_batch_size=1)
     inputs = [torch.ones(6, 64, requires_grad=True) for _ in range(2)]
@@ -275,7 +275,7 @@ def test_a_failure_among_suspended_shards(row, devices):
         return y if (x[:, 0] == 2).any() else self.norm(y)
 
     model = tr.parallelize(Lambda(forward, net=normed(), norm=nn.BatchNorm1d(3)), devices, micro_batch_size=2)
-    model(torch.randn(8, 4))
+    model(torch.randn(8, 4)).sum().backward()
     threads = threading.active_count()
     with pytest.raises(KeyError, match="poison"):
         model(torch.randn(8, 4).index_fill(0, torch.tensor(row), 1))
@@ -302,7 +302,18 @@ def test_a_weight_changed_before_the_recomputation():
 def test_randomness_that_cannot_be_repeated():
     model = Lambda(lambda self, x: self.net(x) * torch.tensor(np.random.default_rng().random(3)), net=mlp())
     with refused("other outputs when a micro-batch was run again"):
-        tr.parallelize(model, 1, micro_batch_size=2)(torch.randn(6, 4)).sum().backward()
+        tr.parallelize(model, 1, micro_batch_size=2, check=False)(torch.randn(6, 4)).sum().backward()
+
+
+def test_every_recomputation_is_compared():
+    def forward(self, x):
+        return self.net(x) * (torch.tensor(np.random.default_rng().random(3)) if x[0, 0] == 7 else 1)
+
+    model = tr.parallelize(Lambda(forward, net=mlp()), 1, micro_batch_size=2, check=False)
+    for _ in range(3):
+        model(torch.randn(6, 4)).sum().backward()
+    with refused("other outputs when a micro-batch was run again"):
+        model(torch.full((6, 4), 7.0)).sum().backward()
 
 
 def test_a_parameter_that_forward_starts_writing_to():

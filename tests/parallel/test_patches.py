@@ -231,7 +231,7 @@ def test_a_count_of_operations_covers_the_whole_batch():
 
 
 def test_a_default_device_is_no_interceptor():
-    model = tr.parallelize(Lambda(lambda self, x: torch.full((len(x),), len(x))), 2)
+    model = tr.parallelize(Lambda(lambda self, x: torch.full((len(x),), len(x))), 2, check=False)
     with torch.device("cpu"):
         assert model(torch.zeros(6)).tolist() == [3] * 6
 

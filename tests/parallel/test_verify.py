@@ -1,12 +1,13 @@
 import copy
 import functools
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import torchrelay as tr
-from tests.parallel.models import Lambda, mlp, normed, observer, state, step
+from tests.parallel.models import Lambda, mlp, normed, observer, repaired, state, step
 
 
 def centre():
@@ -56,13 +57,12 @@ def test_a_difference_in_the_gradients_alone():
     model = tr.parallelize(nn.Sequential(nn.Linear(4, 4), Lambda(forward), nn.Linear(4, 3)), 2)
     report = tr.verify(model, torch.randn(6, 4))
     assert (report.ok, report.layer) == (False, "0")
-    assert "the gradient of '0.weight'" in str(report)
+    assert "the backward pass through layer '0'" in str(report)
 
 
 def test_a_difference_in_the_buffers_alone():
     model = tr.parallelize(nn.Sequential(observer()), 2)
-    with pytest.warns(UserWarning, match="wrote different values"):
-        report = tr.verify(model, torch.randn(6, 3, 4))
+    report = tr.verify(model, torch.randn(6, 3, 4))
     assert (report.ok, report.layer) == (False, "0")
 
 
@@ -79,17 +79,18 @@ def test_random_layers_are_held_still(dtype):
     assert report.ok, report
 
 
-@pytest.mark.parametrize("mixes", [False, True])
-def test_a_float32_difference_is_confirmed_in_float64(mixes):
-    """The first layer stands for rounding that a deep network has blown up."""
-    rounding = Lambda(lambda self, x: x + len(x) * 1e5 * torch.finfo(x.dtype).eps)
-    model = tr.parallelize(nn.Sequential(rounding, mlp(), centre() if mixes else nn.Tanh()).float(), 2)
-    x = torch.randn(6, 4).float()
-    step(model, x)
-    before = state(model)
-    report = tr.verify(model, x)
-    assert (report.ok, report.layer) == (not mixes, "2" if mixes else None)
-    torch.testing.assert_close(state(model), before, rtol=0, atol=0)
+def test_a_repaired_module_agrees_and_verify_itself_repairs_nothing():
+    model, x = tr.parallelize(nn.Sequential(mlp(), centre(), mlp(3, 3)), 2), torch.randn(6, 4)
+    assert [tr.verify(model, x).layer for _ in range(2)] == ["1", "1"]
+    with repaired():
+        model(x)
+    assert "agree with one device" in str(tr.verify(model, x))
+
+
+def test_what_could_not_be_compared_is_no_pass():
+    model = Lambda(lambda self, x: x + torch.tensor(np.random.default_rng().random(x.shape)))
+    report = tr.verify(tr.parallelize(model, 2), torch.randn(6, 4))
+    assert not report.ok and "could not be compared" in str(report) and "other results each time" in str(report)
 
 
 def test_nothing_changes():

@@ -145,15 +145,11 @@ def test_pull_copies_unless_it_is_told_that_it_may_skip(store):
     assert value_of(model) == 2
 
 
-def test_a_bool_counts_as_a_number(store):
+def test_a_bool_is_no_number(store):
     model = uniform(1)
-    version = store.initialize(model)
-    assert store.wait(False) == store.pull(fill(model, 5), newer_than=False) == version
-    assert value_of(model) == 1
-    store.barrier(workers=True)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    tr.LocalSGD(optimizer, model, store, every=True)
-    tr.AsyncOptimizer(optimizer, model, store, max_staleness=True)
+    store.initialize(model)
+    with pytest.raises(tr.UsageError, match="every is True"):
+        tr.LocalSGD(torch.optim.SGD(model.parameters(), lr=0), model, store, every=True)
 
 
 def test_autograd_notices_a_pull_between_forward_and_backward(store):

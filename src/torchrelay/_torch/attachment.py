@@ -3,25 +3,39 @@
 import copy
 import functools
 import inspect
+import pkgutil
+import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
+from torchrelay._frameworks import ADAPTERS, NAMED_ADAPTERS
 from torchrelay._torch import private
 
 _KEY = "_torchrelay"
 # Python and torch look these up on the instance before the class.
 _COPY_METHODS = ("__getstate__", "__reduce_ex__", "__deepcopy__", private.REPLICATE_METHOD)
+_repairs = WeakIdKeyDictionary()
 
 
 class Adapter:
     """Fits the modules of one library to the engine. It must not refer to the module."""
 
     local_methods: tuple[str, ...] = ()  # those that call `forward` in a way that cannot be cut into shards
+
+    def __init__(self, module: nn.Module, *, sharded: bool) -> None:
+        pass
+
+    def split_rules(self, given: Any) -> Any:
+        return given
+
+    def combine_rules(self, given: Any) -> Any:
+        return given
 
     def prepare(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
         """In the caller: the keyword arguments to cut into shards, or `None` to run this call on one device."""
@@ -30,6 +44,21 @@ class Adapter:
     def on_replica(self, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         """What the replicas run in place of `forward`. It travels to the workers with the module."""
         return forward
+
+
+def names_adapter(combine: Any) -> bool:
+    return isinstance(combine, str) and combine in NAMED_ADAPTERS
+
+
+def adapters_for(module: nn.Module, combine: Any, *, sharded: bool) -> list[Adapter]:
+    wanted = {NAMED_ADAPTERS[combine]} if names_adapter(combine) else set()
+    for place, adapter in ADAPTERS.items():
+        library, _, name = place.partition(":")
+        if (base := getattr(sys.modules.get(library), name, None)) and any(
+            isinstance(x, base) for x in module.modules()
+        ):
+            wanted.add(adapter)
+    return [pkgutil.resolve_name(adapter)(module, sharded=sharded) for adapter in sorted(wanted, reverse=True)]
 
 
 class ModuleRef:
@@ -76,7 +105,7 @@ class _Attachment:
         def spread(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             for adapter in module.adapters:
                 if (prepared := adapter.prepare(module(), args, kwargs)) is None:
-                    return module.own_forward()(*args, **kwargs)
+                    return _call_paused(engine, module.own_forward(), *args, **kwargs)
                 kwargs = prepared
             return engine(*args, **kwargs)
 
@@ -116,7 +145,29 @@ def engine_of(module: nn.Module) -> Any:
 def micro_batch_sizes(module: nn.Module) -> dict[str, int]:
     """Of the parallelized modules in `module` that have one, by name."""
     engines = {name: engine for name, layer in module.named_modules() if (engine := engine_of(layer))}
-    return {name: size for name, engine in engines.items() if (size := engine.options.micro_batch_size)}
+    given = {name: engine.options for name, engine in engines.items() if not engine.options.is_layer}
+    return {name: size for name, options in given.items() if (size := options.micro_batch_size)}
+
+
+def repairs_of(module: nn.Module) -> dict[str, set[str]]:
+    """The forms of call that the engine has found it cannot cut, by the name of the layer. The result is live.
+
+    A checkpoint saves them, since the bits depend on them, and may bring them back before `parallelize`.
+    """
+    return _repairs.setdefault(module, {})
+
+
+def all_repairs(module: nn.Module) -> dict[str, dict[str, list[str]]]:
+    """Of the modules in `module` that have any, by name."""
+    found = {name: repairs for name, layer in module.named_modules() if (repairs := _repairs.get(layer))}
+    return {name: {layer: sorted(forms) for layer, forms in repairs.items()} for name, repairs in found.items()}
+
+
+def restore_repairs(module: nn.Module, saved: Mapping[str, Mapping[str, Sequence[str]]]) -> None:
+    for name, layer in module.named_modules():
+        if name in saved or layer in _repairs:
+            repairs_of(layer).clear()
+            repairs_of(layer).update({key: set(forms) for key, forms in saved.get(name, {}).items()})
 
 
 def retire(module: nn.Module) -> None:
@@ -124,6 +175,7 @@ def retire(module: nn.Module) -> None:
     if (attachment := vars(module).get(_KEY)) is not None:
         attachment.engine.pause()
         attachment.engine.release()
+        _repairs.pop(module, None)
         if (forward := _detach(vars(module)).get("forward")) not in (None, attachment.ours["forward"]):
             vars(module)["forward"] = forward
 
@@ -172,8 +224,12 @@ def _call_locally(reference: ModuleRef, name: str, /, *args: Any, **kwargs: Any)
     if (attachment := vars(module).get(_KEY)) is None:  # Somebody has kept the method.
         return getattr(type(module), name)(module, *args, **kwargs)
     method = attachment.theirs.get(name) or getattr(type(module), name).__get__(module)
-    attachment.engine.pause()
+    return _call_paused(attachment.engine, method, *args, **kwargs)
+
+
+def _call_paused(engine: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    engine.pause()
     try:
-        return method(*args, **kwargs)
+        return function(*args, **kwargs)
     finally:
-        attachment.engine.resume()
+        engine.resume()

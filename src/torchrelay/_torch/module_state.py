@@ -1,7 +1,8 @@
 """Walks a module's state, takes it back to an earlier one, and sets gradients and hooks aside."""
 
 import copy
-from collections import OrderedDict, deque
+import pickle
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
@@ -63,7 +64,7 @@ def put_back(holder: Any, contents: Any) -> None:
             holder[:] = contents
         elif holder.flags.writeable and holder.shape == contents.shape:
             np.copyto(holder, contents)
-    elif _identities(holder, contents_of(holder)) == _identities(holder, contents):
+    elif has_contents(holder, contents):
         return
     elif isinstance(holder, CellType):
         for value in contents:
@@ -81,26 +82,41 @@ def _identities(holder: Any, contents: list[Any]) -> list[Any]:
     return [(id(key), id(value)) for key, value in contents] if isinstance(holder, dict) else list(map(id, contents))
 
 
+def has_contents(holder: Any, contents: Any) -> bool:
+    """Whether a `RESTORABLE` object is as `contents_of` found it."""
+    if isinstance(holder, dict | list | set | deque | CellType):
+        return _identities(holder, contents_of(holder)) == _identities(holder, contents)
+    if isinstance(holder, torch.Generator):
+        return torch.equal(holder.get_state(), contents)
+    return pickle.dumps(contents_of(holder)) == pickle.dumps(contents)
+
+
+def state_in(roots: Iterable[Any], is_record: Callable[[Any], bool]) -> tuple[list[Any], list[Tensor]]:
+    """The `RESTORABLE` objects and the tensors in nested containers, and in the attributes of records."""
+    found: dict[int, Any] = {}
+    pending = list(roots)
+    while pending:
+        value = pending.pop()
+        if isinstance(value, tuple):
+            pending += value
+        elif id(value) not in found and (isinstance(value, RESTORABLE) or is_dense(value)):
+            found[id(value)] = value
+            if isinstance(value, dict | list | set | deque):
+                pending += value.values() if isinstance(value, dict) else value
+        elif type(getattr(value, "__dict__", None)) is dict and is_record(value):
+            pending.append(vars(value))
+    return [x for x in found.values() if not isinstance(x, Tensor)], [
+        x for x in found.values() if isinstance(x, Tensor)
+    ]
+
+
 class ModuleSnapshot:
     """A module's tensors, attributes and nested containers, and the global generators, as they are now."""
 
     def __init__(self, module: nn.Module) -> None:
-        holders: dict[int, Any] = {}
-        tensors: dict[int, Tensor] = {}
-        pending: list[Any] = [vars(layer) for layer in module.modules()]
-        while pending:
-            value = pending.pop()
-            if type(value) is SimpleNamespace or (is_dataclass(value) and type(getattr(value, "__dict__", 0)) is dict):
-                value = vars(value)
-            if is_dense(value):
-                tensors[id(value)] = value
-            elif isinstance(value, rng.Generator):
-                holders[id(value)] = value
-            elif type(value) in (dict, OrderedDict, list, set, deque) and id(value) not in holders:
-                holders[id(value)] = value
-                pending += value.values() if isinstance(value, dict) else value
-        self.tensors = list(tensors.values())
-        self._holders = [(holder, contents_of(holder)) for holder in holders.values()]
+        roots = map(vars, module.modules())
+        holders, self.tensors = state_in(roots, lambda value: type(value) is SimpleNamespace or is_dataclass(value))
+        self._holders = [(holder, contents_of(holder)) for holder in holders]
         self._values = [(tensor.data, tensor.detach().to("cpu", copy=True)) for tensor in self.tensors]
         self._generators = rng.get_states()
 

@@ -228,6 +228,29 @@ def is_reentrant_checkpoint(node: Node) -> bool:
     return "Checkpoint" in type(node).__name__
 
 
+def is_compiled_node(node: Node) -> bool:
+    return node.name().startswith("CompiledFunction")
+
+
+def scales_by_frequency(node: Node) -> bool:
+    """Whether `node` is the backward pass of an embedding with `scale_grad_by_freq=True`."""
+    return getattr(node, "_saved_scale_grad_by_freq", False)
+
+
+def node_count() -> int:
+    """How many autograd nodes this thread has ever made."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """During a backward pass: have `callback` called when it has ended well, and dropped if it fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def backward_accumulates() -> bool:
     """During a backward pass: whether it is `.backward()` without `inputs=`, as opposed to `autograd.grad`."""
     return torch.autograd._is_checkpoint_valid()
@@ -254,6 +277,14 @@ def saved_tensor_hooks() -> SavedTensorHooks | None:
 
 
 class DispatchMode(TorchDispatchMode):
+    """A mode under which `flex_attention`, and other operators that compile their arguments, work."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Skipping it means importing it, which takes seconds.
@@ -263,13 +294,6 @@ class DispatchMode(TorchDispatchMode):
 def argument_names(operator: Any) -> list[str]:
     """Of the operator that a dispatch mode is given."""
     return [argument.name for argument in operator._schema.arguments]
-
-
-@functools.cache
-def written_arguments(operator: Any) -> list[str]:
-    """The names of the arguments that the operator changes in place."""
-    arguments = operator._schema.arguments
-    return [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
 
 
 def active_modes() -> list[Any]:
@@ -375,6 +399,7 @@ ATEN_BATCH_NORM: Sequence[tuple[Any, str]] = (
     (torch.ops.aten.batch_norm, "_op"),
     (torch.ops.aten.batch_norm.default, "_op"),
 )
+CLASS_LOSSES: Sequence[tuple[Any, str]] = (torch._C._nn, "cross_entropy_loss"), (torch._C._nn, "nll_loss_nd")
 NATIVE_LIBRARY = torch._C.__file__
 
 
@@ -394,6 +419,9 @@ def build_pytree_node(kind: type, context: Any, children: list[Any]) -> Any:
 def all_gather_into(group: Any, stack: Tensor, own: Tensor) -> None:
     """Unlike the form that takes a list, this needs no second buffer."""
     group._allgather_base(stack, own).wait()
+
+
+GATHERING_METHODS = ("allgather", "_allgather_base", "gather")  # Each takes its outputs, and then its inputs.
 
 
 def collective_methods() -> list[str]:

@@ -1,6 +1,7 @@
 """What kind of tensor this is, which others it is tied to, and a digest of its values."""
 
 import functools
+import math
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torchrelay import _os
 
 ALIGNMENT = 64  # bytes, as torch's allocator has it
+SKETCH_SIZE, _SKETCH_ROWS = 251, 4096
 _DIGEST_COLUMNS, _DIGEST_ROWS = 1024, 4096  # of words that a device multiplies at a time
 
 
@@ -99,6 +101,34 @@ def relative_distances(found: Tensor, expected: Tensor, floor: float = 0.0) -> l
 
 def finite_norm(tensor: Tensor) -> float:
     return widened(tensor.detach().to_dense()).abs().nan_to_num(0, 0, 0).norm().item()
+
+
+def sketch(tensor: Tensor) -> Tensor:
+    """A linear map of all of a tensor's values to `SKETCH_SIZE` numbers, which keeps relative distances roughly.
+
+    Values that are not finite, or are as large as a mask's, count as zero.
+    """
+    tensor = tensor.detach().to_dense()
+    flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
+    dtype = torch.float32 if flat.is_floating_point() and flat.dtype != torch.float64 else torch.float64
+    total = torch.zeros(SKETCH_SIZE, dtype=torch.float64, device=flat.device)
+    for block in flat.split(SKETCH_SIZE * _SKETCH_ROWS):
+        table = torch.nn.functional.pad(block.to(dtype), (0, -len(block) % SKETCH_SIZE)).view(-1, SKETCH_SIZE)
+        signs = irregular(len(table), flat.device).sign()[:, None]
+        total = table.where(table.abs() < 1e30, 0).mul_(signs).sum(0) - total
+    return total
+
+
+def irregular(count: int, device: torch.device) -> Tensor:
+    """Numbers between -1 and 1 that look random, made without drawing any."""
+    period = _irregular_period(device)
+    return period[:count] if count <= len(period) else period.repeat(-(-count // len(period)))[:count]
+
+
+@functools.cache
+def _irregular_period(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # Its length is a prime, so that no two rows are likely to get the same values.
+        return torch.tensor([math.sin(step**2) for step in range(1, 4100)], dtype=torch.float32, device=device)
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class Dealer(NamedTuple):
 
     def cut(self, batch: split.Batch) -> Any:
         if (plan := self.plan(batch.rows)).rounds > 1:
-            return batch.joined([batch], self.own_rows(batch.rows))
+            return batch.take(self.own_rows(batch.rows)).value()
         return batch.cut(plan.sizes + [0] * (self.ranks - plan.count))[self.rank]
 
 

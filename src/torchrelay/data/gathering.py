@@ -76,7 +76,7 @@ def gather(value: _Value, *, combine: Any = 0) -> _Value:
 
 def _join(plan: ShardPlan, ranks: list[int], pieces: tuple[Piece, ...], values: tuple[Any, ...]) -> Any:
     """Join the values that one leaf has on `ranks`."""
-    path, rule, _ = pieces[0]
+    path, rule = pieces[0][:2]
     if not pieces[0].is_reduced and _is_whole_already(values, [sum(map(len, plan.rows_of(r))) for r in ranks]):
         return values[0]
     whole = combining.put_together(None, [[piece] for piece in pieces], [[value] for value in values])
@@ -89,7 +89,7 @@ def _join(plan: ShardPlan, ranks: list[int], pieces: tuple[Piece, ...], values: 
             "are not next to each other, so only a value with one row for each sample can be put in the batch's "
             "order. Pad it to that, or gather it before selecting from it."
         )
-    return batch.joined([batch], plan.batch_order())
+    return batch.take(plan.batch_order()).value()
 
 
 def _is_whole_already(values: tuple[Any, ...], rows: list[int]) -> bool:

@@ -1,7 +1,6 @@
 """Turning replication on and off."""
 
-import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -9,10 +8,9 @@ from torch import nn
 
 from torchrelay._errors import UsageError
 from torchrelay._torch import attachment
-from torchrelay.parallel.context import pass_lock
-from torchrelay.parallel.engine import Engine
+from torchrelay.parallel.engine import Engine, attach
 from torchrelay.parallel.options import CheckPolicy, Devices, Options
-from torchrelay.parallel.state.lightning import LightningAdapter
+from torchrelay.parallel.turns import pass_lock
 from torchrelay.parallel.workers.pool import pool
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -28,7 +26,8 @@ def parallelize(
     micro_batch_size: int | None = None,
     recompute: bool | None = None,
     sync_batch_norm: bool = True,
-    check: CheckPolicy = "warn",
+    check: CheckPolicy = "auto",
+    whole_batch: Collection[str | type[nn.Module]] = (),
     timeout: float | None = None,
 ) -> _Module:
     """Run `module`'s `forward` on several replicas, with one device's outputs, gradients and buffers.
@@ -36,7 +35,7 @@ def parallelize(
     The module is changed in place and returned: its class, attributes and `state_dict` keys stay as they are.
 
     Args:
-        module: Its samples may meet only in batch norm and `all_sum`.
+        module: Any module. A part of it in which samples mix is found, and runs on the whole batch.
         devices: A list of devices, or a count of the kind that the module is on at each call. "auto" is every visible
             GPU for a CUDA module. For a CPU module it is one replica, or with `micro_batch_size` one for each core.
             Under `torchrun` the ranks are the replicas.
@@ -52,8 +51,10 @@ def parallelize(
         recompute: With `micro_batch_size`, `True` holds one micro-batch's activations at a time, and `False` keeps them
             all, which is faster. `None` recomputes unless the micro-batches must meet, as in batch norm.
         sync_batch_norm: `False` normalises each shard by its own statistics, as DistributedDataParallel does.
-        check: On calls 1, 2, 4, 8 and so on, at most 1,024 apart, a few rows are run again to see that the results are
-            one device's. A difference is a warning, or with "error" an error. `False` turns this off.
+        check: What to do if the check finds that a call cut into shards is not one device's. "auto" makes it right in
+            that same call, by giving the layers at fault the whole batch. "error" raises, and "warn" goes on with
+            samples that mix within each shard. `False` turns the check off.
+        whole_batch: The names or classes of layers that get the whole batch's rows. The check adds to them.
         timeout: The seconds to wait for another replica before giving up. By default a worker is waited for without
             end, and a rank for as long as the process group says.
 
@@ -63,15 +64,6 @@ def parallelize(
     """
     if not isinstance(module, nn.Module):
         raise UsageError(f"parallelize takes a torch.nn.Module, not a {type(module).__name__}.")
-    may_drop_outputs = type(combine) is not int and combine != "transformers"
-    adapters: list[attachment.Adapter] = []
-    if combine == "transformers" or _holds(module, "transformers.modeling_utils", "PreTrainedModel"):
-        from torchrelay.parallel.batch import huggingface  # It imports torch's compiler, as transformers has.
-
-        adapters.append(adapter := huggingface.TransformersAdapter(module, sharded=sharded))
-        split, combine = adapter.split_rules(split), adapter.combine_rules(0 if combine == "transformers" else combine)
-    if any(_holds(module, name, "LightningModule") for name in ("lightning.pytorch", "pytorch_lightning")):
-        adapters.append(LightningAdapter())
     options = Options(
         devices=devices,
         split=split,
@@ -81,26 +73,19 @@ def parallelize(
         recompute=recompute,
         sync_batch_norm=sync_batch_norm,
         check=check,
+        whole_batch=whole_batch,
         timeout=timeout,
     )
     attachment.retire(module)
-    reference = attachment.ModuleRef(module, adapters)
-    engine = Engine(reference, options)
+    engine = attach(module, options)
     if "_original_forward" in vars(module) and not engine.is_bypassed() and engine.job is None:
-        engine.release()
+        attachment.retire(module)
         raise UsageError(
             "Accelerate has wrapped this module's forward for mixed precision, and its wrapper cannot be sent to other "
             "replicas. Parallelize first: accelerator.prepare(torchrelay.parallelize(model)). To undo an earlier "
             "prepare, call accelerator.unwrap_model(model, keep_fp32_wrapper=False)."
         )
-    attachment.attach(reference, engine, may_drop_outputs=may_drop_outputs)
     return module
-
-
-def _holds(module: nn.Module, library: str, name: str) -> bool:
-    """Whether any layer is of a library's class. If the library has not been imported, none is."""
-    base = getattr(sys.modules.get(library), name, None)
-    return base is not None and any(isinstance(layer, base) for layer in module.modules())
 
 
 def unparallelize(module: _Module) -> _Module:

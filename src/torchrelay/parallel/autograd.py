@@ -4,6 +4,7 @@ The node's inputs are the parameters and every shard's arguments. Going back thr
 becomes another such node when a graph is being made, so derivatives of any order work.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
@@ -19,10 +20,11 @@ from torchrelay._torch.module_state import emptied
 from torchrelay.parallel.comm.packing import regrouped
 from torchrelay.parallel.comm.sums import Key
 from torchrelay.parallel.comm.transport import Tensors
-from torchrelay.parallel.context import current, no_grad_no_inference, pass_lock
+from torchrelay.parallel.context import no_grad_no_inference
 from torchrelay.parallel.replica import backward
 from torchrelay.parallel.replica.backward import BackwardOptions
 from torchrelay.parallel.replica.modes import Modes
+from torchrelay.parallel.turns import Accumulation, own_turn
 
 ByShard = dict[int, Tensors]
 
@@ -100,24 +102,44 @@ def connect(
         return sums, outputs
     graph.versions = private.versions(arguments)
     sizes = [count, *map(len, outputs)]
-    results = _Node.apply(graph, sizes, flags, list(chain(sums, *outputs)), *graph.shared.values(), *arguments)
-    sums, *outputs = regrouped(results, sizes)
+    claims = [_Claim(graph) if flag else None for flag in flags]
+    results = _Node.apply(claims, sizes, list(chain(sums, *outputs)), *graph.shared.values(), *arguments)
+    sums, *outputs = regrouped(list(map(_holding, results, claims)), sizes)
     return sums, outputs
+
+
+@dataclass
+class _Claim:
+    """Keeps the graph for one result, until that has been gone back from or nobody has it any more.
+
+    If the node itself kept the graph, a loss that is kept would keep the activations of every unused output.
+    """
+
+    graph: ParallelGraph | None
+
+
+def _holding(result: Tensor | None, claim: _Claim | None) -> Tensor | None:
+    if result is None or claim is None:
+        return result
+    view: Any = result.clone() if result.is_sparse else result.view_as(result)
+    view.grad_fn.metadata["torchrelay"] = claim
+    return view
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, graph: ParallelGraph, sizes: list[int], flags: list[bool], results: Tensors, *_: Tensor
-    ) -> Any:
-        ctx.graph, ctx.sizes, ctx.flags = graph, sizes, flags
+    def forward(ctx: Any, claims: list[_Claim | None], sizes: list[int], results: Tensors, *_: Tensor) -> Any:
+        ctx.claims, ctx.sizes = [claim and weakref.ref(claim) for claim in claims], sizes
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(r for r, flag in zip(results, flags, strict=True) if r is not None and not flag))
+        ctx.mark_non_differentiable(
+            *(r for r, claim in zip(results, claims, strict=True) if r is not None and not claim)
+        )
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        graph: ParallelGraph | None = ctx.graph
+        claims = [reference and reference() for reference in ctx.claims]
+        graph = next((claim.graph for claim in claims if claim and claim.graph), None)
         if all(gradient is None for gradient in gradients):
             return (None,) * len(ctx.needs_input_grad)
         if graph is None:
@@ -131,15 +153,18 @@ class _Node(torch.autograd.Function):
                 "`with torchrelay.local(module):`."
             )
         summed, *own = regrouped(gradients, ctx.sizes)
-        with pass_lock, emptied(_accumulator_hooks(graph, ctx)):
+        on_cpu = all(gradient is None or gradient.is_cpu for gradient in gradients)
+        with own_turn(on_cpu=on_cpu), emptied(_accumulator_hooks(graph, ctx)):
             options = _options(graph, ctx)
             _refuse_changes(graph, options)
             grad_outputs = {index: summed + grads for index, grads in zip(graph.inputs, own, strict=True)}
             totals, of_inputs = _differentiate(graph, options, grad_outputs)
-        if not options.keep_graph and all(g is not None for g, flag in zip(gradients, ctx.flags, strict=True) if flag):
-            ctx.graph = None  # Nothing is left to go back through, and a loss that is kept should not keep all this.
+            Accumulation(on_cpu=on_cpu)
+        for claim, gradient in zip(claims, gradients, strict=True):
+            if claim and gradient is not None and not options.keep_graph:
+                claim.graph = None
         by_key = dict(zip(options.wanted, totals, strict=True))
-        return None, None, None, None, *map(by_key.get, graph.shared), *_for_arguments(graph.inputs, of_inputs)
+        return None, None, None, *map(by_key.get, graph.shared), *_for_arguments(graph.inputs, of_inputs)
 
 
 def _options(graph: ParallelGraph, ctx: Any) -> BackwardOptions:
@@ -152,7 +177,6 @@ def _options(graph: ParallelGraph, ctx: Any) -> BackwardOptions:
         keep_graph=graph.retained or private.backward_retains_graph(),
         modes=modes,
         rng_seeds=rng.current_seeds(),
-        held_still=current.holds_still,
     )
 
 

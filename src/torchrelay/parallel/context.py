@@ -10,11 +10,16 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from torchrelay._errors import MismatchError
+
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 logger = logging.getLogger("torchrelay")
-pass_lock = threading.RLock()  # Replicas run one pass at a time, whichever thread asks.
+
+
+class CannotCut(MismatchError):
+    """A call cannot be cut into shards in the way that was tried. By default the engine then tries another way."""
 
 
 class Gathered(NamedTuple):
@@ -30,21 +35,24 @@ class RunningShard:
 
     index: int
     rows: int
-    layer_names: dict[int, str]
+    layer_names: dict[int, str]  # by the id of a layer, or of one of its tensors
     # Waits for all shards. The arguments are a name for the place, a small tensor, and a note that is not `None`.
     all_gather: Callable[[str, Tensor | None, Any], Gathered]
+    is_probe: bool  # It is the check's, whose shards do not make up the batch.
+    may_communicate: bool  # Each rank runs one shard, so a `torch.distributed` collective covers every row once.
     collectives: int = 0  # how many it has entered in this pass
     in_backward: bool = False
-    is_probe: bool = False  # It is the check's, whose shards do not make up the batch.
+    batch_norm: Any = None  # the stock batch-norm layer that is running
     padded_length: int | None = None  # what `pad_packed_sequence` last padded to
+    losses: list[Any] = field(default_factory=list)  # a `Term` for each call of one of torch's loss functions
     findings: list[str] = field(default_factory=list)  # reasons why the result is not one device's
 
 
 class _Current(threading.local):
     shard: RunningShard | None = None
-    traces: list[Any] | None = None  # Set while `verify` runs.
-    holds_still = False  # `verify` is holding random draws still.
-    has_whole_batch = False  # It has gathered every rank's rows for a module with `sharded=True`.
+    verdicts: list[Any] | None = None  # While `verify` runs, each parallelized module adds itself and its verdict.
+    is_linked = False  # The engine is talking to the other ranks.
+    is_interruptible = True  # Ctrl-C may raise here.
 
 
 current = _Current()

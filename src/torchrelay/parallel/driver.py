@@ -1,33 +1,41 @@
-"""What the ways of running replicas have in common, and the simplest of them: one replica that runs every shard."""
+"""Runs one call of a module as shards: the steps that all kinds of replica share, and the driver of a lone replica."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchrelay._errors import MismatchError, TorchrelayError, warn
-from torchrelay._torch import private, rng
+from torchrelay._errors import TorchrelayError, warn
+from torchrelay._torch import private, rng, trees
 from torchrelay._torch.module_state import has_gradient_hooks
+from torchrelay._torch.tensors import digests
 from torchrelay.parallel.autograd import ByShard, EagerGradients, Gradients, ParallelGraph, ReplicaGraphs, connect
 from torchrelay.parallel.batch import combine
 from torchrelay.parallel.batch.plan import ShardPlan
-from torchrelay.parallel.batch.split import Batch, ShardInput, Splitter
+from torchrelay.parallel.batch.split import Batch, ShardInput
+from torchrelay.parallel.check import compare
+from torchrelay.parallel.check.schedule import History, kinds_of
+from torchrelay.parallel.check.verdict import Disagreement, SamplesMix, Status, Verdict
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.sums import Key
 from torchrelay.parallel.comm.transport import Local
-from torchrelay.parallel.context import current, no_grad_no_inference
+from torchrelay.parallel.context import CannotCut, current, no_grad_no_inference
 from torchrelay.parallel.options import Options
-from torchrelay.parallel.replica import backward, check, forward
-from torchrelay.parallel.replica.check import Finding
+from torchrelay.parallel.replica import backward, forward
+from torchrelay.parallel.replica.forward import Outcome, ShardReport
 from torchrelay.parallel.replica.graph import Call, ReplicaGraph
-from torchrelay.parallel.replica.modes import Modes
-from torchrelay.parallel.replica.runner import Program
-from torchrelay.parallel.state.tracker import ModuleTracker
-from torchrelay.parallel.state.watch import Slot
+from torchrelay.parallel.replica.modes import Modes, plain_saved_tensors
+from torchrelay.parallel.replica.runner import FAILED_SHARD, Program
+from torchrelay.parallel.state.tracker import ModuleTracker, refuse_outside_gradients
+from torchrelay.parallel.state.watch import BUFFERS, Slot
 from torchrelay.parallel.state.writes import presumed_constant
+
+_AUDIT_EVERY = 100
+_REMEDY = " Name the layer in whole_batch=, or compute a sum or a count over the batch with torchrelay.all_sum."
 
 
 class Request(NamedTuple):
@@ -40,15 +48,35 @@ class Request(NamedTuple):
     saved_tensor_hooks: private.SavedTensorHooks | None
 
 
+class Cut(NamedTuple):
+    """One way to cut a call into shards."""
+
+    form: str  # What holds for one call is taken to hold for all of the same form, until the check says otherwise.
+    plan: ShardPlan
+    batch: Batch | None  # None with `sharded=True`, where no rank has all of it
+    is_guess: bool = False
+
+
+@dataclass
+class Step:
+    """A call in progress. It takes several forward passes if it is checked."""
+
+    request: Request
+    cut: Cut
+    modes: Modes
+    shards: list[ShardInput]  # those whose arguments this caller has
+    history: History
+    changes: set[Hashable]  # the kinds of change that this caller has seen since the last call
+    rehearsal: Any = None  # what the pass before the check gave, if hooks are muted in the one after it
+    verdict: Verdict | None = None
+
+
 class Pass(NamedTuple):
     """A finished forward pass, as a caller sees it."""
 
-    call: Call
-    mode: Hashable
-    outcome: forward.Outcome
     graphs: ReplicaGraphs
-    shards: list[ShardInput]  # those whose arguments this caller has
-    findings: list[Finding]
+    changes: set[Hashable]  # that any caller has seen
+    shared_writes: set[Slot]  # to memory that several replicas map
 
 
 class Notices:
@@ -58,142 +86,204 @@ class Notices:
         self._given: set[Hashable] = set()
 
     def once(self, message: str, key: Hashable = None) -> None:
-        if self.is_first_time(key or message):
+        if (key or message) not in self._given:
+            self._given.add(key or message)
             warn(message)
-
-    def is_first_time(self, key: Hashable) -> bool:
-        is_new = key not in self._given
-        self._given.add(key)
-        return is_new
 
 
 @dataclass(eq=False, repr=False)
 class Driver(ABC):
     tracker: ModuleTracker
     options: Options
-    split: Splitter
     notices: Notices
     devices: tuple[torch.device, ...]
+    _histories: dict[Hashable, History] = field(default_factory=dict, init=False)
+    _active_hooks: dict[str, bool] = field(default_factory=dict, init=False)  # by layer, as far as is known
+    _accumulators: dict[Any, list[private.HookTable]] = field(default_factory=dict, init=False)
 
-    def __post_init__(self) -> None:
-        self._has_spread = False
-        self._accumulators: dict[Any, list[private.HookTable]] = {}
+    def __call__(self, request: Request, cut: Cut) -> Any:
+        """Run the module's `forward` on the replicas, and return the whole batch's output with its graph.
+
+        A pass that is to be checked is undone, and made again after the check: its activations would otherwise stay
+        beside the check's. Any error, `CannotCut` among them, leaves the module as it was.
+        """
+        step = self._begin(request, cut)
+        while True:
+            outcome = Outcome(ReplicaGraph(self._describe(step)))
+            try:
+                done = self._forward(step, outcome)
+                suspect = self._review(step, outcome, done)
+                if suspect is None:
+                    return self._conclude(step, outcome, done)
+            except BaseException as error:
+                outcome.undo()
+                if not self._mends_rules(step, error):
+                    raise
+            else:
+                reports = [shard.report for shard in outcome.shards]
+                del done
+                outcome.undo()
+                self._check(step, suspect, reports)
+            self._catch_up()
+
+    # What the kinds of replica do differently
 
     @abstractmethod
-    def __call__(self, request: Request) -> Any:
-        """Run the module's `forward` on the replicas. The caller holds `pass_lock`."""
+    def _forward(self, step: Step, outcome: Outcome) -> Pass:
+        """Run one forward pass on all replicas."""
 
-    def agree_on_loss(self, gradient: Tensor) -> None:  # noqa: B027 (only a job has several callers)
+    @abstractmethod
+    def _compare(self, step: Step, call: Call, task: compare.Task, rows: Batch) -> Any:
+        """Have all replicas call `compare.run`."""
+
+    def _catch_up(self) -> None:
+        """Take note of the changes to the module."""
+        self.tracker.refresh()
+
+    def _deal(self, request: Request, cut: Cut) -> list[ShardInput]:
+        assert cut.batch is not None
+        return cut.batch.shards(cut.plan.sizes)
+
+    def _rows_of(self, step: Step, shards: range) -> tuple[Batch, list[int]]:
+        """The rows of some shards as one batch, and their sizes."""
+        batch, sizes = step.cut.batch, step.cut.plan.sizes
+        assert batch is not None
+        starts = [0, *accumulate(sizes)]
+        with torch.inference_mode(False), torch.set_grad_enabled(step.modes.grad):
+            return batch.take(range(starts[shards.start], starts[shards.stop])), sizes[shards.start : shards.stop]
+
+    def _threads(self) -> int | None:
+        return None
+
+    def _agree_on_loss(self, gradient: Tensor) -> None:  # noqa: B027 (only a job has several callers)
         """Check that the other callers have the same gradient for the module's output."""
 
-    def plan(self, rows: int, replicas: int) -> ShardPlan:
-        plan = ShardPlan(rows, replicas, self.options.micro_batch_size)
-        self._has_spread |= plan.count > 1
-        if replicas > 1 and rows and not self._has_spread:
-            self.notices.once(
-                f"The parallelized {type(self.tracker.module()).__name__} does all its work on one of its {replicas} "
-                f"replicas, because a batch of {rows} on the split dimension makes only one shard. Pass more rows"
-                + (
-                    ", or a smaller micro_batch_size."
-                    if rows > 1
-                    else "; sequences packed into one row cannot be split."
-                ),
-                key="one replica",
-            )
-        return plan
+    # Before a pass
 
-    def cut(self, request: Request, replicas: int) -> tuple[Batch, ShardPlan, list[ShardInput]]:
-        """For replicas that are not all callers, and so get plain tensors."""
-        batch = self.split(request.args, request.kwargs)
-        for description in batch.drop_subclasses():
-            self.notices.once(
-                f"{description}, whose attributes cannot be cut into shards. forward gets, and returns, plain tensors. "
-                "Pass as_subclass(torch.Tensor) of it, and what forward needs of the attributes as arguments."
-            )
-        plan = self.plan(batch.rows, replicas)
-        return batch, plan, batch.shards(plan.sizes)
+    def _begin(self, request: Request, cut: Cut) -> Step:
+        tracker, modes, shards = self.tracker, Modes.current(), self._deal(request, cut)
+        self._catch_up()
+        if "" in tracker.edits:
+            self._active_hooks.clear()
+        history = self._histories.setdefault((tracker.mode(modes.grad), cut.form), History())
+        tracker.calls += 1
+        history.calls += 1
+        before, history.arguments = history.arguments, _plain_arguments(cut)
+        tracker.edits |= {name: value for name, value in history.arguments.items() if before.get(name, value) != value}
+        return Step(request, cut, modes, shards, history, kinds_of(tracker.edits))
 
-    def program(self, request: Request) -> Program:
-        tracker = self.tracker
-        rules, hooks = self.options.combine, request.saved_tensor_hooks
-        return Program(request.forward, rules, tracker.watch, tracker.tensors, tracker.trainable(), hooks)
+    def _program(self, step: Step) -> Program:
+        request, tracker = step.request, self.tracker
+        return Program(
+            request.forward, self.options.combine, tracker.watch, tracker.trainable(), request.saved_tensor_hooks
+        )
 
-    def describe(self, modes: Modes, mode: Hashable, plan: ShardPlan, program: Program, threads: int | None) -> Call:
-        options, tracker, ordered = self.options, self.tracker, self.options.micro_batch_size is not None
+    def _describe(self, step: Step) -> Call:
+        options, tracker, history, plan = self.options, self.tracker, step.history, step.cut.plan
+        ordered, is_checked = plan.micro_batch_size is not None, bool(options.check) and plan.count > 1
+        trial = history.is_new or (is_checked and step.verdict is None and history.has_news(step.changes))
         return Call(
-            modes=modes,
+            modes=step.modes,
             rng_seeds=rng.current_seeds(),
             rows=plan.rows,
-            threads=1 if ordered and self.devices[0].type == "cpu" else threads,  # Threads change the order of sums.
+            shards=plan.count,
             rounds=plan.rounds,
+            threads=1 if ordered and self.devices[0].type == "cpu" else self._threads(),  # Threads reorder sums.
             ordered=ordered,
             recompute=options.recompute if ordered else False,
             sync_batch_norm=options.sync_batch_norm,
-            trial=tracker.is_new(mode),
-            audit=tracker.wants_audit(mode),
-            observes_hooks=bool(options.check) and tracker.is_new(mode),
-            hooked=modes.grad and any(map(has_gradient_hooks, program.trainable)),
+            may_communicate=not ordered and plan.count == plan.replicas,
+            rules=history.rules,
             written=frozenset(tracker.written),
-            row_state=tracker.row_state(),
-            traced=current.traces is not None,
-            held_still=current.holds_still,
+            trial=trial,
+            audit=trial or tracker.calls % _AUDIT_EVERY == 0,
+            hooked=step.modes.grad and any(map(has_gradient_hooks, tracker.trainable())),
+            known_paths=history.paths,
+            muted=self._watchers() if step.rehearsal else frozenset(),
         )
 
-    def check_number(self, mode: Hashable, plan: ShardPlan) -> int:
-        """Which call this is for the check, or 0 if it is not to be checked."""
-        if not self.options.check or plan.count == 1 or current.traces is not None:
-            return 0
-        number = self.tracker.count_checkable_call(mode)
-        has_reason = self.has_reason_to_check()
-        return number if has_reason or check.is_due(number) else 0
+    def _watchers(self) -> frozenset[str]:
+        return frozenset(name for name, is_active in self._active_hooks.items() if not is_active)
 
-    def has_reason_to_check(self) -> bool:
-        """Apart from the schedule."""
-        return False
+    # After a pass
 
-    def task(self, program: Program, plan: ShardPlan, shards: list[ShardInput]) -> forward.Task:
-        def note_kept_activations(place: str) -> None:
-            if plan.count > 1 and program.saved_tensor_hooks is None:
-                self.notices.once(
-                    f"micro_batch_size saves no memory in this module: at {place} each micro-batch waits for all the "
-                    "others, so all keep their activations. Pass sync_batch_norm=False to normalise each by its own "
-                    "statistics, call the module inside torch.autograd.graph.save_on_cpu(), or pass recompute=False to "
-                    "accept this.",
-                    key="kept activations",
-                )
-
-        return forward.Task(program, shards, on_kept_activations=note_kept_activations)
-
-    def conclude(self, done: Pass) -> Any:
-        """Take in what the shards did, and return the whole batch's output, with its graph."""
-        tracker, outcome = self.tracker, done.outcome
+    def _review(self, step: Step, outcome: Outcome, done: Pass) -> ShardReport | None:
+        """Raise for what the pass itself shows to be wrong. Returns the shard to check, if a check is due."""
+        tracker, history, call = self.tracker, step.history, outcome.graph.call
         reports = [shard.report for shard in outcome.shards]
-        rng.advance(name for report in reports for name in report.drawn)
-        if current.traces is not None:
-            current.traces.append((tracker.module(), [report.events for report in reports]))
-        self._average_statistics(outcome)
-        if any(report.restructured for report in reports):
-            tracker.outdated = "forward changed more than the values of its attributes"
-        disputes = len(tracker.disputed)
-        tracker.record(done.mode, outcome.changes, [report.writes for report in reports], reports[0].rows)
-        self._refuse_late_writes(done.call, {slot for report in reports for slot in report.writes})
+        written = set().union(*(report.writes for report in reports))
+        tracker.record(written, restructured=any(report.restructured for report in reports))
+        for name, is_active in (pair for report in reports for pair in report.active_hooks.items()):
+            self._active_hooks[name] = is_active or self._active_hooks.get(name, False)
+        for each in self._histories.values():
+            each.note(done.changes)
+        history.is_new, step.changes = False, set()
+        tracker.edits.clear()
+        if step.rehearsal and step.rehearsal != _results(outcome):  # A hook that seemed only to watch has done more.
+            self._active_hooks.update(dict.fromkeys(self._active_hooks, True))
+            step.rehearsal = None
+            return reports[0]
+
+        disputed = sorted(slot for slot in written if len({repr(report.writes.get(slot)) for report in reports}) > 1)
+        faults = [Verdict(Status.DIFFERS, compare.state_depends_on_rows(s.describe()), s.layer) for s in disputed]
+        faults += [Verdict(Status.DIFFERS, text, "") for r in reports for text in r.findings if call.shards > 1]
+        is_verifying = current.verdicts is not None and step.verdict is None
+        suspect = history.shard_to_check(reports) if self.options.check and call.shards > 1 else None
+        if suspect is None:
+            history.paths |= {report.path for report in reports}
+            suspect = reports[0] if is_verifying and call.shards > 1 else None
+        late = sorted(done.shared_writes.union(*(report.late_writes for report in reports)))
+        if late and (done.shared_writes or call.rounds > 1 or faults or suspect):
+            raise TorchrelayError(
+                f"forward wrote to {late[0].describe()}, which it had left alone until now, so each shard may have "
+                "applied the write. From the next call on they have copies. To be safe from the start, name its "
+                "layer in whole_batch=."
+            )
+        if call.shards == 1 and reports[0].stores_graph and self.options.check != "error":
+            raise CannotCut("forward keeps a tensor with its graph in the module, where a later loss may use it.")
+        if self.options.check == "warn" and (odd := [slot for slot in disputed if slot.table != BUFFERS]):
+            raise CannotCut(compare.state_depends_on_rows(odd[0].describe()))  # Only buffers follow the first shard.
+        for fault in faults:
+            self._act_on(fault)
+        tracker.disputed.update(disputed)
+        if suspect is not None and self._watchers():
+            step.rehearsal = _results(outcome)
+        return suspect
+
+    def _conclude(self, step: Step, outcome: Outcome, done: Pass) -> Any:
+        reports = [shard.report for shard in outcome.shards]
         outputs = [shard.outputs for shard in outcome.shards]
         if any(any(report.differentiable) for report in reports):
-            _, outputs = connect(self._graph(done), [], outputs, [report.differentiable for report in reports])
+            graph = self._graph(step, outcome, done.graphs)
+            _, outputs = connect(graph, [], outputs, [report.differentiable for report in reports])
         values = [shard.values.fill(own) for shard, own in zip(outcome.shards, outputs, strict=True)]
         output = combine.put_together(outcome.spec, [report.pieces for report in reports], values)
-        # What the real pass has found is more exact than what the check says of the same fault.
-        is_explained = len(tracker.disputed) > disputes and self.options.check == "warn"
-        for finding in [*map(Finding, reports[0].findings[:1])] or done.findings:
-            if finding.slot in tracker.disputed:
-                continue
-            if finding.fatal or self.options.check == "error":
-                raise MismatchError(finding.message)
-            if not is_explained:
-                self.notices.once(finding.message)
+        self._notice_kept_activations(step, outcome)
+        self._settle(step, outcome)
         return output
 
-    def _average_statistics(self, outcome: forward.Outcome) -> None:
+    def _settle(self, step: Step, outcome: Outcome) -> None:
+        """The pass stands, so take in the rest of what the shards did."""
+        outcome.settle()
+        rng.advance(name for shard in outcome.shards for name in shard.report.drawn)
+        self._average_statistics(outcome)
+        for slot, tensor in outcome.stored.items():
+            refuse_outside_gradients(tensor, slot.describe())
+        if current.verdicts is not None:
+            current.verdicts.append((self.tracker.module(), step.verdict))
+
+    def _notice_kept_activations(self, step: Step, outcome: Outcome) -> None:
+        place = next(filter(None, (report.kept_at for report in outcome.reports)), None)
+        if place and step.cut.plan.count > 1 and step.request.saved_tensor_hooks is None:
+            self.notices.once(
+                f"micro_batch_size saves no memory in this module: at {place} each micro-batch waits for all the "
+                "others, so all keep their activations. Pass sync_batch_norm=False to normalise each by its own "
+                "statistics, call the module inside torch.autograd.graph.save_on_cpu(), or pass recompute=False to "
+                "accept this.",
+                key="kept activations",
+            )
+
+    def _average_statistics(self, outcome: Outcome) -> None:
         first, *others = outcome.shards
         if first.statistics is None or not others:
             return
@@ -206,18 +296,8 @@ class Driver(ABC):
             targets = [self.tracker.watch.get(slot).data for slot in slots]
             private.copy_each(targets, mean.split(list(map(len, targets))))
 
-    def _refuse_late_writes(self, call: Call, written: set[Slot]) -> None:
-        if call.rounds > 1 and not call.trial and written - call.written:
-            for slot, tensor in presumed_constant(self.tracker.watch, call.written).items():
-                if slot in written and self.tracker.watch.get(slot) is tensor:
-                    raise TorchrelayError(
-                        f"forward wrote to {slot.describe()}, which it had left alone until now, so each micro-batch "
-                        "may have applied the write. From the next call on they have copies. To be safe from the "
-                        "start, change it outside forward."
-                    )
-
-    def _graph(self, done: Pass) -> ParallelGraph:
-        call, outcome, watch = done.call, done.outcome, self.tracker.watch
+    def _graph(self, step: Step, outcome: Outcome, graphs: ReplicaGraphs) -> ParallelGraph:
+        call, watch = outcome.graph.call, self.tracker.watch
         shared: dict[Key, Tensor] = {k: t for k, t in outcome.graph.shared.items() if isinstance(k, int)}
         reached = [shard.report.reached for shard in outcome.shards]
         keys = frozenset().union(*filter(None, reached))
@@ -226,43 +306,102 @@ class Driver(ABC):
         shared |= {slot: watch.tensors[slot] for slot in sorted(key for key in keys if isinstance(key, Slot))}
         # In a sharded job a rank has no other rank's arguments, and none of them needs a gradient.
         inputs: ByShard = {shard.report.position: [None] * shard.report.inputs for shard in outcome.shards}
-        inputs |= {shard.position: [t if t.requires_grad else None for t in shard.tensors] for shard in done.shards}
-        recomputed = (
-            call.recompute is not False and call.modes.grad and not any(r.keeps_activations for r in outcome.reports)
-        )
+        inputs |= {shard.position: [t if t.requires_grad else None for t in shard.tensors] for shard in step.shards}
+        recomputed = call.recompute is not False and call.modes.grad and not any(r.kept_at for r in outcome.reports)
         if outcome.totals is not None and (eager := self._eager_gradients(outcome, outcome.totals)):
             return ParallelGraph(eager, shared, inputs, recomputed=True)
         constants = presumed_constant(watch, self.tracker.written) if recomputed else {}
         versions = zip(constants.items(), private.versions(list(constants.values())), strict=True)
         unchanged = {str(slot): (tensor, version) for (slot, tensor), version in versions}
-        return ParallelGraph(done.graphs, shared, inputs, recomputed, unchanged, self._accumulators)
+        return ParallelGraph(graphs, shared, inputs, recomputed, unchanged, self._accumulators)
 
-    def _eager_gradients(self, outcome: forward.Outcome, totals: dict[Key, Tensor]) -> EagerGradients | None:
+    def _eager_gradients(self, outcome: Outcome, totals: dict[Key, Tensor]) -> EagerGradients | None:
         for report, *_ in outcome.shards:
             if report.eager and report.eager.grad_output:
                 assumed = report.position, report.differentiable.index(True), report.eager.grad_output
                 of_inputs = {shard.report.position: shard.input_grads for shard in outcome.shards}
-                return EagerGradients(totals, of_inputs, assumed, self.agree_on_loss)
+                return EagerGradients(totals, of_inputs, assumed, self._agree_on_loss)
         return None
+
+    # The check
+
+    def _check(self, step: Step, suspect: ShardReport, reports: list[ShardReport]) -> None:
+        history, is_thorough = step.history, current.verdicts is not None
+        verdict = self._ask(step, suspect.position, joins=is_thorough or history.has_news(), is_thorough=is_thorough)
+        if verdict.status is not Status.AGREES and verdict.is_repairable and self._infers_rules(step, suspect.position):
+            return
+        step.verdict = verdict
+        self._act_on(verdict)
+        history.record_check(suspect, reports)
+        if verdict.is_weak:
+            self.tracker.edits["rows that showed nothing"] = None
+
+    def _mends_rules(self, step: Step, error: BaseException) -> bool:
+        """Whether new `combine` rules will mend a failed pass. Raises `CannotCut` if the cut is to blame."""
+        position = vars(error).pop(FAILED_SHARD, 0 if type(error) is CannotCut else None)
+        if position is None or step.cut.plan.count == 1 or not self.options.may_guess:
+            return False
+        if isinstance(error, CannotCut):
+            return self._infers_rules(step, position)
+        verdict = self._ask(step, position)
+        if verdict.status is not Status.AGREES and verdict.is_repairable:
+            raise CannotCut(f"forward fails on a part of the batch: {error!r}.") from error
+        return False
+
+    def _infers_rules(self, step: Step, position: int) -> bool:
+        if not self.options.may_guess or step.history.rules:
+            return False
+        step.history.rules = self._ask(step, position, infers=True)
+        step.rehearsal = None
+        return bool(step.history.rules)
+
+    def _ask(self, step: Step, position: int, **what: bool) -> Any:
+        """Put a question to the replicas, about one shard and its neighbour. `verify` asks about all shards."""
+        self._catch_up()
+        count = step.cut.plan.count
+        start = min(position, count - 2)
+        call, trial = self._describe(step), step.history.is_new
+        call = call._replace(probe=position, trial=trial, audit=trial, may_communicate=False, muted=self._watchers())
+        with plain_saved_tensors():
+            rows, sizes = self._rows_of(step, range(count) if what.get("is_thorough") else range(start, start + 2))
+            return self._compare(step, call._replace(known_paths=frozenset()), compare.Task(sizes, **what), rows)
+
+    def _act_on(self, verdict: Verdict) -> None:
+        if verdict.status is Status.AGREES:
+            return
+        message = verdict.reason + (
+            _REMEDY if verdict.is_repairable and self.options.check in ("warn", "error") else ""
+        )
+        if self.options.check != "warn" or current.verdicts is not None:
+            raise (SamplesMix if verdict.is_repairable else Disagreement)(message, verdict)
+        self.notices.once(message)
+
+
+def _plain_arguments(cut: Cut) -> dict[str, Any]:
+    """The arguments that may choose a path through `forward`, and the shapes of those that a guess sends whole."""
+    leaves = cut.batch.leaves if cut.batch else ()
+    shapes = {path: v.shape for path, v, rule in leaves if cut.is_guess and rule is None and isinstance(v, Tensor)}
+    return shapes | {path: value for path, value, _ in leaves if type(value) in trees.SCALARS}
+
+
+def _results(outcome: Outcome) -> Any:
+    return [
+        (shard.report.path, shard.report.writes, shard.report.pieces, digests(filter(torch.is_tensor, shard.outputs)))
+        for shard in outcome.shards
+    ]
 
 
 class LocalDriver(Driver):
-    def __call__(self, request: Request) -> Any:
-        batch, plan, shards = self.cut(request, 1)
-        modes = Modes.current()
-        self.tracker.refresh()
-        mode, program = self.tracker.mode(modes.grad), self.program(request)
-        call, number = self.describe(modes, mode, plan, program, None), self.check_number(mode, plan)
-        probes = check.choose_probes(batch, plan.sizes, number, repeats=False, mixes=True) if number else None
-        link, findings = Link(Local(self.devices[0])), list[Finding]()
+    """One replica runs every shard."""
 
-        def prepare() -> forward.Task:
-            findings.extend(check.run(link, call, program, probes, plan.sizes[0]) if probes else ())
-            return self.task(program, plan, shards)
-
+    def _forward(self, step: Step, outcome: Outcome) -> Pass:
         with no_grad_no_inference():
-            outcome = forward.run(link, call, prepare)
-        return self.conclude(Pass(call, mode, outcome, _LocalGraphs(self.devices[0], outcome.graph), shards, findings))
+            forward.run(Link(Local(self.devices[0])), outcome, lambda: forward.Task(self._program(step), step.shards))
+        return Pass(_LocalGraphs(self.devices[0], outcome.graph), step.changes, set())
+
+    def _compare(self, step: Step, call: Call, task: compare.Task, rows: Batch) -> Any:
+        with no_grad_no_inference():
+            return compare.run(Link(Local(self.devices[0])), call, task, lambda: (self._program(step), [rows.packed()]))
 
 
 @dataclass

@@ -10,7 +10,7 @@ from torchrelay._arguments import whole_number
 from torchrelay._errors import TorchrelayError, UsageError
 
 Devices = int | str | Sequence[int | str | torch.device]
-CheckPolicy = Literal["warn", "error", False]
+CheckPolicy = Literal["auto", "warn", "error", False]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,14 @@ class Options:
     recompute: bool | None
     sync_batch_norm: bool
     check: CheckPolicy
+    whole_batch: Any
     timeout: float | None
+    is_layer: bool = False  # The engine itself has parallelized this layer, of a module that gets the whole batch.
+
+    @property
+    def may_guess(self) -> bool:
+        """Whether missing `split` and `combine` rules are guessed, which only the check makes safe."""
+        return self.check == "auto" or self.is_layer
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "devices", _parsed(self.devices))
@@ -35,8 +42,14 @@ class Options:
             raise UsageError("recompute=True runs one micro-batch at a time, so it needs a micro_batch_size.")
         if not isinstance(self.sync_batch_norm, bool):
             raise UsageError(f"sync_batch_norm={self.sync_batch_norm!r} is not True or False.")
-        if self.check is not False and self.check not in ("warn", "error"):
-            raise UsageError(f"check={self.check!r} is not 'warn', 'error' or False.")
+        if self.check is not False and self.check not in ("auto", "warn", "error"):
+            raise UsageError(f"check={self.check!r} is not 'auto', 'warn', 'error' or False.")
+        layers = (
+            self.whole_batch if isinstance(self.whole_batch, list | tuple | set | frozenset) else [self.whole_batch]
+        )
+        if not all(isinstance(x, str) or (isinstance(x, type) and issubclass(x, torch.nn.Module)) for x in layers):
+            raise UsageError(f"whole_batch={self.whole_batch!r} is not a list of layers' names or classes.")
+        object.__setattr__(self, "whole_batch", tuple(layers))
         if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
             raise UsageError(f"timeout={self.timeout!r} is not a positive number of seconds, or None.")
 

@@ -71,7 +71,7 @@ class AsyncOptimizer(Wrapper):
         max_staleness: int | None = None,
     ) -> None:
         if max_staleness is not None:
-            whole_number("max_staleness", max_staleness, bool_ok=True)
+            whole_number("max_staleness", max_staleness)
         if not locked and isinstance(optimizer, torch.optim.LBFGS):
             raise UsageError("LBFGS evaluates the model within its step, so it needs the lock. Use locked=True.")
         super().__init__(optimizer, model, store)

@@ -59,7 +59,7 @@ class LocalSGD(Wrapper):
         block_momentum: float = 0.0,
         timeout: float | None = None,
     ) -> None:
-        whole_number("every", every, least=1, bool_ok=True)
+        whole_number("every", every, least=1)
         if not isinstance(block_momentum, int | float) or not 0 <= block_momentum < 1:
             raise UsageError(f"block_momentum is {block_momentum!r}. Give a number from 0 up to, but less than, 1.")
         check_timeout(timeout)

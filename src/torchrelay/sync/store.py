@@ -139,7 +139,7 @@ class ModelSync:
         check_timeout(timeout)
         if self._observer:
             raise UsageError(f"An observer of the store {self._name!r} takes no part in the barrier. Use a worker.")
-        Barrier(self._attach().folder, whole_number("workers", workers, bool_ok=True)).wait(timeout)
+        Barrier(self._attach().folder, whole_number("workers", workers)).wait(timeout)
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the last complete version, by bare name, which a plain model can load. Empty at version 0."""
@@ -213,4 +213,4 @@ os.register_at_fork(after_in_child=_detach_in_child)
 
 
 def _version(name: str, value: int) -> int:
-    return whole_number(name, value, least=-1, bool_ok=True)
+    return whole_number(name, value, least=-1)

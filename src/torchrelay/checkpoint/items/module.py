@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -40,6 +41,7 @@ def describe(item: str, module: nn.Module) -> Item:
         **buffers.describe(module),
         "generators": generators.describe(module),
         "micro_batch_sizes": _micro_batch_sizes(module),
+        "repairs": {bare_prefix(module, name): each for name, each in attachment.all_repairs(module).items()},
     }
     details |= {key: value for key, value in optional.items() if value}
     return Item("module", {bare[name]: value for name, value in state.items()}, details)
@@ -69,6 +71,11 @@ class ModuleTarget:
         generators.plan_load(plan, self.item, self._module, details.get("generators", {}))
         if plan.continues and saved.details is not None:
             self._check_micro_batch_sizes(plan, details.get("micro_batch_sizes", {}))
+            repairs = plan.transfer.value(details.get("repairs", {}), (self.item, "details", "repairs"))
+            # A wrapper has the same bare name as what it wraps, and either may be the parallelized one.
+            names = {name: bare_prefix(self._module, name) for name, _ in self._module.named_modules()}
+            wanted = {name: repairs[bare] for name, bare in names.items() if bare in repairs}
+            plan.finishes.append(partial(attachment.restore_repairs, self._module, wanted))
         rest = self._with_ties(plan, saved.state)
         self._note_weights(plan, saved._replace(state=rest))
         for name, live in self._tensors.items():

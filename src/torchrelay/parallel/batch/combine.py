@@ -1,6 +1,7 @@
 """Makes one output of the shards' outputs, by the `combine` rules."""
 
 import inspect
+import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -15,6 +16,10 @@ from torchrelay._errors import TorchrelayError, UsageError
 from torchrelay._torch import trees
 from torchrelay._torch.tensors import is_plain
 from torchrelay._torch.trees import Leaf, TreeSpec
+from torchrelay.parallel.batch import losses
+from torchrelay.parallel.context import CannotCut
+
+SAME = "same"  # the rule of an output that does not depend on the rows, or that one shard has computed from all of them
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class Piece(NamedTuple):
     path: str
     rule: Any  # A Mean has become "mean" by now.
     weight: float
+    loss_weights: tuple[float, ...] = ()  # A mean of means is right only if these are in proportion to `weight`.
 
     @property
     def is_reduced(self) -> bool:
@@ -67,16 +73,18 @@ class Piece(NamedTuple):
 class _Void(torch.autograd.Function):
     """Zeros, whose backward pass still visits the graph (batch norm waits there) but sends it no number.
 
-    A zero gradient would not do: it turns into NaN on its way through the 0/0 of a fully masked mean.
+    A zero gradient would not do: it turns into NaN on its way through the 0/0 of a fully masked mean. So zeros go
+    straight to the `parameters` in the graph, which one device would give zeros too.
     """
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor) -> Tensor:
+    def forward(ctx: Any, value: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.parameters = parameters
         return torch.zeros_like(value)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> None:
-        return None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *map(torch.zeros_like, ctx.parameters)
 
 
 void = _Void.apply
@@ -109,29 +117,53 @@ def take_apart(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
+    inferred: Mapping[str, Any] | None = None,
+    terms: Sequence[losses.Term] = (),
+    is_whole: bool = False,
     is_data: bool = False,
+    parameters_in: Callable[[Tensor], list[Tensor]] = lambda value: [],
 ) -> tuple[TreeSpec | None, list[Piece], list[Any]]:
     """The output of a shard of `rows`, as pieces and their values.
 
-    If it `is_data` from a loader, its lengths are free, and a list of plain values has one entry a sample.
+    Args:
+        inferred: The rules that the check has found for outputs that have none, by path.
+        terms: The shard's calls of loss functions.
+        is_whole: The shard is the whole batch, so an output needs no rule that fits.
+        is_data: It comes from a loader, so its lengths are free, and a list of plain values has one entry a sample.
+        parameters_in: Finds the parameters with dense gradients that a value depends on.
     """
     spec, leaves = _flatten(output, rules_for(output, rules, args, kwargs or {}), is_data)
     pieces, values = [], []
     for path, value, rule in leaves:
-        weight = float(rows)
+        piece = Piece(path, (inferred or {}).get(path, 0) if rule == 0 else rule, float(rows))
         if rule is None:
             value = None
         elif isinstance(value, PackedSequence):
-            value, rule = (*pad_packed_sequence(value), value.sorted_indices is None), "packed"
+            value, piece = (*pad_packed_sequence(value), value.sorted_indices is None), piece._replace(rule="packed")
         elif value is not None:
-            _check_leaf(path, value, rule, None if is_data else rows)
+            _check_type(path, value, piece.rule)
+            if piece.rule in (0, "mean") and isinstance(value, Tensor) and not value.dim():
+                piece = _as_loss(piece, losses.reduction_of(value, terms))
+            if misfit := _misfit(path, value, piece.rule, None if is_data else rows):
+                if not is_whole:
+                    raise CannotCut(misfit)
+                piece = piece._replace(rule=SAME)
         if isinstance(rule, Mean):
-            weight, rule = _weight(path, rule, args, kwargs or {}) if value is not None else 0.0, "mean"
-        if rule == "mean" and weight == 0 and value is not None:
-            value = void(value) if isinstance(value, Tensor) else 0.0
-        pieces.append(Piece(path, rule, weight))
+            piece = Piece(path, "mean", _weight(path, rule, args, kwargs or {}) if value is not None else 0.0)
+        if piece.rule == "mean" and piece.weight == 0 and value is not None:
+            value = void(value, *parameters_in(value)) if isinstance(value, Tensor) else 0.0
+        pieces.append(piece)
         values.append(value)
     return spec, pieces, values
+
+
+def _as_loss(piece: Piece, reduction: losses.Reduction | None) -> Piece:
+    """A scalar with no rule gets one if it consists of torch's losses, and a "mean" gets what those divide by."""
+    if reduction is None or (piece.rule == 0 and reduction.is_pure is False):
+        return piece
+    if reduction.is_sum:
+        return piece._replace(rule=piece.rule or "sum")
+    return Piece(piece.path, "mean", reduction.weights[0] if reduction.is_pure else piece.weight, reduction.weights)
 
 
 def put_together(spec: TreeSpec | None, pieces: list[list[Piece]], values: list[list[Any]]) -> Any:
@@ -140,12 +172,25 @@ def put_together(spec: TreeSpec | None, pieces: list[list[Piece]], values: list[
     for other in layouts:
         if other != layouts[0]:
             first, second = ([path for path, _ in layout] for layout in (layouts[0], other))
-            raise TorchrelayError(
+            raise CannotCut(
                 f"The replicas' outputs are not built alike: one has {first}, and another {second}. "
                 "For a list with one entry a sample, use the combine rule 'items'."
             )
     columns = zip(zip(*pieces, strict=True), zip(*values, strict=True), strict=True)
     return trees.unflatten(spec, [_merge(*column) for column in columns])
+
+
+def infer(part: Any, rows: int, whole: Any, all_rows: int) -> Any:
+    """The rule of an output that has none, from its value for a shard of `rows` and for a batch of `all_rows`."""
+    part, whole = torch.as_tensor(part), torch.as_tensor(whole)
+    if part.dim() != whole.dim():
+        return 0
+    dims = [dim for dim in range(part.dim()) if part.shape[dim] != whole.shape[dim]]
+    if not dims:  # Zeros may be a count that has yet to start.
+        return SAME if torch.equal(part, whole) and part.any() else 0
+    if len(dims) > 1 or part.shape[dims[0]] * all_rows != whole.shape[dims[0]] * rows:
+        return 0
+    return dims[0] if part.shape[dims[0]] == rows else Join(dims[0])
 
 
 def rules_for(output: Any, rules: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -178,34 +223,33 @@ def _weight(path: str, rule: Mean, args: Sequence[Any], kwargs: Mapping[str, Any
     return weight
 
 
-def _check_leaf(path: str, value: Any, rule: Any, rows: int | None) -> None:
-    tensor = is_plain(value)
-    number = isinstance(value, numbers.Number) and not isinstance(value, bool)
-    if rule == "items" and isinstance(value, list | tuple):
-        return
-    if not (tensor or number or isinstance(value, bool | str | bytes)):
-        raise TorchrelayError(
-            f"{path} is a {type(value).__name__}, which cannot be combined. Leave it behind with "
-            f"{_line(path, 'None')}. If it is a transformers cache, pass use_cache=False."
+def _check_type(path: str, value: Any, rule: Any) -> None:
+    is_list = rule == "items" and isinstance(value, list | tuple)
+    if not (is_list or is_plain(value) or isinstance(value, numbers.Number | str | bytes)):
+        raise CannotCut(
+            f"{path} is a {type(value).__name__}, which cannot be combined. Leave it behind with {_line(path, 'None')}."
         )
-    if rule in ("sum", "mean") or isinstance(rule, Mean) or not (tensor or number):
-        return
-    if number or value.dim() == 0:
-        raise TorchrelayError(
-            f"{path} is a scalar, and only you know how the replicas' values make the whole batch's. Pass "
-            f"{_line(path, repr('mean'))} for a mean over rows, 'sum' in its place for a sum, or "
-            "Mean(weight=fn) for a mean over anything else, such as tokens. No rule is exact for a value that relates "
-            "samples to each other, as a triplet or contrastive loss does: compute that outside the module. For a "
-            "count or a statistic of the whole batch, use torchrelay.all_sum inside forward."
+
+
+def _misfit(path: str, value: Any, rule: Any, rows: int | None) -> str | None:
+    """Why `rule` cannot join the shards' values, if it cannot."""
+    if rule in ("sum", "mean", SAME) or isinstance(rule, Mean) or isinstance(value, list | tuple | bool | str | bytes):
+        return None
+    if not isinstance(value, Tensor) or value.dim() == 0:
+        return (
+            f"{path} is a scalar that is not one of torch's losses, so it is not known how the shards' values make "
+            f"the whole batch's. If it is a mean over rows, pass {_line(path, repr('mean'))}; otherwise 'sum' or "
+            "Mean(weight=fn) in its place."
         )
     dim = _dim(rule)
     if not -value.dim() <= dim < value.dim():
-        raise TorchrelayError(f"{path} has shape {tuple(value.shape)}, so it cannot be joined on dimension {dim}.")
+        return f"{path} has shape {tuple(value.shape)}, so it cannot be joined on dimension {dim}."
     if not isinstance(rule, Join) and rows is not None and value.shape[dim] != rows:
-        raise TorchrelayError(
+        return (
             f"{path} has shape {tuple(value.shape)} for a shard of {rows} rows, so dimension {dim} is not its batch. "
             f"Name the right dimension in `combine`, or join it anyway with {_line(path, f'Join({dim})')}."
         )
+    return None
 
 
 def _line(path: str, rule: str) -> str:
@@ -221,16 +265,20 @@ def _dim(rule: Any) -> int:
 
 
 def _merge(pieces: Sequence[Piece], values: Sequence[Any]) -> Any:
-    path, rule, _ = pieces[0]
+    path, rule = pieces[0][:2]
     if rule == "items" and all(isinstance(value, list | tuple) for value in values):
         items = [item for value in values for item in value]
         return tuple(items) if isinstance(values[0], tuple) else items
     if any(isinstance(value, type(None) | bool | str | bytes) for value in values):
         if any(isinstance(value, Tensor) or value != values[0] for value in values):
-            raise TorchrelayError(
+            raise CannotCut(
                 f"{path} differs between replicas, and is not a tensor on all of them. Leave it behind with "
                 f"{_line(path, 'None')}, or use the rule 'items' for a list with one entry a sample."
             )
+        return values[0]
+    if rule == SAME:
+        if not all(torch.equal(torch.as_tensor(value), torch.as_tensor(values[0])) for value in values[1:]):
+            raise CannotCut(f"{path} differs between shards, and has no batch dimension to be joined on.")
         return values[0]
     if rule == "packed":
         padded, lengths, ordered = zip(*values, strict=True)
@@ -238,7 +286,7 @@ def _merge(pieces: Sequence[Piece], values: Sequence[Any]) -> Any:
     if rule not in ("sum", "mean"):
         return _join(path, values, _dim(rule), rule.pad if isinstance(rule, Join) else None)
     if len({getattr(value, "shape", ()) for value in values}) > 1:
-        raise TorchrelayError(f"{path} has another shape on each replica, so it has no {rule}. Use Join instead.")
+        raise CannotCut(f"{path} has another shape on each replica, so it has no {rule}. Use Join instead.")
     if (
         rule == "mean"
         and isinstance(values[0], Tensor)
@@ -246,15 +294,31 @@ def _merge(pieces: Sequence[Piece], values: Sequence[Any]) -> Any:
     ):
         if all(torch.equal(value, values[0]) for value in values):
             return values[0]
-        raise TorchrelayError(
+        raise CannotCut(
             f"{path} holds integers that differ between shards, such as labels, and a mean would make floats of them. "
             "Use 'sum' for a count, and a dimension or 'items' for each sample's results. If the output differs "
             "between training and evaluation, pass a function from the output to the rules as `combine`."
         )
     if rule == "mean":
         total = sum(piece.weight for piece in pieces)
+        if not _has_one_weight(pieces, total):
+            raise CannotCut(
+                f"{path} adds up means over different numbers of targets or rows, so no one weight for each shard "
+                "gives the whole batch's. Return its terms apart, and add them outside the module."
+            )
         values = [v * (p.weight / total if total else float("nan")) for v, p in zip(values, pieces, strict=True)]
     return sum(values)
+
+
+def _has_one_weight(pieces: Sequence[Piece], total: float) -> bool:
+    if len({len(piece.loss_weights) for piece in pieces}) > 1:
+        return False
+    totals = [sum(weights) for weights in zip(*(piece.loss_weights for piece in pieces), strict=True)]
+    return all(
+        math.isclose(weight * total, piece.weight * whole, rel_tol=1e-6)
+        for piece in pieces
+        for weight, whole in zip(piece.loss_weights, totals, strict=True)
+    )
 
 
 def _join(path: str, values: Sequence[Tensor], dim: int, pad: float | None) -> Tensor:
@@ -263,7 +327,7 @@ def _join(path: str, values: Sequence[Tensor], dim: int, pad: float | None) -> T
     if len({shape[:dim] + shape[dim + 1 :] for shape in shapes}) == 1:
         return torch.cat(list(values), dim)
     if pad is None or len({len(shape) for shape in shapes}) > 1:
-        raise TorchrelayError(
+        raise CannotCut(
             f"{path} has the shapes {shapes} on the replicas, which do not join on dimension {dim}. Each has padded "
             "to its own longest sample. Pad to the input's length instead, as with pad_packed_sequence(..., "
             "total_length=...). Only if no layer looks at the padding, as batch norm does, you may pass "

@@ -1,15 +1,11 @@
-"""Finds out how a shard's loss was reduced, by watching the loss functions of `torch.nn.functional` that it calls.
+"""Finds the `combine` rule of a loss, from the calls of torch's loss functions that it was made of.
 
-Nothing outside a model says whether it shifts its labels, which ones it ignores, or whether it divides by
-`num_items_in_batch`. The call of `cross_entropy` says all of that.
+Nothing outside a model says whether it shifts its labels, which ones it ignores, or whether it adds a penalty. The call
+of `cross_entropy`, and the graph from there to the output, say all of that.
 """
 
 import inspect
-import math
-import threading
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import wraps
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,127 +13,110 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchrelay._torch import private
-from torchrelay.parallel.batch.combine import Mean
 from torchrelay.parallel.context import current
+from torchrelay.parallel.patching import StandIn, stock
 
-_BY_CLASS = ("cross_entropy", "nll_loss")
-_BY_ELEMENT = ("mse_loss", "l1_loss", "smooth_l1_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits")
+_LINEAR_NODES = ("Add", "Sub", "Mul", "Div", "Neg", "ToCopy", "Clone", "Stack", "Sum", "Mean", "View", "Unsqueeze")
 
 
 class Term(NamedTuple):
     """One call of a loss function."""
 
-    reduction: str
-    count: float  # type: ignore[assignment]  # what a mean divides by
+    value: Tensor | None  # a copy, since the loss may be changed in place; None if it was not reduced
+    is_mean: bool
+    weight: Any  # what a mean divides by, or any number in proportion to it
     size: int  # the same, had no target been ignored
 
 
-class Share(NamedTuple):
-    """The targets of one label argument, in this shard and in the whole batch."""
+class Reduction(NamedTuple):
+    """How a scalar output of one shard relates to the whole batch's."""
 
-    size: int
-    count: int  # type: ignore[assignment]
-    total: int
+    is_sum: bool
+    weights: tuple[float, ...]  # of the means in it
+    is_pure: bool | None  # It is a linear function of its terms and of nothing else. None: there is no graph to ask.
 
 
-@dataclass
-class Record:
-    """The terms of one shard's loss.
-
-    Means over different counts have no one weight. Given `shares`, each is turned into this shard's part of the whole
-    batch's mean, times `scale`, the batch's rows over the shard's. The loss is then a mean over rows.
-    """
-
-    shares: list[Share] | None = None
-    scale: float = 1.0
-    terms: list[Term] = field(default_factory=list)
-    is_rescaled: bool = False
-
-    def rule(self) -> str | Mean | None:
-        """The `combine` rule for a sum of multiples of the terms, if there is one."""
-        reductions = {term.reduction for term in self.terms}
-        if reductions == {"sum"}:
-            return "sum"
-        if reductions != {"mean"}:
-            return None
-        if self.is_rescaled:
-            return "mean" if all(term.count == term.size for term in self.terms) else None
-        first = self.terms[0]
-        if all(math.isclose(term.count * first.size, first.count * term.size) for term in self.terms):
-            return Mean(lambda *args, **kwargs: first.count)
+def reduction_of(output: Tensor, terms: Sequence[Term]) -> Reduction | None:
+    """`None` if the shard has computed no loss of torch's."""
+    if not (terms := [term for term in terms if term.value is not None]):
         return None
-
-    def add(self, name: str, stock: Callable[..., Tensor], arguments: dict[str, Any]) -> Tensor:
-        term = _term(name, arguments)
-        shares = self.shares or [] if name in _BY_CLASS and term.reduction == "mean" else []
-        share = next((s for s in shares if (s.size, s.count) == (term.size, term.count)), None)
-        if share is None:
-            self.terms.append(term)
-            return stock(**arguments)
-        shares.remove(share)
-        self.terms.append(term._replace(count=term.size))
-        self.is_rescaled = True
-        return stock(**arguments | {"reduction": "sum"}) * self.scale / share.total
+    parts, is_pure = _terms_in_graph(output, terms)
+    if is_pure is None and (same := [term for term in terms if _is_same(output, term.value)]):
+        parts, is_pure = same[-1:], True
+    weights = tuple(float(term.weight) for term in parts if term.is_mean)
+    return Reduction(not weights, weights, is_pure if len(weights) in (0, len(parts)) else False)
 
 
-def _term(name: str, arguments: Mapping[str, Any]) -> Term:
-    reduction = arguments["reduction"]
-    if reduction != "mean":
-        return Term(reduction, 0, 0)
-    if name not in _BY_CLASS or arguments["target"].is_floating_point():
-        size = arguments["input_lengths" if name == "ctc_loss" else "target"]
-        size = torch.as_tensor(size).numel()
-        return Term(reduction, size, size)
-    target, weight = arguments["target"], arguments["weight"]
-    kept = target != arguments["ignore_index"]
-    return Term(reduction, float((kept if weight is None else weight[target[kept]]).sum()), target.numel())
+def ignores_targets(terms: Sequence[Term]) -> bool:
+    return any(term.weight != term.size for term in terms)
 
 
-class _Watching(threading.local):
-    record: Record | None = None
+def _is_same(output: Tensor, value: Any) -> bool:
+    return output.dtype == value.dtype and torch.allclose(output, value, rtol=0, atol=0, equal_nan=True)
 
 
-_watching = _Watching()
-_stock: dict[str, Callable[..., Tensor]] = {}
-_open: list[Record] = []  # Shards that wait for each other overlap, on threads that run in turn.
+def _terms_in_graph(output: Tensor, terms: Sequence[Term]) -> tuple[Sequence[Term], bool | None]:
+    copies = ((getattr(term.value, "grad_fn", None), term) for term in terms)
+    by_node = {copy.next_functions[0][0]: term for copy, term in copies if copy is not None}
+    found, pending, seen = [], list[Any]([output.grad_fn]), set()
+    while pending:
+        if (node := pending.pop()) is None or private.is_compiled_node(node):
+            return terms, None
+        if node in by_node:
+            found.append(by_node[node])
+        elif node not in seen:
+            seen.add(node)
+            kind, inputs = node.name().partition("Backward")[0], [edge[0] for edge in node.next_functions]
+            is_product = (kind == "Mul" and len(inputs) > 1 and all(inputs)) or (kind == "Div" and any(inputs[1:]))
+            if is_product or kind not in _LINEAR_NODES:
+                return terms, False
+            pending += filter(None, inputs)
+    return found, True
 
 
-def _stand_in(name: str, stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    signature = inspect.signature(stock)
+def _term(value: Tensor, arguments: Mapping[str, Any]) -> Term:
+    target: Any = arguments.get("target")
+    weight, reduction = arguments.get("weight"), arguments["reduction"]
+    if "ignore_index" in arguments and not target.is_floating_point():
+        kept = target != (-100 if arguments["ignore_index"] is None else arguments["ignore_index"])
+        count, size = (kept if weight is None else weight[target * kept] * kept).sum(), kept.numel()
+    elif reduction == "batchmean" or "input_lengths" in arguments:
+        count = size = torch.as_tensor(arguments.get("input_lengths", target)).shape[:1].numel()
+    else:
+        size = next(iter(arguments.values())).numel()
+        count = weight.sum() if weight is not None and arguments["divides_by_weight"] else size
+    is_mean = reduction in ("mean", "batchmean", 1) and arguments.get("size_average") is not False
+    return Term(None if value.dim() else value.clone(), is_mean, count, size)
 
-    @wraps(stock)
+
+def _stand_in(owner: Any, name: str, defaults: dict[str, Any]) -> StandIn:
+    names = tuple(defaults)
+    defaults = defaults | {"divides_by_weight": name in ("mse_loss", "l1_loss")}
+
     def watched(*args: Any, **kwargs: Any) -> Tensor:
-        if (record := _watching.record) is None or current.shard is None:
-            return stock(*args, **kwargs)
-        if any(isinstance(value, Tensor) and private.is_fake(value) for value in args):
-            raise NotImplementedError("A loss cannot be watched inside a compiled graph.")  # The graph breaks here.
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return record.add(name, stock, bound.arguments)
+        if (shard := current.shard) is None:
+            return stock(owner, name)(*args, **kwargs)
+        earlier, value = len(shard.losses), stock(owner, name)(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling() and private.is_fake(value):
+            if owner is functional:  # The compiler has taken this stand-in for an operation of torch's.
+                raise NotImplementedError("A loss cannot be watched inside a compiled graph.")  # It breaks the graph.
+            return value
+        while len(shard.losses) > earlier:  # This loss was computed by way of others.
+            shard.losses.pop()
+        shard.losses.append(_term(value, {**defaults, **dict(zip(names, args, strict=False)), **kwargs}))
+        return value
 
-    return torch.compiler.disable(watched)
-
-
-_stand_ins: dict[Callable[..., Tensor], Callable[..., Tensor]] = {}
-
-
-def start(record: Record) -> bool:
-    """Note this thread's loss functions in `record` until `stop`. False if an enclosing module does so already."""
-    if _watching.record is not None:
-        return False
-    _watching.record = record
-    if not _open:
-        for name in (*_BY_CLASS, *_BY_ELEMENT, "ctc_loss"):
-            stock = _stock[name] = getattr(functional, name)
-            if stock not in _stand_ins:
-                _stand_ins[stock] = _stand_in(name, stock)
-            setattr(functional, name, _stand_ins[stock])
-    _open.append(record)
-    return True
+    return StandIn(owner, name, watched)
 
 
-def stop() -> None:
-    _watching.record = None
-    _open.pop()
-    if not _open:
-        vars(functional).update(_stock)
+def _stand_ins() -> list[StandIn]:
+    found = []
+    for name, function in vars(functional).items():
+        if inspect.isfunction(function) and "reduction" in (parameters := inspect.signature(function).parameters):
+            found.append(_stand_in(functional, name, {key: each.default for key, each in parameters.items()}))
+    # These are reached by a loss that was imported by name too.
+    defaults = {"input": None, "target": None, "weight": None, "reduction": 1, "ignore_index": -100}
+    return found + [_stand_in(*place, defaults) for place in private.CLASS_LOSSES]
+
+
+STAND_INS = _stand_ins()

@@ -1,10 +1,12 @@
 """Cuts a call's arguments into shards, by the `split` rules."""
 
+import copy
 import gc
 import inspect
 import numbers
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -15,10 +17,11 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pack_sequence, pad_packed_sequence, unpack_sequence
 
-from torchrelay._errors import MismatchError, TorchrelayError, UsageError
+from torchrelay._errors import UsageError
 from torchrelay._torch import trees
 from torchrelay._torch.tensors import is_plain
 from torchrelay._torch.trees import Leaf, Template, TreeSpec
+from torchrelay.parallel.context import CannotCut
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -37,7 +40,7 @@ class Batch:
 
     def __init__(self, spec: TreeSpec | None, leaves: list[Leaf]) -> None:
         self._spec = spec
-        self._leaves = leaves
+        self.leaves = leaves
         self._sizes = [_size(leaf) for leaf in leaves]
         for leaf in leaves:
             if isinstance(leaf.value, Tensor):
@@ -52,52 +55,71 @@ class Batch:
     def cut(self, sizes: Sequence[int]) -> list[Any]:
         """The value for each of several runs of rows, which follow each other and add up to the batch."""
         pieces: dict[tuple[int, Any], Sequence[Any]] = {}
-        for leaf, size in zip(self._leaves, self._sizes, strict=True):
+        for leaf, size in zip(self.leaves, self._sizes, strict=True):
             if (key := (id(leaf.value), leaf.rule)) not in pieces:
                 pieces[key] = [leaf.value] * len(sizes) if size is None or len(sizes) == 1 else _cut(leaf, sizes)
-        columns = [pieces[id(leaf.value), leaf.rule] for leaf in self._leaves]
+        columns = [pieces[id(leaf.value), leaf.rule] for leaf in self.leaves]
         return [trees.unflatten(self._spec, (column[i] for column in columns)) for i in range(len(sizes))]
 
     def shards(self, sizes: Sequence[int], positions: Sequence[int] | None = None) -> list[ShardInput]:
         parts = zip(positions or range(len(sizes)), sizes, self.cut(sizes), strict=True)
         return [ShardInput(position, rows, *trees.extract(value)) for position, rows, value in parts]
 
-    def window(self, start: int, sizes: Sequence[int]) -> list[ShardInput]:
-        """Shards of some of the rows, from `start` on."""
-        values = self.cut([start, *sizes, self.rows - start - sum(sizes)])[1:-1]
-        return [ShardInput(i, sizes[i], *trees.extract(value)) for i, value in enumerate(values)]
+    def value(self) -> Any:
+        return trees.unflatten(self._spec, (leaf.value for leaf in self.leaves))
 
-    def drop_subclasses(self) -> list[str]:
-        """Make all tensors plain ones. Returns descriptions of those that lose attributes by it."""
-        odd = {id(leaf.value): leaf for leaf in self._leaves if _is_subclassed(leaf.value)}
+    def take(self, rows: Sequence[int]) -> "Batch":
+        """A batch of some of the rows."""
+        return self.extended([], rows)
+
+    def extended(self, others: Sequence["Batch"], order: Sequence[int]) -> "Batch":
+        """A batch of these rows and those of `others`, which were cut by the same rules, taken in `order`."""
+        values: dict[tuple[int, Any], Any] = {}
+        for size, leaf, *theirs in zip(self._sizes, self.leaves, *(other.leaves for other in others), strict=True):
+            if (key := (id(leaf.value), leaf.rule)) not in values:
+                parts = [each.value for each in (leaf, *theirs)]
+                values[key] = leaf.value if size is None else _join(leaf, parts, order)
+        return self._holding([values[id(leaf.value), leaf.rule] for leaf in self.leaves], len(order))
+
+    def packed(self) -> ShardInput:
+        """The batch with its rules, in the form in which a shard travels."""
+        empty = self._holding([None] * len(self.leaves), self.rows)
+        return ShardInput(0, self.rows, *trees.extract((empty, [leaf.value for leaf in self.leaves])))
+
+    @staticmethod
+    def unpacked(packed: ShardInput) -> "Batch":
+        empty, values = packed.arguments.fill(packed.tensors)
+        return empty._holding(values, packed.rows)
+
+    def without_subclasses(self) -> "Batch":
+        """The batch with plain tensors. A subclass that has attributes is refused, since they cannot be cut."""
+        odd = {id(leaf.value): leaf for leaf in self.leaves if _is_subclassed(leaf.value)}
+        for path, value, _ in odd.values():
+            if vars(value):
+                raise CannotCut(
+                    f"{path} is a {type(value).__name__}, whose attributes cannot be cut into shards. Pass "
+                    "as_subclass(torch.Tensor) of it, and what forward needs of the attributes as arguments."
+                )
         plain = {key: leaf.value.as_subclass(Tensor) for key, leaf in odd.items()}
-        self._leaves = (
-            [leaf._replace(value=plain.get(id(leaf.value), leaf.value)) for leaf in self._leaves]
-            if odd
-            else self._leaves
-        )
-        return [f"{leaf.path} is a {type(leaf.value).__name__}" for leaf in odd.values() if vars(leaf.value)]
+        return self._holding([plain.get(id(x.value), x.value) for x in self.leaves], self.rows) if odd else self
 
-    def joined(self, parts: Sequence["Batch"], order: Sequence[int]) -> Any:
-        """One value like this, with the rows of all `parts`, which were cut by the same rules, taken in `order`."""
-        columns = zip(*(part._leaves for part in parts), strict=True)
-        values = [
-            leaf.value if size is None else _join(leaf, [other.value for other in column], order)
-            for leaf, size, column in zip(self._leaves, self._sizes, columns, strict=True)
-        ]
-        return trees.unflatten(self._spec, values)
+    def _holding(self, values: Sequence[Any], rows: int) -> "Batch":
+        other = copy.copy(self)
+        other.leaves = [leaf._replace(value=value) for leaf, value in zip(self.leaves, values, strict=True)]
+        other.rows = rows
+        return other
 
     def _agreed_rows(self) -> int:
-        sized = [(leaf, size) for leaf, size in zip(self._leaves, self._sizes, strict=True) if size is not None]
+        sized = [(leaf, size) for leaf, size in zip(self.leaves, self._sizes, strict=True) if size is not None]
         if not sized:
-            raise TorchrelayError(
-                "No argument has a batch dimension to split. Pass a tensor, pass a list with one entry a sample (a "
-                "graph, say) with split={'name': 'items'}, or make this call inside `with torchrelay.local(module):`."
+            raise CannotCut(
+                "No argument has a batch dimension to split. Pass a tensor, or a list with one entry a sample (a "
+                "graph, say) with split={'name': 'items'}."
             )
         first, rows = sized[0]
         for leaf, size in sized:
             if size != rows:
-                raise TorchrelayError(
+                raise CannotCut(
                     f"{first.path} has {rows} rows, but {leaf.path} has {size}. Name the batch dimension of each in "
                     "`split`. If one is the same for all samples, or is ctc_loss's flat targets, send it whole: "
                     f"split={{{_argument(leaf)!r}: None}}. If it holds other values of the samples end to end, pad it "
@@ -123,10 +145,18 @@ class Splitter:
                     raise UsageError(f"split names {name!r}, but forward's arguments are {', '.join(parameters)}.")
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+        return Batch(*self.flatten(args, kwargs))
+
+    def flatten(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], samples: int | None = None
+    ) -> tuple[TreeSpec, list[Leaf]]:
+        """A list with no rule is taken to have one entry a sample if its length is `samples`."""
         leaves: list[Leaf] = []
 
         def argument(name: str, value: Any, *, starred: bool = False) -> TreeSpec | None:
             rule = self._rules.get(name, 0) if isinstance(self._rules, Mapping) else self._rules
+            if rule == 0 and type(value) is list and len(value) == samples:
+                rule = "items"
             if starred and not isinstance(rule, Mapping | tuple | list):
                 rule = [rule] * len(value)
             return trees.flatten(value, rule, name, leaves, default=0, stop=_stop)
@@ -136,8 +166,8 @@ class Splitter:
             rest = argument(self._rest, args[len(positional) :], starred=True)
             positional += rest.children if rest else []
         keywords = [argument(name, value) for name, value in kwargs.items()]
-        by_name = TreeSpec(lambda values: dict(zip(kwargs, values, strict=True)), keywords)
-        return Batch(TreeSpec(tuple, [TreeSpec(tuple, positional), by_name]), leaves)
+        by_name = TreeSpec(partial(_keywords, tuple(kwargs)), keywords)
+        return TreeSpec(tuple, [TreeSpec(tuple, positional), by_name]), leaves
 
     def annotate(self, error: Exception) -> None:
         """An error in `forward` that speaks of sizes makes no sense without the rules that gave it those."""
@@ -170,6 +200,10 @@ def emptied(value: Any) -> Any:
     return trees.unflatten(spec, (x.value[:0] if cut else x.value for x, cut in zip(leaves, has_rows, strict=True)))
 
 
+def _keywords(names: tuple[str, ...], values: list[Any]) -> dict[str, Any]:
+    return dict(zip(names, values, strict=True))
+
+
 def _is_subclassed(value: Any) -> bool:
     return isinstance(value, Tensor) and type(value) not in (Tensor, Parameter) and is_plain(value)
 
@@ -199,7 +233,7 @@ def _size(leaf: Leaf) -> int | None:
         return None
     dim = 0 if rule == "items" else rule
     if not -value.ndim <= dim < value.ndim:
-        raise TorchrelayError(
+        raise CannotCut(
             f"{path} has shape {tuple(value.shape)}, so it cannot be split on dimension {dim}. "
             f"Give it a rule of its own, such as split={{{_argument(leaf)!r}: 0}}."
         )
@@ -238,11 +272,14 @@ def _join(leaf: Leaf, values: list[Any], order: Sequence[int]) -> Any:
         return type(leaf.value)(items[row] for row in order)
     dim = _dim(leaf)
     if len({value.shape[:dim] + value.shape[dim + 1 :] for value in values}) > 1:
-        raise MismatchError(
+        raise CannotCut(
             f"{leaf.path} has the shapes {[tuple(value.shape) for value in values]} on the ranks, so they are not "
             "parts of one batch. Have every rank pad the whole batch: shard(loader, collate='whole')."
         )
-    whole = torch.cat(values, dim) if isinstance(leaf.value, Tensor) else np.concatenate(values, dim)
+    concatenate: Any = torch.cat if isinstance(leaf.value, Tensor) else np.concatenate
+    whole = concatenate(values, dim) if len(values) > 1 else values[0]
+    if isinstance(whole, Tensor) and whole.is_sparse:
+        return whole.index_select(dim, torch.tensor(order, device=whole.device))
     return whole[(slice(None),) * dim + (list(order),)]
 
 
@@ -256,13 +293,13 @@ def _check_whole(leaf: Leaf, rows: int) -> None:
         return
     if isinstance(value, Tensor) and rule is not None:
         remedy = "list(tensor.unbind())" if value.is_nested else "a list with one entry a sample"
-        raise TorchrelayError(
+        raise CannotCut(
             f"{path} is {'a nested tensor' if value.is_nested else f'a {type(value).__name__}'}, which cannot be cut "
             f"into rows. Pass {remedy} with split={{{name!r}: 'items'}}, and build it again in forward."
         )
     if type(value) in (list, tuple):
         if rule is not None and rows > 1 and _has_length(value, rows):
-            raise TorchrelayError(
+            raise CannotCut(
                 f"{path} is or holds a list as long as the batch ({rows}), so it may or may not have one for each "
                 f"sample. Say which: split={{{name!r}: 'items'}} cuts it, and split={{{name!r}: None}} sends it whole."
             )
@@ -271,15 +308,14 @@ def _check_whole(leaf: Leaf, rows: int) -> None:
         return
     for tensor in _tensors_inside(value):
         if rule is not None:
-            raise TorchrelayError(
+            raise CannotCut(
                 f"{path} is a {type(value).__name__} that holds tensors, and cannot be taken apart. If it is a batch, "
                 f"of graphs say, pass a list of the samples with split={{{name!r}: 'items'}}, and collate them in "
                 f"forward. If it is the same for all samples and forward only reads it, send it whole with "
-                f"split={{{name!r}: None}}. If it is a cache, as in text generation, make this call inside "
-                "`with torchrelay.local(module):`."
+                f"split={{{name!r}: None}}."
             )
         if tensor.requires_grad and torch.is_grad_enabled():
-            raise TorchrelayError(
+            raise CannotCut(
                 f"{path} is a {type(value).__name__} that holds a tensor needing a gradient, which the replicas could "
                 "not return. Pass the tensor as an argument, or make the object a child of the module."
             )

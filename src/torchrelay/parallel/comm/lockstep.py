@@ -16,6 +16,7 @@ from torch import Tensor
 from torchrelay._errors import MismatchError, WorkerError
 from torchrelay.parallel.comm.sums import GradientSum
 from torchrelay.parallel.comm.transport import Transport
+from torchrelay.parallel.turns import interruptible
 
 # Posts a message and returns everyone's. One who is not listening (the second argument) gets none, and does not wait.
 Exchange = Callable[[bytes, bool], list[bytes]]
@@ -112,15 +113,16 @@ class Link:
             raise stopped
         if self.gradients is not None and error is None:
             own = own._replace(gradients=self.gradients.offer())
-        posts = [own] * self.transport.size
+        posts = [own._replace(failure=None)] * self.transport.size
         if self._exchange is not None:
             # A worker whose results lie in shared memory has no more to do, whatever others say, and frees its core.
             finished = own.final and own.place is not None and self.transport.shares_memory and self.rank != 0
             message = pickle.dumps(tuple(own), pickle.HIGHEST_PROTOCOL)
-            with self.committed():
+            with self.committed(), interruptible():
                 for rank, data in enumerate(self._exchange(message, not finished)):
                     posts[rank] = own if rank == self.rank else _Post(*pickle.loads(data))
-        self.verdict = error or _judge(posts)
+        # If several have failed, all raise the first one's error, so that all can deal with it alike.
+        self.verdict = error if error and not any(post.failure for post in posts[: self.rank]) else _judge(posts)
         if self.verdict is not None:
             raise self.verdict
         if self.gradients is not None:
@@ -155,10 +157,9 @@ def _revive(kind: type[Exception], args: tuple[Any, ...]) -> Exception:
 def mismatch(who: str, place: str, other: str, other_place: str) -> MismatchError:
     return MismatchError(
         f"Collective mismatch: {who} reached {place}, while {other} reached {other_place}. Every shard must run the "
-        "same batch-norm layers and all_sum calls in the same order, with the same shapes. Move a branch that depends "
-        "on the data outside the module. Make a choice that is meant once a batch, such as LayerDrop's, outside and "
-        "pass it in, or draw it from a torch.Generator that the module holds. Under torchrun, put a call that only "
-        "one rank makes inside `with torchrelay.local(module):`."
+        "same batch-norm layers and all_sum calls in the same order, with the same shapes. Name the layer that makes "
+        "the choice in whole_batch=. Under torchrun, put a call that only one rank makes inside "
+        "`with torchrelay.local(module):`."
     )
 
 

@@ -1,7 +1,7 @@
 """One replica's backward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,11 +16,10 @@ from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.packing import PackedTensors, regrouped
 from torchrelay.parallel.comm.sums import GradientSum, Key
 from torchrelay.parallel.comm.transport import SumLayout, Tensors
-from torchrelay.parallel.replica import layers
 from torchrelay.parallel.replica.graph import ReplicaGraph, ShardGraph
 from torchrelay.parallel.replica.modes import Modes, limited_threads
 from torchrelay.parallel.replica.scheduler import Scheduler, ShardJob
-from torchrelay.parallel.replica.trace import HeldStill
+from torchrelay.parallel.turns import interruptible
 
 
 class BackwardOptions(NamedTuple):
@@ -31,7 +30,6 @@ class BackwardOptions(NamedTuple):
     keep_graph: bool
     modes: Modes  # With gradients enabled, the pass makes a graph of its own.
     rng_seeds: rng.Seeds
-    held_still: bool = False
 
 
 class ShardReport(NamedTuple):
@@ -64,7 +62,7 @@ def run(
 ) -> Outcome:
     """Go back from the outputs of this replica's shards, given the gradients of each shard's."""
     transport, call = link.transport, graph.call
-    outcome = Outcome(replace(graph, shards=[], recompute=None))
+    outcome = Outcome(replace(graph, shards=[], runner=None))
     link.gradients = total = transport.gradient_sum(
         SumLayout(graph.dense(options.wanted), call.ordered, graph.has_collectives)
     )
@@ -128,7 +126,7 @@ class _Pass:
         graph, options = self.graph, self.options
         self._leaves = {key: graph.shared[key] for key in options.wanted if key in graph.shared}
         self._reports: list[ShardReport] = []
-        scheduler = Scheduler(self.link, graph.call.rounds, graph.isolation, self.link.end_round)
+        scheduler = Scheduler(self.link, graph, self.link.end_round)
         jobs = [self._job(scheduler, shard, own) for shard, own in zip(graph.shards, grad_outputs, strict=True)]
         # Activation checkpointing runs layers again, which must not move the averaged statistics by one shard's.
         statistics = [tensor.clone() for tensor in graph.statistics]
@@ -136,9 +134,11 @@ class _Pass:
         try:
             with (
                 _requiring_grad(graph.frozen, False),
-                collecting(self._leaves, self.total, streaming=streaming, node_hooks=graph.call.dry),
+                collecting(self._leaves, self.total, streaming=streaming, node_hooks=graph.call.probe is not None),
             ):
                 scheduler.run(jobs)
+            if graph.runner is not None:
+                graph.runner.refuse_other_outputs()
         finally:
             private.copy_each([tensor.data for tensor in graph.statistics], statistics)
         return self._reports
@@ -148,8 +148,7 @@ class _Pass:
             if shard.outputs is not None:
                 self._differentiate(scheduler, job, shard, grad_outputs)
             else:
-                assert self.graph.recompute is not None
-                self._differentiate(scheduler, job, self.graph.recompute(scheduler, job), grad_outputs)
+                self._differentiate(scheduler, job, self.graph.runner.recompute(scheduler, job), grad_outputs)
 
         if shard.outputs is None:
             assert self.graph.isolation is not None
@@ -160,23 +159,20 @@ class _Pass:
     def _differentiate(self, scheduler: Scheduler, job: ShardJob, shard: ShardGraph, grad_outputs: Tensors) -> None:
         options, call, device = self.options, self.graph.call, self.link.transport.device
         made = ShardGraph(shard.index, shard.rows, outputs=[], state=shard.state)
-        if (
-            call.ordered and self.link.transport.is_caller
-        ):  # A worker gets dense copies, and kernels round by the layout.
+        # A worker gets dense copies, and kernels round by the layout.
+        if call.ordered and self.link.transport.is_caller:
             grad_outputs = [
                 g if g is None else g.detach().clone().requires_grad_(g.requires_grad) for g in grad_outputs
             ]
         if options.modes.grad:
             grad_outputs = [g if g is None else g.detach().requires_grad_(g.requires_grad) for g in grad_outputs]
             made.inputs = shard.inputs + [g if g is not None and g.requires_grad else None for g in grad_outputs]
-        stand_ins = layers.stand_ins(sync_batch_norm=call.sync_batch_norm, refuse_collectives=False)
         with ExitStack() as stack:
-            drawn = stack.enter_context(
-                rng.own_streams(options.rng_seeds, ("backward", 0 if call.dry else shard.index), device)
-            )
-            stack.enter_context(scheduler.running(job, self.graph.layer_names, stand_ins)).in_backward = True
+            stream = "backward", shard.index if call.probe is None else call.probe
+            drawn = stack.enter_context(rng.own_streams(options.rng_seeds, stream, device))
+            stack.enter_context(scheduler.running(job, in_backward=True))
             stack.enter_context(options.modes.applied())
-            stack.enter_context(HeldStill() if options.held_still else nullcontext())
+            stack.enter_context(interruptible())
             gradients = self._gradients(shard, self._roots(shard, grad_outputs))
         if options.modes.grad:
             made.outputs = list(gradients)

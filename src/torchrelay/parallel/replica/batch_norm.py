@@ -68,8 +68,7 @@ def _statistics(shard: RunningShard, place: str, x: Tensor, dtype: torch.dtype) 
     if len(paddings) > 1 and all(paddings) and (x.dim() > 2 or any(extent.rows > 1 for extent in extents)):
         shard.findings.append(
             f"The shards reach {place} padded to different lengths, so it counts less padding than one device would. "
-            "Pad to the whole batch's length: pass total_length=<the input's length> to pad_packed_sequence, and pad "
-            "the inputs before the call. Under torchrun, use shard(loader, collate='whole')."
+            "Pad to the whole batch's length, as with pad_packed_sequence(..., total_length=<the input's length>)."
         )
     counts = [extent.values for extent in extents]
     count = sum(counts)

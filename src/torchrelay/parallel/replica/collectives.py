@@ -1,17 +1,15 @@
 """Collectives over the shards of a call, for the code inside `forward`."""
 
 import inspect
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from torchrelay._errors import TorchrelayError, UsageError
-from torchrelay._torch import private
 from torchrelay.parallel.context import Gathered, current, uncompiled
 
 _Addend = TypeVar("_Addend", Tensor, int, float)
-_ROOT = "the module's own forward"
 
 
 def all_sum(x: _Addend) -> _Addend:
@@ -34,7 +32,12 @@ def _all_sum(x: Any) -> Any:
         raise UsageError(f"all_sum takes a tensor or a number, not a {type(x).__name__}.")
     if current.shard is None:
         return x
-    place = f"all_sum in {calling_layer().name}"
+    caller: Any = inspect.currentframe()
+    while caller.f_globals.get("__name__", "").startswith(("torchrelay.", "torch._dynamo")):
+        caller = caller.f_back
+    place = (
+        f"all_sum in {caller.f_code.co_qualname}"  # The name is only for the error if shards come by different ways.
+    )
     if not isinstance(x, Tensor):
         return sum(all_gather(place, None, x).notes)
     return sum_over_shards(x, place) if x.numel() else x
@@ -65,20 +68,8 @@ class _AllSum(torch.autograd.Function):
 sum_over_shards = _AllSum.apply
 
 
-class CallingLayer(NamedTuple):
-    name: str
-    layer: Any = None
-    is_stock_batch_norm: bool = False  # The innermost method of the layer is torch's own `forward`.
-
-
-def calling_layer() -> CallingLayer:
-    """The innermost layer of the parallelized module that has a method on the stack."""
-    frame = inspect.currentframe()
-    while frame is not None and current.shard is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
-            layer = frame.f_locals.get("self")
-            if (name := current.shard.layer_names.get(id(layer))) is not None:
-                is_stock = frame.f_globals["__name__"] == private.BatchNorm.__module__
-                return CallingLayer(f"layer {name!r}" if name else _ROOT, layer, is_stock)
-        frame = frame.f_back
-    return CallingLayer(_ROOT)  # Only a caller has the module's own `__call__` on its stack, and all must say the same.
+def layer_of(*parts: Any) -> str:
+    """Names the layer that is, or holds, the first of `parts` that the module knows."""
+    names = current.shard.layer_names if current.shard else {}
+    name = next((names[id(part)] for part in parts if id(part) in names), "")
+    return f"layer {name!r}" if name else "the module"

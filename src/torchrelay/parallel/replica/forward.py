@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchrelay._errors import TorchrelayError
-from torchrelay._torch import private, rng
+from torchrelay._torch import private, rng, trees
 from torchrelay._torch.module_state import take_gradient
 from torchrelay._torch.trees import Template, TreeSpec
 from torchrelay.parallel.batch import combine
@@ -20,15 +20,19 @@ from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.packing import PackedTensors, regrouped
 from torchrelay.parallel.comm.sums import Key
 from torchrelay.parallel.comm.transport import SumLayout, Tensors
-from torchrelay.parallel.context import RunningShard
-from torchrelay.parallel.replica import backward, layers, trace
+from torchrelay.parallel.context import CannotCut, RunningShard, no_grad_no_inference
+from torchrelay.parallel.replica import backward, hooks
 from torchrelay.parallel.replica.graph import Call, ReplicaGraph, ShardGraph
 from torchrelay.parallel.replica.modes import limited_threads
 from torchrelay.parallel.replica.runner import Output, Program, Runner
 from torchrelay.parallel.replica.scheduler import Scheduler, ShardJob
+from torchrelay.parallel.replica.walk import Walk, walk
 from torchrelay.parallel.state.isolation import Isolation
-from torchrelay.parallel.state.watch import BUFFERS, PARAMETERS, Changes, Slot, Watch
-from torchrelay.parallel.state.writes import Writes
+from torchrelay.parallel.state.watch import BUFFERS, ELSEWHERE, PARAMETERS, Changes, Slot, Watch
+from torchrelay.parallel.state.writes import Writes, presumed_constant
+from torchrelay.parallel.turns import interruptible
+
+_SCALES_BY_FREQUENCY = "An embedding with scale_grad_by_freq=True divides each gradient by a count over the batch."
 
 
 class Task(NamedTuple):
@@ -37,7 +41,6 @@ class Task(NamedTuple):
     program: Program
     shards: list[ShardInput]
     metadata: Callable[[TreeSpec | None], Any] = lambda spec: None  # for the callers, after the pass
-    on_kept_activations: Callable[[str], None] = lambda place: None
 
 
 class EagerLoss(NamedTuple):
@@ -56,11 +59,15 @@ class ShardReport(NamedTuple):
     inputs: int  # how many tensors it was given
     reached: frozenset[Key] | None  # The shared tensors that the output depends on. None: any may be.
     drawn: frozenset[str]
-    writes: dict[Slot, Any]
+    writes: dict[Slot, Any]  # their fingerprints
+    late_writes: list[Slot]  # to tensors that no shard had a copy of, which therefore cannot be undone
     restructured: bool
+    stores_graph: bool  # It has left a tensor in the module that a later loss may go back through.
     eager: EagerLoss | None
     findings: list[str]
-    events: list[trace.Event] | None
+    path: int
+    edges: set[str]  # of its graph, if the path is new
+    active_hooks: dict[str, bool]  # by layer, if the call is a trial
 
 
 class Report(NamedTuple):
@@ -69,7 +76,7 @@ class Report(NamedTuple):
     packed: PackedTensors
     shards: list[ShardReport]
     has_collectives: bool
-    keeps_activations: bool  # It could not recompute, whatever it was asked.
+    kept_at: str | None  # the collective because of which it could not recompute
     metadata: Any
 
 
@@ -83,17 +90,35 @@ class ShardResult(NamedTuple):
 
 @dataclass
 class Outcome:
+    """Filled in by `run`. If that fails, `undo` still works."""
+
     graph: ReplicaGraph
     spec: TreeSpec | None = None
-    changes: Changes = field(default_factory=lambda: Changes({}, False, []))  # by this replica's first shard
+    stored: dict[Slot, Tensor] = field(default_factory=dict)  # what the first shard here has left with a graph
     reports: list[Report] = field(default_factory=list)
     shards: list[ShardResult] = field(default_factory=list)  # all of them, in order; for callers only
     totals: dict[Key, Tensor] | None = None  # if every shard has run its backward pass already
+    writes: Writes | None = None
+    computed: list[Callable[[], None]] = field(default_factory=list)  # Each puts a computed attribute back.
+
+    def undo(self) -> None:
+        """Take back what the pass has done to this replica's module, and free its graph."""
+        if self.graph.isolation is not None:
+            with no_grad_no_inference():
+                self.graph.isolation.undo()
+            for put_back in self.computed:
+                put_back()
+        self.graph, self.shards, self.totals, self.stored = ReplicaGraph(self.graph.call), [], None, {}
+
+    def settle(self) -> None:
+        """The pass stands."""
+        if self.graph.isolation is not None:
+            self.graph.isolation.settle()
 
 
-def run(link: Link, call: Call, prepare: Callable[[], Task]) -> Outcome:
+def run(link: Link, outcome: Outcome, prepare: Callable[[], Task]) -> None:
     """`prepare` runs in step with the others too, so that its failure leaves nobody waiting."""
-    outcome = Outcome(ReplicaGraph(call))
+    call = outcome.graph.call
     with limited_threads(call.threads):
         outcome.reports = link.run("the end of a forward pass", lambda: _Pass(link, call, prepare(), outcome).run())
     outcome.graph.has_collectives = any(report.has_collectives for report in outcome.reports)
@@ -116,7 +141,6 @@ def run(link: Link, call: Call, prepare: Callable[[], Task]) -> Outcome:
                 for shard in report.shards
             ]
     outcome.shards.sort(key=lambda shard: shard.report.position)
-    return outcome
 
 
 class _Pass:
@@ -128,14 +152,15 @@ class _Pass:
         dtypes = {dtype for _, dtype in call.modes.autocast} | {tensor.dtype for tensor in task.program.trainable}
         self._eager = self._recomputes and torch.float16 not in dtypes  # for as long as all shards allow it
         self._all_eager = True
+        self._kept_at: str | None = None
         self._collecting = False
         self._stack = ExitStack()
 
     def run(self) -> Report:
         link, call, task, graph = self._link, self._call, self._task, self._graph
         with self._stack:
-            self._stand_ins = self._stack.enter_context(_stand_ins(self._watch, task.program.trainable))
-            graph.shared = {**dict(enumerate(task.program.trainable)), **self._stand_ins}  # type: ignore[dict-item]
+            self._detached = self._stack.enter_context(self._computed_attributes_detached())
+            graph.shared = {**dict(enumerate(task.program.trainable)), **self._detached}  # type: ignore[dict-item]
             graph.sparse, graph.layer_names = _sparse_keys(self._watch, graph.shared), self._watch.layer_names
             self._averaged = averaged_statistics(self._watch, sync_batch_norm=call.sync_batch_norm)
             graph.statistics = [self._watch.get(slot) for slot in self._averaged]
@@ -148,20 +173,20 @@ class _Pass:
         tensors = [tensor for shard in own for tensor in (shard.statistics, *shard.outputs, *shard.input_grads)]
         packed = link.transport.pack(tensors if link.transport.sends_results else [])
         reports, metadata = [shard.report for shard in own], task.metadata(self._outcome.spec)
-        return Report(packed, reports, graph.has_collectives, not self._recomputes, metadata)
+        return Report(packed, reports, graph.has_collectives, self._kept_at, metadata)
 
     def _run_shards(self) -> None:
-        call, task, graph = self._call, self._task, self._graph
-        self._runner = Runner(call, task.program, self._link.transport.device, {s.position: s for s in task.shards})
-        if self._recomputes or call.dry or len(task.shards) > 1:
-            graph.isolation = Isolation(self._watch, task.program.tensors, call.written)
-        if not call.dry:
-            self._writes = Writes(self._watch, audit=call.audit)
-            self._stack.enter_context(self._writes.watching_data())
-        scheduler = Scheduler(self._link, call.rounds, graph.isolation, self._end_round, self._before_collective)
+        call, task, graph, transport = self._call, self._task, self._graph, self._link.transport
+        inputs, dense = {s.position: s for s in task.shards}, list(graph.dense(list(graph.shared)).values())
+        self._runner = Runner(call, task.program, transport.device, inputs, dense)
+        self._writes = self._outcome.writes = Writes(self._watch, call.written, audit=call.audit)
+        self._stack.enter_context(self._writes.watching_data())
+        if transport.is_caller or self._recomputes or len(task.shards) > 1:
+            graph.isolation = Isolation(self._watch, call.written, self._writes if call.trial else None)
+        scheduler = Scheduler(self._link, graph, self._end_round, self._before_collective)
         fork = graph.isolation.fork if graph.isolation else None
         jobs = [
-            ShardJob(shard.position, shard.rows, partial(self._work, scheduler), fork if turn or call.dry else None)
+            ShardJob(shard.position, shard.rows, partial(self._work, scheduler), fork if turn else None)
             for turn, shard in enumerate(task.shards)
         ]
         scheduler.run(jobs)
@@ -169,8 +194,8 @@ class _Pass:
             shard.state = shard.state or job.state
         if any(shard.outputs is None for shard in graph.shards):
             self._runner.keep_inputs()
-            graph.recompute = self._runner.recompute
-            graph.frozen = [tensor for tensor in task.program.tensors if not tensor.requires_grad]
+            graph.runner = self._runner
+            graph.frozen = [tensor for tensor in self._watch.all_tensors.values() if not tensor.requires_grad]
 
     def _before_collective(self, shard: RunningShard, place: str) -> None:
         if self._recomputes and not shard.in_backward:
@@ -182,7 +207,7 @@ class _Pass:
                     "recompute=False to keep all the activations."
                 )
             self._recomputes = self._eager = False
-            self._task.on_kept_activations(place)
+            self._kept_at = place
         self._graph.has_collectives = True
 
     def _end_round(self) -> None:
@@ -190,17 +215,22 @@ class _Pass:
             self._eager = all(self._link.end_round(self._all_eager))
 
     def _work(self, scheduler: Scheduler, job: ShardJob) -> None:
-        call, graph, isolation = self._call, self._graph, self._graph.isolation
-        is_first = job.make_state is None
-        trial = isolation.on_trial(lambda: self._writes.in_place().values()) if isolation else nullcontext()
-        with trial if is_first and call.trial and call.rounds > 1 else nullcontext():
-            output = self._runner.run(scheduler, job, first=is_first and job.index == 0)
-        changes = Changes({}, False, []) if call.dry else self._changes()
+        call, graph = self._call, self._graph
+        active_hooks: dict[str, bool] = {}
+        output = self._runner.run(scheduler, job, partial(self._hooks, active_hooks))
+        with scheduler.patch.lifted():
+            changes = self._watch.changes()
+            changes = changes._replace(
+                slots={k: v for k, v in changes.slots.items() if v is not self._detached.get(k, self)}
+            )
+            writes = self._writes.fingerprints(changes, grad=call.modes.grad)
+        stored = _with_graphs(changes) if changes.slots or changes.deep else {}
         if not self._outcome.shards:
-            self._outcome.spec, self._outcome.changes = output.spec, changes
-        writes = {} if call.dry else self._writes.fingerprints(changes, grad=call.modes.grad)
-        looks = not call.dry and (call.audit or call.hooked or self._stand_ins)
-        reached = _reached(graph.shared, output.tensors, changes) if looks else None
+            self._outcome.spec, self._outcome.stored = output.spec, stored
+        in_place = writes.keys() - changes.slots.keys() - call.written
+        late = in_place & presumed_constant(self._watch, call.written).keys() if in_place and not call.trial else ()
+        needs_leaves = call.audit or call.hooked or self._detached
+        walked = walk(output.tensors) if needs_leaves or output.path not in call.known_paths else None
         loss = _eager_loss(output, call.rows) if self._eager else None
         self._all_eager &= loss is not None
         input_grads: Tensors = self._run_backward(scheduler, job, output, loss) if loss else [None] * len(output.inputs)
@@ -211,29 +241,57 @@ class _Pass:
             values=self._link.dumps(output.values),
             differentiable=tuple(tensor.requires_grad for tensor in output.tensors),
             inputs=len(output.inputs),
-            reached=reached,
+            reached=_reached(graph.shared, walked, changes, self._watch) if walked and needs_leaves else None,
             drawn=frozenset(output.drawn),
             writes=writes | dict.fromkeys(writes.keys() & self._averaged),
+            late_writes=sorted(late),
             restructured=changes.deep,
+            stores_graph=bool(stored.keys() - self._detached.keys()),
             eager=loss,
-            findings=output.shard.findings,
-            events=output.events,
+            findings=output.findings + [_SCALES_BY_FREQUENCY] * bool(walked and walked.scales_by_frequency),
+            path=output.path,
+            edges=walked.edges | ({"ignored targets"} if output.path < 0 else set()) if walked else set(),
+            active_hooks=active_hooks,
         )
         outputs = self._keep(job, output, is_spent=loss is not None)
         statistics = torch.cat([self._watch.get(slot) for slot in self._averaged]) if self._averaged else None
         self._outcome.shards.append(ShardResult(report, output.values, statistics, outputs, input_grads))
 
-    def _changes(self) -> Changes:
-        changes = self._watch.changes()
-        return changes._replace(slots={k: v for k, v in changes.slots.items() if v is not self._stand_ins.get(k, self)})
+    @contextmanager
+    def _hooks(self, is_active: dict[str, bool]) -> Iterator[None]:
+        """Around `forward`: leave out the hooks that have seen this call already, or find out which only watch."""
+        call, watch = self._call, self._watch
+        around: AbstractContextManager[Any] = ExitStack()
+        if call.muted:
+            around = hooks.muted(watch, call.muted)
+        elif call.trial and call.probe is None:
+            around = hooks.observed(watch, lambda: (watch.identities(), self._writes.versions()))
+        with around as found:
+            yield
+        is_active.update(found if isinstance(found, dict) else {})
+
+    @contextmanager
+    def _computed_attributes_detached(self) -> Iterator[dict[Slot, Tensor]]:
+        """Swap leaves in for attributes that were computed before the call, as `weight_norm` computes a weight."""
+        watch, leaves = self._watch, set(map(id, self._task.program.trainable))
+        computed = {slot: t for slot, t in watch.tensors.items() if t.requires_grad and id(t) not in leaves}
+        detached = {slot: tensor.detach().requires_grad_() for slot, tensor in computed.items()}
+        self._outcome.computed = [partial(watch.put, slot, tensor) for slot, tensor in computed.items()]
+        for slot, leaf in detached.items():
+            watch.put(slot, leaf)
+        try:
+            yield detached
+        finally:
+            for slot, leaf in detached.items():
+                if watch.get(slot) is leaf:
+                    watch.put(slot, computed[slot])
 
     def _keep(self, job: ShardJob, output: Output, *, is_spent: bool) -> Tensors:
         """Keep the shard's graph, or let it go. Returns the outputs without it."""
         shard = ShardGraph(job.index, job.rows)
         self._graph.shards.append(shard)
         if self._recomputes and (is_spent or self._call.rounds > 1):
-            if self._call.audit:
-                self._runner.samples[job.index] = list(map(trace.sample, output.tensors))
+            self._runner.expect(job.index, output.tensors)
             return [tensor.detach().clone() for tensor in output.tensors]  # A view would keep all of its base.
         shard.inputs, shard.outputs = output.inputs, list(output.tensors)
         job.keeps_state = any(tensor.requires_grad for tensor in output.tensors)
@@ -256,14 +314,13 @@ class _Pass:
                 )
                 self._collecting = True
             root = next(tensor for tensor in output.tensors if tensor.requires_grad)
-            stand_ins = layers.stand_ins(sync_batch_norm=call.sync_batch_norm, refuse_collectives=False)
             with ExitStack() as stack:
                 drawn = stack.enter_context(
                     rng.own_streams(call.rng_seeds, ("eager", job.index), link.transport.device)
                 )
-                stack.enter_context(scheduler.running(job, self._graph.layer_names, stand_ins)).in_backward = True
+                stack.enter_context(scheduler.running(job, in_backward=True))
                 stack.enter_context(call.modes._replace(grad=False, autocast=()).applied())
-                stack.enter_context(trace.HeldStill() if call.held_still else nullcontext())
+                stack.enter_context(interruptible())
                 torch.autograd.backward(root, torch.full_like(root, loss.grad_output))
             output.drawn.update(drawn)
         return [leaf if leaf is None else take_gradient(leaf) for leaf in output.inputs]
@@ -300,39 +357,28 @@ def _sparse_keys(watch: Watch, shared: dict[Key, Tensor]) -> set[Key]:
     return {key for key, tensor in shared.items() if id(tensor) in tables} if tables else set()
 
 
-@contextmanager
-def _stand_ins(watch: Watch, trainable: list[Tensor]) -> Iterator[dict[Slot, Tensor]]:
-    """Swap leaves in for attributes that were computed before the call, as `weight_norm`'s hook computes a weight."""
-    leaves = set(map(id, trainable))
-    computed = {slot: t for slot, t in watch.tensors.items() if t.requires_grad and id(t) not in leaves}
-    stand_ins = {slot: tensor.detach().requires_grad_() for slot, tensor in computed.items()}
-    for slot, stand_in in stand_ins.items():
-        watch.put(slot, stand_in)
-    try:
-        yield stand_ins
-    finally:
-        for slot, stand_in in stand_ins.items():
-            if watch.get(slot) is stand_in:
-                watch.put(slot, computed[slot])
+def _with_graphs(changes: Changes) -> dict[Slot, Tensor]:
+    arrivals = enumerate(trees.tensors_in(changes.arrivals))
+    tensors = {ELSEWHERE._replace(name=str(index)): tensor for index, tensor in arrivals}
+    tensors |= {slot: t for slot, value in changes.slots.items() for t in trees.tensors_in(value) if t.grad_fn}
+    return {slot: tensor for slot, tensor in tensors.items() if tensor.grad_fn is not None}
 
 
-def _reached(shared: dict[Key, Tensor], outputs: list[Tensor], changes: Changes) -> frozenset[Key]:
-    """Walk the graph for the shared tensors in it."""
-    found = {id(output): output for output in outputs if output.requires_grad and output.is_leaf}
-    pending: list[Any] = [output.grad_fn for output in outputs]
-    seen, hidden = {None}, False
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-            hidden = hidden or private.is_reentrant_checkpoint(node)  # Its graph is built during backward.
-            if (leaf := private.accumulated_leaf(node)) is not None:
-                found[id(leaf)] = leaf
+def _reached(shared: dict[Key, Tensor], walked: Walk, changes: Changes, watch: Watch) -> frozenset[Key]:
+    """The shared tensors that the graph holds."""
+    if any(tensor.grad_fn in walked.nodes for slot, tensor in watch.all_tensors.items() if not slot.table):
+        raise CannotCut(
+            "forward uses a tensor that was computed from trainable ones before the call, and is kept in a container, "
+            "a closure or a global, so its gradient has no way back from the replicas. Pass it as an argument."
+        )
     known = set(map(id, shared.values()))
-    for key, leaf in found.items():
+    for key, leaf in walked.leaves.items():
         if key not in known and isinstance(leaf, nn.Parameter):
             raise TorchrelayError(
                 f"forward uses a parameter of shape {tuple(leaf.shape)} that is not part of the module, so the "
                 "replicas could not sum its gradient. Make it an attribute of the module, or pass it as an argument."
             )
-    return frozenset(k for k, leaf in shared.items() if id(leaf) in found or (hidden and k not in changes.slots))
+    hidden = walked.has_hidden_parts
+    return frozenset(
+        k for k, leaf in shared.items() if id(leaf) in walked.leaves or (hidden and k not in changes.slots)
+    )

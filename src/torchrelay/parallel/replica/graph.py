@@ -1,8 +1,8 @@
 """What a replica is told of a call, and what it keeps between the forward pass and the backward pass."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
@@ -11,32 +11,31 @@ from torchrelay._torch.rng import Seeds
 from torchrelay.parallel.comm.sums import Key
 from torchrelay.parallel.comm.transport import Tensors
 from torchrelay.parallel.replica.modes import Modes
-from torchrelay.parallel.replica.scheduler import Scheduler, ShardJob
 from torchrelay.parallel.state.isolation import Isolation, State
 from torchrelay.parallel.state.watch import Slot
 
 
 class Call(NamedTuple):
-    """What is the same for all replicas in one call."""
+    """What is the same for all replicas in one forward pass."""
 
     modes: Modes
     rng_seeds: Seeds
     rows: int  # of the whole batch
+    shards: int  # how many it has
+    rounds: int
     threads: int | None = None
-    rounds: int = 1
     ordered: bool = False  # There is a `micro_batch_size`, so the bits must not depend on the replicas.
     recompute: bool | None = False
     sync_batch_norm: bool = True
-    refuse_collectives: bool = False  # The user's own, through torch.distributed.
-    trial: bool = False  # Nobody knows yet what forward writes in this mode.
-    audit: bool = False  # Look for writes in place, and for parameters that belong to no module.
-    observes_hooks: bool = False  # Find out which of the layers' hooks the check has to run.
+    may_communicate: bool = False  # The user's code may call `torch.distributed`.
+    rules: Mapping[str, Any] = {}  # the `combine` rules that the check has inferred, by the output's path
+    written: frozenset[Slot] = frozenset()  # what forward is known to write
+    trial: bool = False  # It may write anything else too, so all is backed up.
+    audit: bool = False  # Look for writes that leave no mark, and for parameters that belong to no module.
     hooked: bool = False  # Some parameter has a hook, which must not run if the parameter went unused.
-    written: frozenset[Slot] = frozenset()
-    row_state: frozenset[Slot] = frozenset()  # attributes that hold the first shard's rows, which no other may read
-    traced: bool = False  # Summarise each layer's inputs and outputs.
-    held_still: bool = False
-    dry: bool = False  # Leave no trace on the module, and give all shards the same random streams.
+    known_paths: frozenset[int] = frozenset()  # A shard that takes another describes its graph.
+    muted: frozenset[str] = frozenset()  # the layers whose hooks only watch, and have seen this call already
+    probe: int | None = None  # For the check: the shard whose random streams all shards get.
 
 
 @dataclass
@@ -60,7 +59,7 @@ class ReplicaGraph:
     layer_names: dict[int, str] = field(default_factory=dict)
     has_collectives: bool = False  # Forward ran collectives (batch norm), so backward will too.
     isolation: Isolation | None = None
-    recompute: Callable[[Scheduler, ShardJob], ShardGraph] | None = None
+    runner: Any = None  # the `Runner`, if some shard has to be recomputed
     frozen: list[Tensor] = field(default_factory=list)  # during forward, and so during a recomputation
     statistics: list[Tensor] = field(default_factory=list)  # running ones that are averaged over the shards
 

@@ -1,33 +1,50 @@
-"""Tells the layers' hooks that are part of the computation from those that only watch, which a check must not run."""
+"""Tells the user's hooks that are part of the computation from those that only watch, which a check must not run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
-from torchrelay._torch import private
-from torchrelay._torch.module_state import emptied
+from torchrelay._torch import private, trees
+from torchrelay._torch.module_state import emptied, has_gradient_hooks
+from torchrelay.parallel import origins
 from torchrelay.parallel.state.watch import Watch
-
-# The hooks that have returned a value, by their layer's name and their key, which a new copy of the module has too.
-_replacing: set[tuple[str, int]] = set()
 
 
 @contextmanager
-def observed(watch: Watch) -> Iterator[None]:
-    """Around a real forward pass: note which hooks return a value, in it or in its backward pass."""
+def observed(watch: Watch, state: Callable[[], Any]) -> Iterator[dict[str, bool]]:
+    """Around `forward`. Says of each layer whose hooks ran whether any returned, or changed, anything.
+
+    `state` gives a value that changes with the module's state.
+    """
+    is_active: dict[str, bool] = {}
+
+    def observe(name: str, hook: Callable[..., Any], *args: Any) -> Any:
+        if torch.compiler.is_compiling() or is_active.get(name):
+            is_active[name] = True
+            return hook(*args)
+        tensors = trees.tensors_in(args[1:])
+
+        def look() -> Any:
+            marks = [(t.requires_grad, t.retains_grad, has_gradient_hooks(t)) for t in tensors]
+            return marks, private.versions(tensors), list(map(id, trees.extract(args[1:])[0].objects())), state()
+
+        before, result = look(), hook(*args)
+        is_active[name] = result is not None or look() != before
+        return result
+
     wrapped = [
-        (table, key, hook, partial(_observe, (name, key), hook))
+        (table, key, hook, partial(observe, name, hook))
         for name, table in _tables(watch)
         for key, hook in table.items()
-        if not _is_torchs(hook)
+        if not origins.is_librarys(hook)
     ]
     for table, key, _, wrapper in wrapped:
         table[key] = wrapper
     try:
-        yield
+        yield is_active
     finally:
         for table, key, hook, wrapper in wrapped:
             if table.get(key) is wrapper:
@@ -35,31 +52,18 @@ def observed(watch: Watch) -> Iterator[None]:
 
 
 @contextmanager
-def set_aside(watch: Watch, *, keep_replacing: bool) -> Iterator[None]:
-    """torch's own hooks always stay, since they compute weights."""
-    tables = _tables(watch)
-    kept = [
-        (table, key, hook)
-        for name, table in tables
-        for key, hook in table.items()
-        if _is_torchs(hook) or (keep_replacing and (name, key) in _replacing)
-    ]
-    with emptied(table for _, table in tables):
+def muted(watch: Watch, layers: Collection[str]) -> Iterator[None]:
+    """Set the user's forward hooks on these layers aside."""
+    tables = [table for name, table in _tables(watch) if name in layers]
+    kept = [(table, key, hook) for table in tables for key, hook in table.items() if origins.is_librarys(hook)]
+    with emptied(tables):
         for table, key, hook in kept:
             table[key] = hook
         yield
 
 
 def _tables(watch: Watch) -> list[tuple[str, private.HookTable]]:
-    return [(name, table) for name, layer in watch.layers.items() for table in private.call_hook_tables(layer) if table]
-
-
-def _observe(identity: tuple[str, int], hook: Callable[..., Any], *args: Any) -> Any:
-    result = hook(*args)
-    if result is not None and not torch.compiler.is_compiling() and not any(result is given for given in args):
-        _replacing.add(identity)
-    return result
-
-
-def _is_torchs(hook: Callable[..., Any]) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith("torch.nn.")
+    """The module's own hooks run around the whole call, and are left out."""
+    layers = ((name, layer) for name, layer in watch.layers.items() if name)
+    kinds = private.forward_pre_hooks, private.forward_hooks
+    return [(name, table) for name, layer in layers for kind in kinds if (table := kind(layer))]

@@ -1,14 +1,14 @@
 """The modes and global switches that change what a forward pass computes. They travel with every call."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import backends
 
-from torchrelay._torch import private
+from torchrelay._torch import private, trees
 
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 
@@ -70,6 +70,13 @@ class Modes(NamedTuple):
             yield
 
 
+def plain_saved_tensors() -> AbstractContextManager[Any]:
+    """Hide the `saved_tensors_hooks` in force, such as an enclosing activation checkpoint's, from a graph of ours."""
+    if private.saved_tensor_hooks() is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+
+
 @contextmanager
 def limited_threads(count: int | None) -> Iterator[None]:
     """Leave the other cores to the other replicas for a pass, and take them back for the optimizer."""
@@ -82,6 +89,29 @@ def limited_threads(count: int | None) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def limit_threads_in_backward(output: Any) -> None:
+    """Have a backward pass that reaches `output` go on with one thread, and give the others back when it ends."""
+    for tensor in trees.tensors_in(output):
+        if tensor.grad_fn is not None:
+            tensor.grad_fn.register_prehook(_limit_threads)
+
+
+class _ThreadCount:
+    def __init__(self) -> None:
+        self._count = torch.get_num_threads()
+
+    def __call__(self) -> None:
+        torch.set_num_threads(self._count)
+
+    __del__ = __call__  # A backward pass that fails drops its callbacks.
+
+
+def _limit_threads(_: object) -> None:
+    if torch.get_num_threads() > 1:
+        private.after_backward(_ThreadCount())
+        torch.set_num_threads(1)
 
 
 def thread_settings(device: torch.device) -> Callable[[ExitStack], None]:

@@ -1,8 +1,7 @@
 """Runs the user's `forward` on one shard: for the first time, or again for the backward pass."""
 
-import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,18 +10,24 @@ from torch import Tensor
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._torch import private, rng, trees
-from torchrelay._torch.tensors import relative_distance
+from torchrelay._torch.tensors import relative_distances, sketch
 from torchrelay._torch.trees import Template, TreeSpec
-from torchrelay.parallel.batch import combine
+from torchrelay.parallel.batch import combine, losses
 from torchrelay.parallel.batch.split import ShardInput
 from torchrelay.parallel.comm.transport import Tensors
-from torchrelay.parallel.context import RunningShard
-from torchrelay.parallel.replica import hooks, layers, trace
+from torchrelay.parallel.context import CannotCut
+from torchrelay.parallel.replica import walk
 from torchrelay.parallel.replica.graph import Call, ShardGraph
+from torchrelay.parallel.replica.modes import plain_saved_tensors
 from torchrelay.parallel.replica.scheduler import Scheduler, ShardJob
 from torchrelay.parallel.state.tracker import refuse_outside_gradients
-from torchrelay.parallel.state.watch import Slot, Watch
-from torchrelay.parallel.state.writes import warning_if_changed
+from torchrelay.parallel.state.watch import Watch
+from torchrelay.parallel.state.writes import refusing_changes
+from torchrelay.parallel.turns import interruptible
+
+# Cutting a batch can make a sound `forward` raise these. They get an attribute that names the shard.
+_ERRORS_OF_A_CUT = (RuntimeError, ValueError, IndexError, AssertionError, CannotCut)
+FAILED_SHARD = "_torchrelay_shard"
 
 
 class Program(NamedTuple):
@@ -31,7 +36,6 @@ class Program(NamedTuple):
     forward: Callable[..., Any]
     rules: Any
     watch: Watch
-    tensors: list[Tensor]
     trainable: list[Tensor]
     saved_tensor_hooks: private.SavedTensorHooks | None = None
 
@@ -42,9 +46,9 @@ class Output(NamedTuple):
     values: Template  # one for each piece
     tensors: list[Tensor]
     inputs: Tensors  # leaves; None for those that need no gradient
-    shard: RunningShard
+    findings: list[str]
     drawn: set[str]  # the generators that it drew from
-    events: list[trace.Event] | None
+    path: int  # Another number means that forward went another way. It is negative if a loss ignored some targets.
 
 
 @dataclass
@@ -53,31 +57,50 @@ class Runner:
     program: Program
     device: torch.device
     inputs: dict[int, ShardInput]
-    samples: dict[int, list[Tensor]] = field(default_factory=dict)  # of outputs that a recomputation must give again
+    dense: list[Tensor]  # the trainable tensors whose gradients are dense
+    _expected: dict[int, list[Tensor]] = field(default_factory=dict)  # sketches of what a recomputation must give
+    _recomputed: list[tuple[Tensor, Tensor, float]] = field(default_factory=list)
 
-    def run(self, scheduler: Scheduler, job: ShardJob, *, first: bool = False) -> Output:
+    def run(
+        self, scheduler: Scheduler, job: ShardJob, around: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> Output:
+        try:
+            return self._run(scheduler, job, around)
+        except Exception as error:
+            if type(error) in _ERRORS_OF_A_CUT:
+                vars(error).setdefault(FAILED_SHARD, job.index)
+            raise
+
+    def _run(self, scheduler: Scheduler, job: ShardJob, around: Callable[[], AbstractContextManager[Any]]) -> Output:
         call, program, given = self.call, self.program, self.inputs[job.index]
-        stand_ins = layers.stand_ins(sync_batch_norm=call.sync_batch_norm, refuse_collectives=call.refuse_collectives)
         with ExitStack() as stack:
-            stack.enter_context(_unreadable(program.watch, call.row_state if job.index else ()))
-            drawn = stack.enter_context(rng.own_streams(call.rng_seeds, 0 if call.dry else job.index, self.device))
-            shard = stack.enter_context(scheduler.running(job, program.watch.layer_names, stand_ins))
-            shard.is_probe = call.dry
+            stream = job.index if call.probe is None else call.probe
+            drawn = stack.enter_context(rng.own_streams(call.rng_seeds, stream, self.device))
+            shard = stack.enter_context(scheduler.running(job))
             stack.enter_context(call.modes.applied())
-            stack.enter_context(hooks.observed(program.watch) if call.observes_hooks else nullcontext())
-            events = stack.enter_context(trace.traced(program.watch.layers)) if call.traced else None
-            stack.enter_context(trace.HeldStill() if call.held_still else nullcontext())
-            if packing := program.saved_tensor_hooks or (private.saved_tensor_hooks() and (Tensor.detach, _same)):
-                # An enclosing activation checkpoint would rerun the whole call from inside this shard's backward pass.
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*packing))
+            hooks = program.saved_tensor_hooks
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks) if hooks else plain_saved_tensors())
             leaves = [self._leaf(tensor) for tensor in given.tensors]
             # Copies, since forward may write to its arguments: a leaf forbids that, and a view would change some rows.
             copies = [(t if leaf is None else leaf).clone() for leaf, t in zip(leaves, given.tensors, strict=True)]
             args, kwargs = given.arguments.fill(copies)
-            with warning_if_changed((args, kwargs)) if first else nullcontext():
+            nodes = private.node_count()
+            with refusing_changes((args, kwargs)), around(), interruptible():
                 output = program.forward(*args, **kwargs)
-            spec, pieces, values = combine.take_apart(output, program.rules, given.rows, args, kwargs)
-        return Output(spec, pieces, *trees.extract(values), leaves, shard, drawn, events)
+            path = (1 + private.node_count() - nodes) * (-1 if losses.ignores_targets(shard.losses) else 1)
+            spec, pieces, values = combine.take_apart(
+                *(output, program.rules, given.rows, args, kwargs),
+                inferred=call.rules,
+                terms=shard.losses,
+                is_whole=call.shards == 1,
+                parameters_in=self._parameters_in,
+            )
+            shard.losses.clear()
+        return Output(spec, pieces, *trees.extract(values), leaves, shard.findings, drawn, path)
+
+    def expect(self, index: int, outputs: list[Tensor]) -> None:
+        """Note what a shard has given, since it will be recomputed."""
+        self._expected[index] = [sketch(tensor) for tensor in outputs if tensor.requires_grad]
 
     def keep_inputs(self) -> None:
         """Copy the arguments, which the user may overwrite before the backward pass."""
@@ -87,15 +110,34 @@ class Runner:
 
     def recompute(self, scheduler: Scheduler, job: ShardJob) -> ShardGraph:
         output = self.run(scheduler, job)
-        for before, tensor in zip(self.samples.get(job.index, ()), output.tensors, strict=False):
-            eps = torch.finfo(before.dtype).eps if tensor.requires_grad else 0.0
-            if tensor.requires_grad and relative_distance(trace.sample(tensor), before) > max(1e-3, math.sqrt(eps)):
-                raise TorchrelayError(
-                    "forward gave other outputs when a micro-batch was run again for the backward pass, so the "
-                    "gradient would be wrong. It reads something that has changed since, or draws from a generator "
-                    "that it makes itself. Use the global generators, or pass recompute=False."
-                )
+        for before, tensor in zip(
+            self._expected[job.index], (t for t in output.tensors if t.requires_grad), strict=False
+        ):
+            # A GPU's kernels need not give the same bits twice.
+            tolerance = max(torch.finfo(tensor.dtype).eps, torch.finfo(torch.float32).eps) ** (
+                0.75 if tensor.is_cpu else 0.5
+            )
+            self._recomputed.append((sketch(tensor), before, tolerance))
         return ShardGraph(job.index, job.rows, output.inputs, list(output.tensors))
+
+    def refuse_other_outputs(self) -> None:
+        """After all recomputations, so that the host waits for the device only once."""
+        if not self._recomputed:
+            return
+        found, expected, tolerances = zip(*self._recomputed, strict=True)
+        self._recomputed = []
+        now, before = (torch.stack([tensor.to(self.device) for tensor in each]) for each in (found, expected))
+        distances = relative_distances(now, before)
+        if any(distance > tolerance for distance, tolerance in zip(distances, tolerances, strict=True)):
+            raise TorchrelayError(
+                "forward gave other outputs when a micro-batch was run again for the backward pass, so the gradient "
+                "would be wrong. It reads something that has changed since, or draws from a generator that it makes "
+                "itself. Pass recompute=False to parallelize."
+            )
+
+    def _parameters_in(self, value: Tensor) -> list[Tensor]:
+        reached = walk.walk([value]).leaves
+        return [tensor for tensor in self.dense if id(tensor) in reached]
 
     def _leaf(self, tensor: Tensor) -> Tensor | None:
         if not (tensor.requires_grad and self.call.modes.grad):
@@ -103,35 +145,3 @@ class Runner:
         leaf = tensor.detach().requires_grad_()
         refuse_outside_gradients(leaf, "an argument")
         return leaf
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
-
-
-@contextmanager
-def _unreadable(watch: Watch, slots: Any) -> Iterator[None]:
-    """Have any use of these attributes' tensors raise an error."""
-    originals = {slot: watch.get(slot) for slot in slots}
-    traps = {slot: trees.map_tensors(_trap(slot), value) for slot, value in originals.items()}
-    for slot, trap in traps.items():
-        watch.put(slot, trap)
-    try:
-        yield
-    finally:
-        for slot, trap in traps.items():
-            if watch.get(slot) is trap:
-                watch.put(slot, originals[slot])
-
-
-def _trap(slot: Slot) -> Callable[[Tensor], Tensor]:
-    class Trap(Tensor):
-        @classmethod
-        def __torch_function__(cls, *_: Any, **__: Any) -> Any:
-            raise TorchrelayError(
-                f"forward reads {slot.describe()}, in which an earlier call left a value for each row, but the module "
-                "has only the first shard's rows of it. Pass such state in and return it, as in "
-                "`output, hidden = model(x, hidden)`, with its batch dimension named in `split` and `combine`."
-            )
-
-    return lambda tensor: tensor.detach().as_subclass(Trap)

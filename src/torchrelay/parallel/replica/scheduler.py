@@ -5,24 +5,29 @@ any goes on. The others then start on threads of their own, and pass a baton, so
 """
 
 import contextvars
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchrelay._errors import TorchrelayError
 from torchrelay._job import replica
 from torchrelay._torch import private, rng
 from torchrelay.parallel.comm.lockstep import Link, mismatch
 from torchrelay.parallel.context import Gathered, RunningShard, current, no_grad_no_inference
-from torchrelay.parallel.replica import layers, modes
-from torchrelay.parallel.state.isolation import Isolation, State
+from torchrelay.parallel.replica import modes, stand_ins
+from torchrelay.parallel.replica.graph import ReplicaGraph
+from torchrelay.parallel.state.isolation import State
+from torchrelay.parallel.turns import interruptible
 
+_MOST_IDLE_THREADS = 64
 _NOTHING = torch.empty(0, device="cpu")
 
 
@@ -61,17 +66,26 @@ class ShardJob:
 
 
 class _Thread:
-    """Runs a function between the calls of `resume`, and is suspended otherwise."""
+    """Runs a function between the calls of `resume`, and is suspended otherwise.
+
+    The threads behind it are used again, since cuDNN keeps its plans for each thread, and never frees them.
+    """
+
+    _idle: ClassVar[list[SimpleQueue[Any]]] = []
 
     def __init__(self, function: Callable[[], None]) -> None:
         self._answers: SimpleQueue[Gathered | None] = SimpleQueue()
         self._requests: SimpleQueue[_Request | BaseException] = SimpleQueue()
-        arguments = self._main, function
-        self._thread = threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True)
+        self._function: Callable[..., None] = partial(contextvars.copy_context().run, function)
+        self._tasks = self._idle.pop() if self._idle else self._start()
+        self._is_running = threading.Lock()
 
     def resume(self, answer: Gathered | None) -> _Request:
         """Let it run up to its next collective, or its end."""
-        self._thread.start() if answer is None else self._answers.put(answer)
+        if answer is None:
+            self._tasks.put(self)
+        else:
+            self._answers.put(answer)
         if isinstance(request := self._requests.get(), BaseException):
             raise request
         return request
@@ -83,17 +97,43 @@ class _Thread:
             raise _Abandoned
         return answer
 
-    def abandon(self) -> None:
+    def close(self) -> None:
+        """Unwind the function if it is suspended, and see to it that it never starts if it has not."""
         self._answers.put(None)
-        if self._thread.ident is not None:
-            self._thread.join()
+        self._is_running.acquire()
+        self._idle.append(self._tasks) if len(self._idle) < _MOST_IDLE_THREADS else self._tasks.put(None)
 
-    def _main(self, function: Callable[[], None]) -> None:
+    def _run(self) -> None:
+        if self._is_running.acquire(blocking=False):
+            try:
+                self._function()
+                self._requests.put(_END)
+            except BaseException as error:
+                self._requests.put(error)
+            finally:
+                del self._function
+                self._is_running.release()
+
+    @staticmethod
+    def _start() -> SimpleQueue[Any]:
+        def serve() -> None:
+            while task := tasks.get():
+                task._run()
+                del task
+
+        tasks: SimpleQueue[Any] = SimpleQueue()
         try:
-            function()
-            self._requests.put(_END)
-        except BaseException as error:
-            self._requests.put(error)
+            threading.Thread(target=serve, name="torchrelay-shard", daemon=True).start()
+        except RuntimeError as error:
+            raise TorchrelayError(
+                "Micro-batches that wait for each other, as in batch norm, take a thread each, and the system allows "
+                "no more. Raise micro_batch_size."
+            ) from error
+        return tasks
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_Thread._idle.clear)
 
 
 class Scheduler:
@@ -102,15 +142,15 @@ class Scheduler:
     def __init__(
         self,
         link: Link,
-        rounds: int,
-        isolation: Isolation | None,
+        graph: ReplicaGraph,
         end_round: Callable[[], Any],
         before_collective: Callable[[RunningShard, str], None] = lambda shard, place: None,
     ) -> None:
+        self.patch = stand_ins.for_a_pass(sync_batch_norm=graph.call.sync_batch_norm)
         self._before_collective = before_collective
         self._link = link
-        self._rounds = rounds
-        self._isolation = isolation
+        self._graph = graph
+        self._rounds = rounds = graph.call.rounds
         self._end_round = end_round
         self._jobs: list[ShardJob] = []
         self._real = self._in_force = ShardJob(-1, 0, print, None)
@@ -120,7 +160,7 @@ class Scheduler:
 
     def run(self, jobs: list[ShardJob]) -> None:
         self._jobs = jobs
-        with rng.preserved():
+        with rng.preserved(), self.patch:
             try:
                 for round_, job in enumerate([*jobs, None][: self._rounds]):
                     if round_:
@@ -131,20 +171,20 @@ class Scheduler:
                 for job in jobs:
                     if job.thread is not None:
                         self._put_in_force(job)
-                        job.thread.abandon()
+                        job.thread.close()
                 self._put_in_force(self._real)
                 self._jobs = []
 
     @contextmanager
-    def running(
-        self, job: ShardJob, layer_names: dict[int, str], stand_ins: list[layers.StandIn]
-    ) -> Iterator[RunningShard]:
+    def running(self, job: ShardJob, *, in_backward: bool = False) -> Iterator[RunningShard]:
         """Around the user's code. Autograd stays on this thread, where it would otherwise use one for each GPU."""
-        running = RunningShard(job.index, job.rows, layer_names, partial(self._all_gather, job))
+        call, gather = self._graph.call, partial(self._all_gather, job)
+        is_probe, names = call.probe is not None, self._graph.layer_names
+        running = RunningShard(job.index, job.rows, names, gather, is_probe, call.may_communicate, 0, in_backward)
         try:
             current.shard, replica.rows = running, job.rows
             torch.clear_autocast_cache()  # Another shard's cast of a weight would tie the two graphs together.
-            with layers.standing_in(stand_ins), torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False):
                 yield running
         finally:
             current.shard = replica.rows = None
@@ -158,7 +198,9 @@ class Scheduler:
             raise mismatch(f"shard {self._jobs[0].index}", _END.place, f"shard {job.index}", request.place)
         if self._failure is not None:  # The user's code has swallowed it.
             raise self._failure
-        job.thread = None
+        thread, job.thread = job.thread, None
+        if thread is not None:
+            thread.close()
         self._put_in_force(self._real)
         if not job.keeps_state:
             job.state = None
@@ -170,13 +212,13 @@ class Scheduler:
         try:
             self._before_collective(shard, place)
             current.shard = None
-            with layers.standing_in([]):
+            with interruptible(False):
                 return self._lead(job, request) if job.thread is None else job.thread.suspend(request)
         except Exception as error:
             self._failure = self._failure or error
             raise
         finally:
-            current.shard = shard
+            current.shard, replica.rows = shard, job.rows
             torch.clear_autocast_cache()
 
     def _lead(self, job: ShardJob, request: _Request) -> Gathered:
@@ -242,7 +284,7 @@ class Scheduler:
     def _put_in_force(self, job: ShardJob) -> None:
         owner = self._real if job.make_state is None else job
         if owner is not self._in_force:
-            assert self._isolation is not None
+            assert self._graph.isolation is not None
             state = owner.state or (owner.make_state and owner.make_state())
             assert state is not None
-            self._in_force.state, self._in_force = self._isolation.swap(state), owner
+            self._in_force.state, self._in_force = self._graph.isolation.swap(state), owner

@@ -1,4 +1,4 @@
-"""Lets several shards run on one module, each as if it were the only one.
+"""Lets several shards run on one module, each as if it were the only one, and takes back what they did.
 
 A shard gets a `State` of its own: what the module's containers hold, and memory for the tensors that it may write.
 Swapping one in keeps every object's identity, so it covers what closures and hooks refer to as well.
@@ -6,24 +6,22 @@ Swapping one in keeps every object's identity, so it covers what closures and ho
 
 import gc
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from operator import is_
 from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchrelay._torch import private
 from torchrelay._torch.module_state import RESTORABLE, contents_of, put_back
 from torchrelay.parallel.state.watch import Slot, Watch
-from torchrelay.parallel.state.writes import presumed_constant
+from torchrelay.parallel.state.writes import DATA, Writes, presumed_constant
 
 _MOST_ARRAY_BYTES = 1 << 20
 _UNSET = object()
-_DATA: Any = Tensor.data  # as opposed to the property that `Writes` puts on parameters
 
 
 class _Contents(NamedTuple):
@@ -41,36 +39,67 @@ class State(NamedTuple):
     memory: dict[int, tuple[Tensor, int]]  # by id: each writable tensor's data and version counter
 
 
-class Isolation:
-    """Made before any shard has run. `written` are the slots that `forward` is known to write."""
+class _Containers:
+    """A module's mutable objects other than tensors. They are sorted out once for each `Watch`."""
 
-    def __init__(self, watch: Watch, tensors: Iterable[Tensor], written: Collection[Slot]) -> None:
+    def __init__(self, watch: Watch) -> None:
         holders = [item for item in watch.mutable_objects() if isinstance(item, RESTORABLE)]
         self._sized = [item for item in holders if isinstance(item, dict | list | set | deque)]
         self._cells = [item for item in holders if isinstance(item, CellType)]
-        self._valued = [
-            item
-            for item in holders
-            if not isinstance(item, dict | list | set | deque | CellType)
-            and not (isinstance(item, np.ndarray) and item.nbytes > _MOST_ARRAY_BYTES)
-        ]
+        valued = [item for item in holders if not isinstance(item, dict | list | set | deque | CellType)]
+        # All shards share a large array, so their fingerprints of it differ if they write to it.
+        self.large = [item for item in valued if isinstance(item, np.ndarray) and item.nbytes > _MOST_ARRAY_BYTES]
+        self.valued = [item for item in valued if not any(item is array for array in self.large)]
         self._variables: list[tuple[Any, str]] = [
             (namespace, name)
             for namespace, name in watch.variables
             if type(namespace) is dict and not callable(namespace.get(name, print))
         ]
-        in_slots = set(map(id, presumed_constant(watch).values()))
-        known = {id(watch.tensors.get(slot)) for slot in written}
-        self.constants: dict[int, Tensor] = {}
-        self._writable: dict[int, Tensor] = {}
-        for tensor in tensors:
-            if tensor.is_leaf and not tensor.is_inference():
-                presumed = id(tensor) in in_slots or isinstance(tensor, nn.Parameter)
-                (self.constants if presumed and id(tensor) not in known else self._writable)[id(tensor)] = tensor
-        self._backups: dict[int, tuple[Tensor, int]] = {}
-        self._touched: Callable[[], Iterable[Tensor]] = tuple
-        self._contents: _Contents | None = None
-        self._in_force: dict[int, tuple[Tensor, int]] = {}
+        self._last: _Contents | None = None
+
+    def look(self) -> _Contents:
+        """The same object as before, if nothing has changed."""
+        variables = [namespace.get(name, _UNSET) for namespace, name in self._variables]
+        referents, lengths = gc.get_referents(*self._sized, *self._cells) + variables, list(map(len, self._sized))
+        last = self._last
+        if last is None or lengths != last.lengths or not all(map(is_, referents, last.referents)):
+            held = {id(item): (item, contents_of(item)) for item in (*filter(None, self._sized), *self._cells)}
+            last = self._last = _Contents(referents, lengths, held, variables)
+        return last
+
+    def restore(self, contents: _Contents) -> None:
+        for holder in filter(None, self._sized):
+            if id(holder) not in contents.held:
+                holder.clear()
+        for holder, held in contents.held.values():
+            put_back(holder, held)
+        for (namespace, name), value in zip(self._variables, contents.variables, strict=True):
+            if value is not _UNSET:
+                namespace[name] = value
+        self._last = contents
+
+
+class Isolation:
+    """Made before any shard has run. `written` are the slots that `forward` is known to write.
+
+    Given `writes`, it keeps a backup of the other tensors in host memory, in case `forward` writes to some.
+    """
+
+    def __init__(self, watch: Watch, written: Collection[Slot], writes: Writes | None) -> None:
+        self._containers = watch.containers = watch.containers or _Containers(watch)
+        tensors = {id(t): t for t in watch.all_tensors.values() if t.is_leaf and not t.is_inference()}
+        constants = set(map(id, presumed_constant(watch, written).values()))
+        self._writable = {key: tensor for key, tensor in tensors.items() if key not in constants}
+        self._flags = [(tensor, tensor.requires_grad) for tensor in tensors.values()]
+        self._homes = {key: DATA.__get__(tensor) for key, tensor in (tensors if writes else self._writable).items()}
+        self._writes = writes
+        self._backups = {
+            key: (tensor.detach().to("cpu", copy=True), private.versions([tensor])[0])
+            for key, tensor in (tensors.items() if writes else ())
+            if key in constants
+        }
+        self._large = list(map(contents_of, self._containers.large))
+        self._in_force = {key: (home, 0) for key, home in self._homes.items()}
         self._initial = self.copy_of_current()
 
     def fork(self) -> State:
@@ -83,79 +112,61 @@ class Isolation:
     def swap(self, incoming: State) -> State:
         """Put `incoming` in force, and return the state that was."""
         outgoing = self._current()
-        if incoming.contents is not outgoing.contents:
-            self._restore(incoming.contents)
-        for holder, value in zip(self._valued, incoming.values, strict=True):
-            put_back(holder, value)
+        self._restore(incoming, outgoing)
         for key in self._writable.keys() - incoming.memory.keys():  # It has become writable since.
             data, version = self._initial.memory[key]
             incoming.memory[key] = data.clone(), version
-        for key, tensor in self._writable.items():
-            _DATA.__set__(tensor, incoming.memory[key][0])
-        self._in_force = incoming.memory
-        private.set_versions(list(self._writable.values()), [incoming.memory[key][1] for key in self._writable])
+        self._bind(incoming.memory)
         return outgoing
 
-    @contextmanager
-    def on_trial(self, touched: Callable[[], Iterable[Tensor]]) -> Iterator[None]:
-        """Around the first shard of a first call: keep a backup of the constants, in case it writes to some."""
-        versions = private.versions(list(self.constants.values()))
-        for (key, tensor), version in zip(self.constants.items(), versions, strict=True):
-            self._backups[key] = tensor.detach().to("cpu", copy=True), version
-        self._touched = touched
-        try:
-            yield
-            self._promote_written()
-        finally:
-            self._backups.clear()
-            self._touched = tuple
+    def undo(self) -> None:
+        """Put the first state back, in the memory that it had then."""
+        self._restore(self._initial, self._current())
+        for array, contents in zip(self._containers.large, self._large, strict=True):
+            put_back(array, contents)
+        for key, (data, _) in self._initial.memory.items():
+            if not torch.equal(self._homes[key], data):
+                DATA.__get__(self._homes[key]).copy_(data)
+        self._bind({key: (self._homes[key], version) for key, (_, version) in self._initial.memory.items()})
+        for tensor, flag in self._flags:
+            if tensor.is_leaf and tensor.requires_grad != flag:
+                tensor.requires_grad_(flag)
+
+    def settle(self) -> None:
+        """Let go of what only `undo` needs."""
+        self._promote_written()
+        self._backups, self._large, self._flags, self._writes = {}, [], [], None
+
+    def _restore(self, incoming: State, outgoing: State) -> None:
+        if incoming.contents is not outgoing.contents:
+            self._containers.restore(incoming.contents)
+        for holder, value in zip(self._containers.valued, incoming.values, strict=True):
+            put_back(holder, value)
+
+    def _bind(self, memory: dict[int, tuple[Tensor, int]]) -> None:
+        for key, tensor in self._writable.items():
+            DATA.__set__(tensor, memory[key][0])
+        self._in_force = memory
+        private.set_versions(list(self._writable.values()), [memory[key][1] for key in self._writable])
 
     def _promote_written(self) -> None:
-        touched = set(map(id, self._touched()))
-        for key, (backup, version) in list(self._backups.items()):
-            tensor = self.constants[key]
-            # Nothing records a write through a buffer's `.data`.
-            if key in touched or not (isinstance(tensor, nn.Parameter) or _has_values(tensor, backup)):
-                self._writable[key] = self.constants.pop(key)
-                self._initial.memory[key] = self._backups.pop(key)[0].to(tensor.device), version
+        for tensor in self._writes.in_place().values() if self._writes and self._backups else ():
+            if (key := id(tensor)) in self._backups:
+                backup, version = self._backups.pop(key)
+                self._writable[key], self._initial.memory[key] = tensor, (backup.to(tensor.device), version)
 
     def _current(self) -> State:
-        if self._backups:
-            self._promote_written()
+        self._promote_written()
         versions = private.versions(list(self._writable.values()))
         memory = {key: (self._data_of(key), version) for key, version in zip(self._writable, versions, strict=True)}
-        return State(self._look(), list(map(contents_of, self._valued)), memory)
+        return State(self._containers.look(), list(map(contents_of, self._containers.valued)), memory)
 
     def _data_of(self, key: int) -> Tensor:
         """The alias that was swapped in, unless the tensor has been given other memory. A new alias is slow to make."""
         tensor, (data, _) = self._writable[key], self._in_force.get(key, (None, 0))
         is_same = data is not None and data.data_ptr() == tensor.data_ptr() and data.shape == tensor.shape
-        return data if is_same else _DATA.__get__(tensor)  # type: ignore[return-value]
-
-    def _look(self) -> _Contents:
-        variables = [namespace.get(name, _UNSET) for namespace, name in self._variables]
-        referents, lengths = gc.get_referents(*self._sized, *self._cells) + variables, list(map(len, self._sized))
-        last = self._contents
-        if last is None or lengths != last.lengths or not all(map(is_, referents, last.referents)):
-            held = {id(item): (item, contents_of(item)) for item in (*filter(None, self._sized), *self._cells)}
-            last = self._contents = _Contents(referents, lengths, held, variables)
-        return last
-
-    def _restore(self, contents: _Contents) -> None:
-        for holder in filter(None, self._sized):
-            if id(holder) not in contents.held:
-                holder.clear()
-        for holder, held in contents.held.values():
-            put_back(holder, held)
-        for (namespace, name), value in zip(self._variables, contents.variables, strict=True):
-            if value is not _UNSET:
-                namespace[name] = value
-        self._contents = contents
+        return data if is_same else DATA.__get__(tensor)
 
 
 def _cloned(state: State) -> State:
     return state._replace(memory={key: (data.clone(), version) for key, (data, version) in state.memory.items()})
-
-
-def _has_values(tensor: Tensor, backup: Tensor) -> bool:
-    return tensor.shape == backup.shape and torch.equal(tensor.detach().cpu(), backup)

@@ -9,7 +9,8 @@ import pickle
 import random
 import sys
 import weakref
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import is_
@@ -22,12 +23,13 @@ import xxhash
 from torch import Tensor, nn
 
 from torchrelay._torch import private, trees
-from torchrelay._torch.tensors import is_dense
+from torchrelay._torch.tensors import digests, is_dense
 
 PARAMETERS, BUFFERS, ATTRIBUTES = "parameters", "buffers", "attributes"
 
 _MISSING = object()
 _FIXED = (*trees.SCALARS, tuple, frozenset, type, FunctionType, BuiltinFunctionType, ModuleType, CodeType)
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _OPAQUE = (np.ndarray, bytearray, array.array, Tensor, torch.Generator, random.Random, np.random.RandomState)
 
 
@@ -35,14 +37,14 @@ class Slot(NamedTuple):
     """Where a layer keeps one parameter, buffer or attribute."""
 
     layer: str
-    table: str  # PARAMETERS, BUFFERS or ATTRIBUTES
+    table: str  # PARAMETERS, BUFFERS or ATTRIBUTES; empty for what no layer holds directly
     name: str
 
     def __str__(self) -> str:
         return f"{self.layer}.{self.name}" if self.layer else self.name
 
     def describe(self) -> str:
-        return repr(str(self)) if self.table else "a list or dict that the module or one of its hooks holds"
+        return repr(str(self)) if self.table else "a container or tensor that the module or a hook refers to"
 
 
 ELSEWHERE = Slot("", "", "")
@@ -76,7 +78,15 @@ class Watch:
     def __init__(self, module: nn.Module, inventory: Inventory) -> None:
         self._root = weakref.ref(module)
         self._descendants = {name: layer for name, layer in module.named_modules() if name}
-        self.layer_names = {id(layer): name for name, layer in self.layers.items()}
+        self.containers: Any = None  # for `Isolation` to fill in
+        # The buffers of stock normalisation layers, which the engine itself makes alike on every shard.
+        self.statistics = {
+            Slot(name, BUFFERS, buffer)
+            for name, layer in self.layers.items()
+            if type(layer).forward in (private.BatchNorm.forward, private.InstanceNorm.forward)
+            for buffer in _STATISTICS
+        }
+        self._inventoried = inventory.tensors
         self._tables: dict[tuple[str, str], dict[str, Any]] = {
             (name, kind): table
             for name, layer in self.layers.items()
@@ -105,13 +115,17 @@ class Watch:
     def get(self, slot: Slot) -> Any:
         return self._tables.get(slot[:2], {}).get(slot.name)
 
+    def has(self, slot: Slot) -> bool:
+        return slot.name in self._tables.get(slot[:2], ())
+
     def put(self, slot: Slot, value: Any) -> None:
         self._tables[slot[:2]][slot.name] = value
 
     def refresh(self) -> None:
         """Take the module as it is now for unchanged."""
         self._copies = {place: dict(table) for place, table in self._tables.items()}
-        self._shallow, self._deep, self._contents = self._look_at_slots(), self._look_deeper(), self._look_inside()
+        self._shallow, self._code, self._data = self._look_at_slots(), self._look_at_code(), self._look_at_data()
+        self._contents = self._look_inside()
         known = self.tensors
         self.tensors = {
             slot: value
@@ -119,15 +133,17 @@ class Watch:
             for name, value in table.items()
             if isinstance(value, Tensor) and (known.get(slot := Slot(*place, name)) is value or is_dense(value))
         }
+        in_slots = {id(tensor): slot.layer for slot, tensor in self.tensors.items()}
+        loose = {Slot("", "", str(i)): t for i, t in enumerate(self._inventoried) if id(t) not in in_slots}
+        self.all_tensors = self.tensors | loose
+        self.tensor_ids = set(map(id, self.all_tensors.values()))
+        self.layer_names = in_slots | {id(layer): name for name, layer in self.layers.items()}
 
     def changes(self) -> Changes:
-        deeper = self._look_deeper()
-        arrivals = []
-        deep = any(self._empty) or not _identical(deeper, self._deep)
-        if deep:
-            known = set(map(id, self._deep))
-            arrivals = [item for item in deeper if id(item) not in known] + list(filter(None, self._empty))
-        deep = deep or self._look_inside() != self._contents
+        data = self._look_at_data()
+        deep = any(self._empty) or not _identical(data, self._data)
+        arrivals = self._arrivals(data) if deep else []
+        deep = deep or not _identical(self._look_at_code(), self._code) or self._look_inside() != self._contents
         slots = {}
         if not _identical(self._look_at_slots(), self._shallow):
             for place, table in self._tables.items():
@@ -139,6 +155,27 @@ class Watch:
                         deep = deep or not is_simple(value) or isinstance(old, nn.Parameter)
         return Changes(slots, deep, arrivals)
 
+    def identities(self) -> list[int]:
+        """Numbers that change with any change other than in a tensor's values."""
+        objects = chain(self._look_at_slots(), self._look_at_data())
+        return [*map(id, objects), *map(len, self._empty), *self._look_inside()]
+
+    def fingerprint_of_containers(self) -> tuple[Any, ...]:
+        """Equal on replicas that have put equal data anywhere but in a slot. It is all empty if they have put none."""
+        data = self._look_at_data()
+        now, before = (Counter(repr(x) for x in each if type(x) in trees.SCALARS) for each in (data, self._data))
+        opaque = zip(map(_fingerprint, self._opaque), self._contents[-len(self._opaque) :], strict=False)
+        return (
+            sorted((now - before).items()),
+            *fingerprint(item for item in self._arrivals(data) if type(item) not in trees.SCALARS),
+            sorted(new for new, old in opaque if new != old),
+        )
+
+    def _arrivals(self, data: list[Any]) -> list[Any]:
+        known = set(map(id, self._data))
+        filled = (holder.values() if isinstance(holder, dict) else holder for holder in self._empty if holder)
+        return [item for item in data if id(item) not in known] + list(map(list, filled))
+
     def _sort_out(self, objects: list[Any], withheld: Mapping[int, Any]) -> None:
         found = {id(item): item for item in objects}
         for item in [*objects, *self.layers.values()]:
@@ -148,7 +185,7 @@ class Watch:
                 found[id(attributes)] = attributes
         # A library's globals, which one of its closures has brought along, are the library's business.
         namespaces = [key for key, item in found.items() if type(item) is dict and "__builtins__" in item]
-        for key in chain(map(id, self._tables.values()), self.layer_names, namespaces, withheld):
+        for key in chain(map(id, self._tables.values()), map(id, self.layers.values()), namespaces, withheld):
             found.pop(key, None)
         self._empty: list[Any] = []  # Mostly hook tables. One that fills is a deep change.
         self._dicts: list[dict[Any, Any]] = []
@@ -166,19 +203,39 @@ class Watch:
         tables = self._tables.values()
         return [*chain.from_iterable(tables), *chain.from_iterable(map(dict.values, tables))]
 
-    def _look_deeper(self) -> list[Any]:
+    def _look_at_code(self) -> list[Any]:
         return [
             *map(type, self.layers.values()),
             *chain.from_iterable(self._dicts),
+            *chain.from_iterable(attributes.values() for attributes in self._classes),
+        ]
+
+    def _look_at_data(self) -> list[Any]:
+        return [
             *chain.from_iterable(map(dict.values, self._dicts)),
             *gc.get_referents(*self._others),
-            *chain.from_iterable(attributes.values() for attributes in self._classes),
             *(namespace.get(name, _MISSING) for namespace, name in self.variables),
         ]
 
     def _look_inside(self) -> list[int]:
         lengths = [len(item) for item in chain(self._dicts, self._others) if type(item) in (dict, list)]
         return lengths + [_fingerprint(item) for item in self._opaque]
+
+
+def fingerprint(values: Iterable[Any]) -> tuple[list[str], list[int]]:
+    """Equal for equal numbers, arrays and tensors in `values`, and in their attributes, whatever the order."""
+    values = [getattr(value, "__dict__", value) if _is_record(value) else value for value in values]
+    try:
+        template, tensors = trees.extract(values)
+    except RecursionError:  # a container that holds itself
+        return [], []
+    plain = [repr(item) for item in template.objects() if isinstance(item, (*trees.SCALARS, np.generic))]
+    arrays = [_fingerprint(item) for item in template.objects() if isinstance(item, np.ndarray)]
+    return sorted(plain), sorted(digests(tensors) + arrays)
+
+
+def _is_record(value: Any) -> bool:
+    return not (callable(value) or isinstance(value, Tensor | ModuleType | Mapping | list | tuple))
 
 
 def _without_temporaries(objects: list[Any]) -> list[Any]:
@@ -203,7 +260,7 @@ def _fingerprint(item: Any) -> int:
     if isinstance(item, np.ndarray) and item.dtype.hasobject:
         return hash(tuple(map(id, item.flat)))
     if isinstance(item, np.ndarray) and item.flags.forc:
-        return xxhash.xxh3_64_intdigest(item.ravel("K").view(np.uint8).data, hash((item.shape, item.dtype)) % 2**64)
+        return xxhash.xxh3_64_intdigest(item.ravel("K").view(np.uint8).data, hash((item.shape, item.dtype.num)) % 2**64)
     if isinstance(item, torch.Generator):
         item = item.get_state().numpy()
     return xxhash.xxh3_64_intdigest(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))

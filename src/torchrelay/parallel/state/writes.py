@@ -1,99 +1,138 @@
 """Finds out what `forward` wrote, in the module and in its arguments."""
 
+import contextvars
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from operator import is_
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
-from torchrelay._errors import TorchrelayError, warn
+from torchrelay._errors import TorchrelayError
 from torchrelay._torch import private, trees
+from torchrelay._torch.module_state import contents_of, has_contents, put_back, state_in
 from torchrelay._torch.tensors import digests
-from torchrelay.parallel.state.watch import ELSEWHERE, PARAMETERS, Changes, Slot, Watch
+from torchrelay.parallel.context import CannotCut
+from torchrelay.parallel.patching import StandIn
+from torchrelay.parallel.state.watch import ELSEWHERE, PARAMETERS, Changes, Slot, Watch, fingerprint
 
 _MOST_COPIED_BYTES = 1 << 20
+DATA: Any = Tensor.data  # the stock descriptor
+_watching: list["Writes"] = []
 
 
 def presumed_constant(watch: Watch, written: Collection[Slot] = ()) -> dict[Slot, Tensor]:
-    """Parameters and large buffers are too dear to copy for each shard, until `forward` has `written` to them."""
+    """Parameters and large tensors are too dear to copy for each shard, until `forward` has `written` to them."""
+    known = {id(watch.all_tensors.get(slot)) for slot in written}
     return {
         slot: tensor
-        for slot, tensor in watch.tensors.items()
-        if (slot.table == PARAMETERS or tensor.nbytes > _MOST_COPIED_BYTES) and slot not in written
+        for slot, tensor in watch.all_tensors.items()
+        if (isinstance(tensor, nn.Parameter) or slot.table == PARAMETERS or tensor.nbytes > _MOST_COPIED_BYTES)
+        and id(tensor) not in known
     }
 
 
 class Writes:
-    """Made just before a forward pass. An `audit` also reads the tensors, twice, to see how buffers changed."""
+    """Made just before a pass. `known` are the slots that earlier passes wrote.
 
-    def __init__(self, watch: Watch, *, audit: bool) -> None:
+    Version counters and `.data` show nearly every write. An `audit` also reads the tensors, twice, to see the rest.
+    """
+
+    def __init__(self, watch: Watch, known: Collection[Slot], *, audit: bool) -> None:
         self._watch = watch
-        self._constants = presumed_constant(watch)
-        self._frozen = [slot for slot, t in self._constants.items() if slot.table == PARAMETERS and not t.requires_grad]
-        self._versions = private.versions(list(self._constants.values()))
-        self._digests = dict(zip(watch.tensors, digests(watch.tensors.values()), strict=True)) if audit else {}
-        self._aliases: list[tuple[Tensor, Tensor]] = []
-        self._rebound: set[int] = set()
+        self._tensors = watch.all_tensors
+        self._known = [slot for slot in known if slot in self._tensors]
+        self._versions = private.versions(list(self._tensors.values()))
+        self._frozen = [slot for slot, t in self._tensors.items() if slot.table == PARAMETERS and not t.requires_grad]
+        self._digests = dict(zip(self._tensors, digests(self._tensors.values()), strict=True)) if audit else {}
+        self._aliases: list[tuple[int, Tensor]] = []
+        self._touched: set[int] = set()
 
     @contextmanager
     def watching_data(self) -> Iterator[None]:
-        """A write through `parameter.data` shows only in the version counter of that alias, so keep the aliases."""
-        stock: Any = Tensor.data
-
-        def get(parameter: Tensor) -> Tensor:
-            self._aliases.append((parameter, alias := stock.__get__(parameter)))
-            return alias
-
-        def put(parameter: Tensor, value: Tensor) -> None:
-            self._rebound.add(id(parameter))
-            stock.__set__(parameter, value)
-
-        nn.Parameter.data = property(get, put)  # type: ignore[assignment]
+        _watching.append(self)
         try:
             yield
         finally:
-            del nn.Parameter.data
+            _watching.remove(self)
+
+    def versions(self) -> list[int]:
+        """Numbers that change with every write that leaves a mark."""
+        return private.versions([*self._tensors.values(), *(alias for _, alias in self._aliases)])
 
     def in_place(self) -> dict[Slot, Tensor]:
-        """The tensors that were presumed constant, and have been written to."""
-        aliased = self._rebound | {
-            id(parameter) for parameter, alias in self._aliases if any(private.versions([alias]))
-        }
-        after = private.versions(list(self._constants.values()))
-        changes = zip(self._constants.items(), self._versions, after, strict=True)
-        return {slot: tensor for (slot, tensor), old, new in changes if old != new or id(tensor) in aliased}
+        """The tensors that have been written to."""
+        self._touched.update(key for key, alias in self._aliases if private.versions([alias]) != [0])
+        after = private.versions(list(self._tensors.values()))
+        if after == self._versions and not self._touched:
+            return {}
+        changes = zip(self._tensors.items(), self._versions, after, strict=True)
+        return {slot: tensor for (slot, tensor), old, new in changes if old != new or id(tensor) in self._touched}
 
     def fingerprints(self, changes: Changes, *, grad: bool) -> dict[Slot, Any]:
-        """After a shard: for each slot that it wrote, what shards can compare; or `None` where that would be dear."""
+        """After a shard: for each slot that it may have written, what shards can compare; `None` if they need not."""
         for slot in self._frozen:
-            if self._constants[slot].requires_grad and grad:
-                raise TorchrelayError(
+            if self._tensors[slot].requires_grad and grad:
+                raise CannotCut(
                     f"forward unfroze {slot.describe()}, too late for the replicas to sum its gradient. "
                     "Call requires_grad_ before calling the module."
                 )
-        marks: dict[Slot, Any] = dict.fromkeys(self.in_place())
-        after = zip(self._digests, digests(self._watch.tensors[slot] for slot in self._digests), strict=True)
-        marks |= {slot: new for slot, new in after if new != self._digests[slot] or slot in marks}
-        # Reading all the weights once is enough.
-        self._digests = {
-            slot: old for slot, old in self._digests.items() if slot in marks or slot not in self._constants
-        }
-        for slot, value in changes.slots.items():
-            marks[slot] = repr(value) if isinstance(value, trees.SCALARS) else tuple(digests(trees.tensors_in(value)))
-        if stored := trees.tensors_in(changes.arrivals):
-            marks[ELSEWHERE] = tuple(digests(stored))
+        audited = zip(self._digests.items(), digests(self._tensors[slot] for slot in self._digests), strict=True)
+        self._touched.update(id(self._tensors[slot]) for (slot, old), new in audited if old != new)
+        self._digests = {s: old for s, old in self._digests.items() if s.table != PARAMETERS}  # Once is enough.
+        marks: dict[Slot, Any] = dict.fromkeys([*self.in_place(), *self._known])
+        compared = [slot for slot in marks if slot not in self._watch.statistics]
+        marks |= zip(compared, digests(self._tensors[slot] for slot in compared), strict=True)
+        marks |= {slot: fingerprint([value]) for slot, value in changes.slots.items()}
+        if changes.deep and any(elsewhere := self._watch.fingerprint_of_containers()):
+            marks[ELSEWHERE] = elsewhere
         return marks
 
 
+def _get_data(tensor: Tensor) -> Tensor:
+    """A write through `tensor.data` shows only in the version counter of that alias, so keep the aliases."""
+    alias = DATA.__get__(tensor)
+    for writes in _watching:
+        if id(tensor) in writes._watch.tensor_ids:
+            writes._aliases.append((id(tensor), alias))
+    return alias
+
+
+def _set_data(tensor: Tensor, value: Tensor) -> None:
+    for writes in _watching:
+        writes._touched |= {id(tensor)} & writes._watch.tensor_ids
+    DATA.__set__(tensor, value)
+
+
+STAND_INS = [StandIn(Tensor, "data", property(_get_data, _set_data))]
+
+
 @contextmanager
-def warning_if_changed(arguments: Any) -> Iterator[None]:
-    tensors = trees.extract(arguments)[1]
-    before = private.versions(tensors)
-    yield
-    after = trees.tensors_in(arguments)
-    if len(after) != len(tensors) or not all(map(is_, after, tensors)) or private.versions(tensors) != before:
-        warn(
-            "forward changed one of its arguments in place. Each shard has a copy, so yours stays as it was. "
-            "If you need the change, return it from forward."
+def refusing_changes(arguments: Any) -> Iterator[None]:
+    """Around `forward`, whose `arguments` are one shard's. Objects among them are the caller's, and are put back.
+
+    A list or dict in a context variable is such an argument too, since that is how an outer layer collects results.
+    """
+    template, copies = trees.extract(arguments)
+    objects = [leaf for leaf in template.objects() if type(leaf) not in trees.SCALARS]
+    holders, tensors = state_in(objects, lambda value: not isinstance(value, type | ModuleType))
+    holders += state_in((v for v in contextvars.copy_context().values() if type(v) in (dict, list)), lambda _: False)[0]
+    contents, versions = list(map(contents_of, holders)), private.versions(copies + tensors)
+    try:
+        yield
+    finally:
+        changed = [pair for pair in zip(holders, contents, strict=True) if not has_contents(*pair)]
+        for pair in changed:
+            put_back(*pair)
+    if private.versions(tensors) != versions[len(copies) :]:
+        raise TorchrelayError(
+            "forward wrote to a tensor inside an object among its arguments, which every shard would do again. Make "
+            "the object a child of the module, or make this call inside `with torchrelay.local(module):`."
+        )
+    after, now = trees.extract(arguments)
+    is_same = [*map(id, after.objects() + now)] == [*map(id, template.objects() + copies)]
+    if changed or not is_same or private.versions(copies) != versions[: len(copies)]:
+        raise CannotCut(
+            "forward changed one of its arguments in place, and a shard has only a copy of its own rows. Have it "
+            "change a clone, or return what it changes."
         )

@@ -1,32 +1,30 @@
 """Runs a module's passes on the ranks of a job. Every rank is a caller, and gets the whole batch's results."""
 
-import gc
 import pickle
-import sys
 from collections.abc import Hashable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from torchrelay._errors import MismatchError, TorchrelayError, UsageError, warn
+from torchrelay._errors import MismatchError, TorchrelayError
 from torchrelay._torch import rng, trees
 from torchrelay.parallel.autograd import ByShard, Gradients
-from torchrelay.parallel.batch.plan import ShardPlan
-from torchrelay.parallel.batch.split import Batch, ShardInput
+from torchrelay.parallel.batch.split import Batch, ShardInput, Splitter
+from torchrelay.parallel.check import compare
 from torchrelay.parallel.comm.lockstep import Link
-from torchrelay.parallel.comm.transport import Tensors
-from torchrelay.parallel.context import current
-from torchrelay.parallel.driver import Driver, Notices, Pass, Request
-from torchrelay.parallel.replica import backward, check, forward
-from torchrelay.parallel.replica.graph import ReplicaGraph
-from torchrelay.parallel.replica.modes import Modes
+from torchrelay.parallel.comm.transport import Local, Tensors
+from torchrelay.parallel.context import CannotCut, no_grad_no_inference
+from torchrelay.parallel.driver import Cut, Driver, Pass, Request, Step
+from torchrelay.parallel.replica import backward, forward
+from torchrelay.parallel.replica.graph import Call, ReplicaGraph
+from torchrelay.parallel.torchrun import own_rows
 from torchrelay.parallel.torchrun.agreement import ACTIVATION_TOLERANCE, Fingerprint, fingerprint, first_mismatch
 from torchrelay.parallel.torchrun.feed import feed
 from torchrelay.parallel.torchrun.group import Job
-from torchrelay.parallel.torchrun.state import JobState
+from torchrelay.parallel.torchrun.state import JobState, check_drift
+
+_DRIFT_EVERY = 100
 
 
 class _Metadata(NamedTuple):
@@ -37,153 +35,149 @@ class _Metadata(NamedTuple):
     batch_hash: int | None
     rng_seeds: rng.Seeds
     spec: bytes
-    findings: list[check.Finding]
+    changes: set[Hashable]
 
 
 @dataclass(eq=False, repr=False)
 class JobDriver(Driver):
     _job: Job
+    _split: Splitter
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         self._state = JobState(self.tracker, self._job, self.devices[0])
+        self._failure: Exception | None = None  # of this rank's cut. It is raised in step with the other ranks.
+        self._whole_calls = 0
 
-    @property
-    def _is_sharded(self) -> bool:
-        return self.options.sharded and not current.has_whole_batch
+    def whole_arguments(self, request: Request) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """With `sharded=True`: the arguments that one process would have, from those of every rank."""
+        with self._job.linked(self.devices[0]) as link:
+            batch = own_rows.gathered(link, lambda: self._own_batch(request), None)[0]
+        return batch.value()
 
-    def __call__(self, request: Request) -> Any:
-        if self._is_sharded:
-            feed.warn_of_shared_noise()
-        self.tracker.refresh()
-        mode = self.tracker.mode(torch.is_grad_enabled())
-        if self.tracker.wants_audit(mode):
-            self._state.check_drift()
-            _warn_of_synchronised_metrics(self.notices)
-        done, graphs = self._run(request, mode)
+    def after_whole_call(self, request: Request, output: Any) -> None:
+        """Every rank has run the module's own `forward` on the whole batch, and must have the same results."""
+        with self._job.linked(self.devices[0]) as link:
+            if self._whole_calls % _DRIFT_EVERY == 0:
+                check_drift(link, self.tracker.module().state_dict(keep_vars=True))
+            self._whole_calls += 1
+            (template, arguments), results = trees.extract((request.args, request.kwargs)), trees.tensors_in(output)
+            own = fingerprint(arguments, template.objects()), fingerprint(results)
+            given, found = zip(*link.share("the end of a call on the whole batch", own), strict=True)
+            self._refuse_other_batches(link, list(given), arguments)
+            if rank := first_mismatch(link, list(found), list(results), ACTIVATION_TOLERANCE)[0]:
+                raise MismatchError(
+                    f"Rank {rank[0]} computed other outputs than rank 0 from the same batch, in a forward that every "
+                    "rank runs on all the rows. Seed all ranks alike, and make the same changes to the module on each."
+                )
+
+    def _deal(self, request: Request, cut: Cut) -> list[ShardInput]:
+        self._failure = None
+        if cut.batch is not None:
+            return super()._deal(request, cut)
         try:
-            return self.conclude(done)
-        finally:
-            self._state.follow(graphs.leader, everything=graphs.has_idle)
+            batch = self._own_batch(request)
+        except Exception as error:
+            self._failure = error
+            return []
+        return own_rows.shards(batch, self._job.rank) if batch else []
 
-    def agree_on_loss(self, gradient: Tensor) -> None:
+    def _own_batch(self, request: Request) -> Batch | None:
+        return own_rows.batch(self._split, request.args, request.kwargs, self.options.micro_batch_size)
+
+    def _rows_of(self, step: Step, shards: range) -> tuple[Batch, list[int]]:
+        if step.cut.batch is not None:
+            return super()._rows_of(step, shards)
+        with self._job.linked(self.devices[0]) as link:
+            return own_rows.gathered(link, lambda: self._own_batch(step.request), shards)
+
+    def _compare(self, step: Step, call: Call, task: compare.Task, rows: Batch) -> Any:
+        with self._job.linked(self.devices[0]) as link:
+            return compare.run(link, call, task, lambda: (self._program(step), [rows.packed()]))
+
+    def _agree_on_loss(self, gradient: Tensor) -> None:
         with self._job.linked(self.devices[0]) as link:
             _refuse_other_losses(link, link.share("a check of the loss", fingerprint([gradient])), [gradient])
 
-    def _run(self, request: Request, mode: Hashable) -> tuple[Pass, "_JobGraphs"]:
-        job, program, modes = self._job, self.program(request), Modes.current()
-        template, arguments = trees.extract((request.args, request.kwargs))
-        findings: list[check.Finding] = []
+    def _forward(self, step: Step, outcome: forward.Outcome) -> Pass:
+        job, call, program = self._job, outcome.graph.call, self._program(step)
+        template, arguments = trees.extract((step.request.args, step.request.kwargs))
 
         def metadata(spec: Any) -> _Metadata:
-            state = fingerprint([], [repr((mode, [tensor.numel() for tensor in program.trainable]))])
+            sizes = [tensor.numel() for tensor in program.trainable]
+            state = fingerprint([], [repr((self.tracker.mode(call.modes.grad), sizes))])
             given = fingerprint(arguments, template.objects())
-            return _Metadata(state, given, feed.batch_hash, call.rng_seeds, link.dumps(spec), findings)
+            return _Metadata(state, given, feed.batch_hash, call.rng_seeds, link.dumps(spec), step.changes)
 
         def prepare() -> forward.Task:
-            if failure is not None:
-                raise failure
-            if number := self.check_number(mode, plan):
-                is_prober = job.rank == (0 if self._is_sharded else job.size - 1)
-                probes = check.Probes()
-                if batch is not None:
-                    with modes.applied():
-                        probes = check.choose_probes(
-                            batch, plan.sizes, number, repeats=not self._is_sharded, mixes=is_prober
-                        )
-                findings.extend(check.run(link, call, program, probes, plan.sizes[0]))
-            own = [shard for shard in shards if shard.position % job.size == job.rank]
-            return self.task(program, plan, own)._replace(metadata=metadata)
+            if self._failure is not None:
+                raise self._failure
+            return forward.Task(
+                program, [shard for shard in step.shards if shard.position % job.size == job.rank], metadata
+            )
 
-        batch, plan, shards, failure = None, ShardPlan(0, job.size), list[ShardInput](), None
-        try:
-            batch, plan, shards = self._cut(request, arguments)
-        except Exception as error:  # It is raised in step with the other ranks, which may not have it.
-            failure = error
-        call = self.describe(modes, mode, plan, program, None)
-        if not call.ordered:  # Each rank keeps its own attributes, and so its own rows of them.
-            call = call._replace(row_state=frozenset())
-        call = call._replace(refuse_collectives=call.ordered or plan.count < job.size)
         with job.linked(self.devices[0]) as link:
-            try:
-                outcome = forward.run(link, call, prepare)
-            except Exception:
-                if link.verdict is not None:  # Each rank may have got to another layer, and counted its batch.
-                    with suppress(TorchrelayError):
-                        self._state.follow(0, everything=True)
-                raise
+            if self.tracker.calls % _DRIFT_EVERY == 1 and step.verdict is None:
+                check_drift(link, self._state.shared_tensors())
+            forward.run(link, outcome, prepare)
             everyones: list[_Metadata] = [report.metadata for report in outcome.reports]
-            self._check_call(link, everyones, arguments)
+            self._check_call(link, step, everyones, arguments)
         if not outcome.shards:
             raise TorchrelayError("No rank was given any rows. Skip empty batches.")
-        active = [rank for rank, report in enumerate(outcome.reports) if report.shards]
-        if len(active) < job.size and outcome.shards[0].report.restructured:
-            warn(
-                "forward added an attribute or changed a list, dict or object in the module, in a call that left some "
-                "ranks without rows, and those may have missed it. Keep such state in a buffer, or drop tiny batches."
-            )
         drawn = {name for shard in outcome.shards for name in shard.report.drawn} if call.ordered else ()
         if odd := [name for name in drawn if len({getattr(theirs.rng_seeds, name) for theirs in everyones}) > 1]:
-            self.notices.once(
-                f"The ranks' {odd[0]} generators have drifted apart, so forward's random numbers depend on the number "
-                "of ranks. Seed all ranks alike, and draw nothing on one rank alone."
+            raise MismatchError(
+                f"The ranks' {odd[0]} generators have drifted apart, so forward's random numbers would depend on the "
+                "number of ranks. Seed all ranks alike, and give what one rank draws alone a generator of its own."
             )
+        active = [rank for rank, report in enumerate(outcome.reports) if report.shards]
         if job.rank not in active:
             outcome.spec = pickle.loads(everyones[active[0]].spec)
         graphs = _JobGraphs(self._state, outcome.graph, active[0], len(active) < job.size)
-        return Pass(call, mode, outcome, graphs, shards, [f for theirs in everyones for f in theirs.findings]), graphs
+        return Pass(graphs, set().union(*(theirs.changes for theirs in everyones)), set())
 
-    def _cut(self, request: Request, arguments: list[Tensor]) -> tuple[Batch | None, ShardPlan, list[ShardInput]]:
-        """This rank's arguments, the whole batch's plan, and the shards that the arguments make."""
-        job, size = self._job, self.options.micro_batch_size
-        if not self._is_sharded:
-            batch = self.split(request.args, request.kwargs)
-            plan = self.plan(batch.rows, job.size)
-            return batch, plan, batch.shards(plan.sizes)
-        if feed.plan is None:
-            raise UsageError(
-                "This module has sharded=True, so each rank must pass only its own rows, but no batch has come from "
-                "torchrelay.shard(loader). Loop over shard(loader), or leave sharded=True out."
-            )
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments):
-            raise UsageError(
-                "An argument of a module with sharded=True needs a gradient, and would get it for this rank's rows "
-                "only. Move the trainable layers that feed the module inside it, or leave sharded=True out."
-            )
-        if feed.plan.micro_batch_size != size:
-            raise UsageError(
-                f"This module has micro_batch_size={size}, but shard has dealt the rows out for "
-                f"micro_batch_size={feed.plan.micro_batch_size}. Tell it of the module: shard(loader, model)."
-            )
-        if feed.is_empty(arguments) or not (batch := self.split(request.args, request.kwargs)).rows:
-            return None, feed.plan, []
-        if size is not None and batch.rows != feed.rows:
-            raise MismatchError(
-                f"shard gave this rank {feed.rows} rows, but the module was passed {batch.rows}. With "
-                "micro_batch_size, change the number of rows in the dataset or in forward, or leave sharded=True out."
-            )
-        sizes = [batch.rows] if size is None else list(map(len, feed.plan.rows_of(job.rank)))
-        return batch, feed.plan, batch.shards(sizes, range(job.rank, job.rank + len(sizes) * job.size, job.size))
+    def _settle(self, step: Step, outcome: forward.Outcome) -> None:
+        active = [rank for rank, report in enumerate(outcome.reports) if report.shards]
+        if len(active) < self._job.size and outcome.shards[0].report.restructured:
+            self._repeat_where_idle(step, outcome)
+        super()._settle(step, outcome)
+        self._state.follow(active[0], everything=len(active) < self._job.size)
 
-    def _check_call(self, link: Link, everyones: list[_Metadata], arguments: list[Tensor]) -> None:
+    def _repeat_where_idle(self, step: Step, outcome: forward.Outcome) -> None:
+        """A rank without rows runs the first shard too, since a change to a list or an object cannot be sent to it."""
+        if outcome.graph.has_collectives:
+            raise CannotCut(
+                "forward added an attribute or changed a list, dict or object in the module, in a call that left some "
+                "ranks without rows. Keep such state in a buffer."
+            )
+        first = outcome.shards[0].report.position
+        rows, sizes = self._rows_of(step, range(first, first + 1))
+        if not outcome.reports[self._job.rank].shards:
+            alone = forward.Outcome(ReplicaGraph(outcome.graph.call._replace(rounds=1, recompute=False)))
+            task = forward.Task(self._program(step), rows.shards(sizes, [first]))
+            with no_grad_no_inference():
+                forward.run(Link(Local(self.devices[0])), alone, lambda: task)
+
+    def _check_call(self, link: Link, step: Step, everyones: list[_Metadata], arguments: list[Tensor]) -> None:
         if len({theirs.state for theirs in everyones}) > 1:
             raise MismatchError(
                 "The ranks disagree on train and eval modes, on whether gradients are enabled, or on which parameters "
                 "are trainable. Make the same changes on every rank."
             )
         fingerprints = [theirs.arguments for theirs in everyones]
-        if self._is_sharded:
+        if step.cut.batch is None:
             hashes = [theirs.batch_hash for theirs in everyones]
             feed.check(link, hashes, arguments, all_same=len(set(fingerprints)) == 1)
-        elif found := first_mismatch(link, fingerprints, list(arguments), ACTIVATION_TOLERANCE)[0]:
+        else:
+            self._refuse_other_batches(link, fingerprints, arguments)
+
+    def _refuse_other_batches(self, link: Link, fingerprints: list[Fingerprint], arguments: list[Tensor]) -> None:
+        if found := first_mismatch(link, fingerprints, list(arguments), ACTIVATION_TOLERANCE)[0]:
             remedy = (
                 "The batches come from shard(loader), so pass sharded=True to parallelize."
-                if feed.plan is not None
+                if feed.plan is not None and not self.options.is_layer
                 else "Give every rank the same whole batch (no DistributedSampler, no seed that depends on the rank, "
-                "and one seed for layers outside the module), or use sharded=True with torchrelay.shard(loader)."
+                "and one seed for layers outside the module). Under a trainer, use the one in torchrelay.integrations."
             )
-            if "transformers.trainer" in sys.modules:
-                remedy += " With transformers' Trainer, write: from torchrelay.integrations.transformers import Trainer"
             raise MismatchError(f"Rank {found[0]} passed a different batch than rank 0. {remedy}")
 
 
@@ -212,15 +206,3 @@ def _refuse_other_losses(link: Link, fingerprints: list[Fingerprint], grad_outpu
             "whole batch's labels (torchrelay.gather(labels) after shard), and the same weights and seed in any "
             "layers that follow the module."
         )
-
-
-def _warn_of_synchronised_metrics(notices: Notices) -> None:
-    """torchmetrics adds up the ranks' states whenever there is a process group, but here each has seen every row."""
-    if (metrics := sys.modules.get("torchmetrics")) and notices.is_first_time("metrics"):
-        found = (item for item in gc.get_objects() if issubclass(type(item), metrics.Metric))
-        found = (item for item in found if "lightning" not in type(item).__module__)  # Its own are never summed.
-        if metric := next((type(item).__name__ for item in found if getattr(item, "sync_on_compute", False)), None):
-            warn(
-                f"Every rank gets the whole batch's outputs, so a torchmetrics {metric} that is updated with them "
-                "counts each sample once for every rank when it synchronises. Build it with sync_on_compute=False."
-            )

@@ -27,7 +27,7 @@ class Feed:
         self.batch, self.plan, self.batch_hash, self.generators = batch, plan, batch_hash, _generator_positions()
         self.rows = sum(map(len, plan.rows_of(rank)))
 
-    def warn_of_shared_noise(self) -> None:
+    def note_draws(self) -> None:
         """Note whether the script has drawn since `give`. `check` then refuses the call, on every rank at once."""
         if self.generators not in (None, _generator_positions()):
             self.batch_hash = None

@@ -20,8 +20,9 @@ from torchrelay._torch import private, rng
 from torchrelay.parallel.comm.distributed import Distributed
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.transport import Tensors
-from torchrelay.parallel.context import no_grad_no_inference, pass_lock
+from torchrelay.parallel.context import current, no_grad_no_inference
 from torchrelay.parallel.torchrun.messages import open_messages
+from torchrelay.parallel.turns import pass_lock
 
 dist: Any = distributed  # Its stubs lack most of what is used here.
 
@@ -52,6 +53,7 @@ class Job:
             raise WorkerError(f"Rank {self.rank} has left the job, after {self._broken}. Restart the job.")
         with pass_lock, no_grad_no_inference():
             link = Link(Distributed(self._group_for(device), device, all_are_callers=True), self._exchange, _dumps)
+            was_linked, current.is_linked = current.is_linked, True
             try:
                 yield link
             except Exception as error:
@@ -65,6 +67,8 @@ class Job:
                     f"{self._timeout.total_seconds():.0f} s: see its output. If only some ranks make this call, put it "
                     "inside `with torchrelay.local(module):`. If one rank needs longer, pass timeout= to parallelize."
                 ) from error
+            finally:
+                current.is_linked = was_linked
 
     def leave(self, reason: str) -> None:
         """Close our connections, so that the ranks that wait for this one fail at once."""

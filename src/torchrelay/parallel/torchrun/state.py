@@ -63,60 +63,42 @@ def _adopt_weights(job: Job, module: nn.Module, device: torch.device) -> None:
             del pending[: len(bucket)]
 
 
+def check_drift(link: Link, named: dict[str, Any]) -> None:
+    """Refuse weights that differ by more than rounding, and put an end to that much."""
+    named = {name: tensor for name, tensor in named.items() if is_dense(tensor)}
+    tensors = list(named.values())
+    fingerprints = link.share("a check of the weights", fingerprint(tensors))
+    found, reference = first_mismatch(link, fingerprints, list(tensors), WEIGHT_TOLERANCE)
+    if found is not None:
+        name = "their shapes" if found[1] is None else repr(list(named)[found[1]])
+        raise MismatchError(
+            f"The weights of rank {found[0]} have drifted apart from those of rank 0, in {name}. Every rank must take "
+            "the same optimizer steps and load the same checkpoints: look for code that depends on the rank."
+        )
+    _overwrite(tensors, reference)
+
+
 class JobState:
     def __init__(self, tracker: ModuleTracker, job: Job, device: torch.device) -> None:
         self.job = job
         self.device = device
         self._tracker = tracker
 
-    def check_drift(self) -> None:
-        """Refuse weights that differ by more than rounding, and put an end to that much."""
-        tracker = self._tracker
-        named = {
-            slot: tensor
-            for slot, tensor in tracker.watch.tensors.items()
-            if slot.table != ATTRIBUTES or (tensor.is_leaf and slot not in tracker.written)
-        }
-        tensors = list(named.values())
-        with self.job.linked(self.device) as link:
-            fingerprints = link.share("a check of the weights", fingerprint(tensors))
-            found, reference = first_mismatch(link, fingerprints, list(tensors), WEIGHT_TOLERANCE)
-            if found is not None:
-                name = "their shapes" if found[1] is None else repr(str(list(named)[found[1]]))
-                raise MismatchError(
-                    f"The weights of rank {found[0]} have drifted apart from those of rank 0, in {name}. Every rank "
-                    "must take the same optimizer steps and load the same checkpoints: look for code that depends on "
-                    "the rank."
-                )
-            _overwrite(tensors, reference)
-            self._compare_numbers(link)
-
-    def _compare_numbers(self, link: Link) -> None:
-        """Only a warning, since a number may differ on purpose and play no part in forward, as a rank's own does."""
-        numbers = {
-            str(slot): repr(value)
-            for path, layer in self._tracker.watch.layers.items()
-            for name, value in vars(layer).items()
-            if isinstance(value, int | float) and (slot := Slot(path, ATTRIBUTES, name)) not in self._tracker.disputed
-        }
-        if len(set(link.share("a check of the attributes", fingerprint([], [repr(numbers)])))) == 1:
-            return
-        everyones = link.share("a comparison of the attributes", numbers)
-        for name in numbers:
-            if len({theirs.get(name) for theirs in everyones}) > 1:
-                warn(
-                    f"The attribute {name!r} differs between ranks. If forward uses it, set it alike on all of them.",
-                )
+    def shared_tensors(self) -> dict[str, Tensor]:
+        """Those that must be the same on every rank."""
+        tensors, written = self._tracker.watch.tensors, self._tracker.written
+        return {str(s): t for s, t in tensors.items() if s.table != ATTRIBUTES or (t.is_leaf and s not in written)}
 
     def follow(self, leader: int, *, everything: bool) -> None:
         """Adopt the leader's value of buffers that ranks write differently.
 
-        After a pass that some rank sat out or broke off, adopt `everything` that forward may write.
+        After a pass that some rank sat out, adopt `everything` that forward may write.
         """
         tracker, watch = self._tracker, self._tracker.watch
-        slots = {slot for slot in tracker.disputed if slot.table != ATTRIBUTES}
+        slots = set(tracker.disputed)
         if everything:
-            slots |= (tracker.written - tracker.disputed) | {slot for slot in watch.tensors if slot.table == BUFFERS}
+            slots |= {slot for slot in tracker.written if watch.has(slot)}
+            slots |= {slot for slot in watch.tensors if slot.table == BUFFERS}
         if not slots:
             return
         with self.job.linked(self.device) as link:

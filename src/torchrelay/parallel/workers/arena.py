@@ -31,6 +31,7 @@ class Arena(mmap.mmap):
 
 _arenas: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
 _keys = itertools.count()
+_forked: list[tuple[Arena, bytes]] = []
 
 
 def open_arena(key: int, descriptor: int) -> Arena:
@@ -82,12 +83,18 @@ def share(storages: Sequence[UntypedStorage]) -> None:
             arena.former_memory.append(other)  # A NumPy view of it must not be left dangling.
 
 
-def _keep_writes_private() -> None:
-    """In a forked child, whose changes to its model must not reach the parent's weights."""
-    for arena in list(_arenas.values()):
+def _copy_for_child() -> None:
+    _forked[:] = [(arena, arena[:]) for arena in list(_arenas.values())]
+
+
+def _take_copies() -> None:
+    """In a forked child, whose weights must be as they were at the fork, and its own from then on."""
+    while _forked:
+        arena, contents = _forked.pop()
         _os.remap_private(arena.address, len(arena), arena.descriptor)
+        arena[:] = contents  # A private mapping shows the file's later changes, in each page that has not been written.
     _arenas.clear()  # The files no longer show what this process has, so its own workers must not open them.
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_keep_writes_private)
+    os.register_at_fork(before=_copy_for_child, after_in_parent=_forked.clear, after_in_child=_take_copies)

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._torch import private
+from torchrelay.parallel import origins
 from torchrelay.parallel.state.watch import Inventory
-from torchrelay.parallel.workers import origins
 from torchrelay.parallel.workers.dependencies import CodeDependencies
 
 _MOST_ITEMS, _MOST_BYTES = 256, 1 << 20

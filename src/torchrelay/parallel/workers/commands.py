@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchrelay.parallel import origins
+from torchrelay.parallel.check import compare
 from torchrelay.parallel.comm.packing import PackedTensors
 from torchrelay.parallel.replica.backward import BackwardOptions
 from torchrelay.parallel.replica.graph import Call
-from torchrelay.parallel.workers import origins
 from torchrelay.parallel.workers.mirror import Update
 
 
@@ -56,7 +57,7 @@ class Forward(NamedTuple):
     call: Call
     compiler: bytes | None
     saved_tensor_hooks: bytes | None
-    shard_rows: int  # how many rows the largest shard has
+    check: compare.Task | None  # The order's one shard is then the packed rows to check.
 
 
 class Backward(NamedTuple):
@@ -89,4 +90,4 @@ class Common(NamedTuple):
 class Order(NamedTuple):
     team: int
     common: bytes
-    own: Any  # Forward: lists of `ShardArguments`. Backward: for each shard, which gradients need a gradient.
+    own: Any  # Forward: a list of `ShardArguments`. Backward: for each shard, which gradients need a gradient.

@@ -8,6 +8,7 @@ import dis
 import enum
 import functools
 import sys
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -18,11 +19,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from torchrelay._frameworks import REGISTRIES
 from torchrelay._torch import trees
-from torchrelay.parallel.workers import origins
+from torchrelay.parallel import origins
 
-# Libraries' globals that a module's constructor fills and its forward reads. A worker never runs the constructor.
-_REGISTRIES = [("transformers.utils.output_capturing", "_CAN_RECORD_REGISTRY")]
 _REFLECTION = {"getattr", "vars", "__dict__", "globals", "eval", "asdict", "astuple", "attrgetter", "deepcopy"}
 _DATA = (*trees.SCALARS, dict, list, tuple, set, frozenset, deque, enum.Enum, np.ndarray, np.generic, Tensor)
 _replaced: set[tuple[Any, str]] = set()  # Workers no longer have what they imported there, so it must always be sent.
@@ -49,7 +49,7 @@ class CodeDependencies:
         self.settings: list[Binding] = []  # data in the user's files
         self.patches: list[Binding] = []  # code that a worker must be sent
         self.imported: list[Binding] = []  # code that a worker should find, or can import
-        self.blanks: list[dict[str, Any]] = []  # the attributes of objects that will be data once they have any
+        self.blanks: list[dict[str, Any]] = []  # the attributes of objects that are watched, but not sent
         self._classes = classes
         self._code_in = code_in
         self._named = {"forward"}
@@ -122,7 +122,7 @@ class CodeDependencies:
             if (_is_data(value) or (is_blank and (owner, name) in _replaced)) and self._take(value):
                 self.settings.append(binding)
                 _replaced.add((owner, name))
-            elif is_blank:
+            elif is_blank or isinstance(value, threading.local):
                 self.blanks.append(vars(value))
                 self._pending.append(type(value))
 
@@ -149,7 +149,7 @@ def _loaded_names(code: CodeType) -> frozenset[str]:
 def registries(code: Iterable[Any]) -> list[tuple[ModuleType, str, dict[Any, Any]]]:
     """Only of the libraries whose classes are among `code`, since a worker would take seconds to import the others."""
     used = {origins.package_of(str(base.__module__)) for cls in code if isinstance(cls, type) for base in cls.__mro__}
-    homes = [(sys.modules.get(home), name) for home, name in _REGISTRIES if origins.package_of(home) in used]
+    homes = [(sys.modules.get(home), name) for home, name in REGISTRIES if origins.package_of(home) in used]
     return [(home, name, dict(getattr(home, name))) for home, name in homes if home and hasattr(home, name)]
 
 
@@ -179,6 +179,8 @@ def _globals_read(function: FunctionType, names: frozenset[str]) -> Iterator[Bin
     own = [Binding(home, name, namespace[name]) for name in global_names(function.__code__) & namespace.keys()]
     yield from own
     pending = [binding.value for binding in own]
+    if names & _REFLECTION and origins.is_users(home):
+        yield from _plain_globals(home)
     if not origins.is_library(home):
         spellings = (spelling for name in names for spelling in (name, f"{namespace.get('__package__')}.{name}"))
         pending += filter(origins.is_users, map(sys.modules.get, spellings))
@@ -186,9 +188,16 @@ def _globals_read(function: FunctionType, names: frozenset[str]) -> Iterator[Bin
     while pending:
         if origins.is_tracked(module := pending.pop()) and module not in entered:
             entered.add(module)
+            if names & _REFLECTION and origins.is_users(module):
+                yield from _plain_globals(module)
             for name in names & vars(module).keys():
                 yield Binding(module, name, value := vars(module)[name])
                 pending.append(value)
+
+
+def _plain_globals(module: Any) -> list[Binding]:
+    """The numbers and strings in a file, any of which code may look up by a name that it computes."""
+    return [Binding(module, name, value) for name, value in vars(module).items() if type(value) in trees.SCALARS]
 
 
 def _enclosed(function: FunctionType) -> Iterator[Any]:

@@ -2,8 +2,8 @@
 
 import contextvars
 import weakref
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,13 +11,15 @@ import torch
 from torchrelay._errors import TorchrelayError
 from torchrelay._torch import private
 from torchrelay.parallel.autograd import ByShard, Gradients
-from torchrelay.parallel.batch.split import ShardInput
+from torchrelay.parallel.batch.split import Batch, ShardInput
+from torchrelay.parallel.check import compare
+from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.transport import Tensors
 from torchrelay.parallel.context import no_grad_no_inference
-from torchrelay.parallel.driver import Driver, Pass, Request
-from torchrelay.parallel.replica import backward, check, forward
-from torchrelay.parallel.replica.graph import ReplicaGraph
-from torchrelay.parallel.replica.modes import Modes
+from torchrelay.parallel.driver import Driver, Pass, Step
+from torchrelay.parallel.replica import backward, forward
+from torchrelay.parallel.replica.graph import Call, ReplicaGraph
+from torchrelay.parallel.state.watch import Slot
 from torchrelay.parallel.workers import serialize
 from torchrelay.parallel.workers.commands import Backward, Forward, ProcessState, ShardArguments
 from torchrelay.parallel.workers.mirror import Mirror, keys
@@ -25,95 +27,90 @@ from torchrelay.parallel.workers.pool import Team, pool
 
 
 class PoolDriver(Driver):
-    _team: Team | None = None
+    _team: Team
     _mirror: Mirror | None = None
+    _slots: dict[Slot, Any] | None = None  # what the workers' copies have yet to be told; None for everything
     _compiler: tuple[Any, bytes] | None = None  # the last one, and its recipe
+    _context = contextvars.Context()
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._context = contextvars.copy_context()
-        self._context_changes = Counter[str]()
-
-    def has_reason_to_check(self) -> bool:
-        """No context variable reaches the workers. One may be set for a few calls only, or anew for every call."""
-        before, self._context = self._context, (now := contextvars.copy_context())
-        changed = {variable.name for variable in (*before, *now) if before.get(variable) is not now.get(variable)}
-        self._context_changes.update(changed)
-        return any(check.is_due(self._context_changes[name]) for name in changed)
-
-    def __call__(self, request: Request) -> Any:
-        try:
-            done = self._run(request)
-        except BaseException:
-            self._mirror = None  # The copies may be anywhere between the last state and this one.
-            raise
-        return self.conclude(done)
-
-    def _run(self, request: Request) -> Pass:
-        tracker, size, modes = self.tracker, len(self.devices), Modes.current()
-        batch, plan, shards = self.cut(request, size)
-        team, mirror, slots = self._catch_up()
-        mode, program = tracker.mode(modes.grad), self.program(request)
-        groups: list[list[Sequence[ShardInput]]] = [[shards[rank::size]] for rank in range(size)]
-        if number := self.check_number(mode, plan):
-            for rank, own in enumerate(groups):  # The caller never runs rows that are not its own.
-                own += check.choose_probes(batch, plan.sizes, number, repeats=True, mixes=rank == size - 1)
-        findings: list[check.Finding] = []
-
-        def prepare() -> forward.Task:
-            own, *probes = groups[0]
-            findings.extend(check.run(link, call, program, check.Probes(*probes), plan.sizes[0]) if probes else ())
-            return self.task(program, plan, list(own))
-
-        with no_grad_no_inference():
-            orders = [_order(own) for own in groups[1:]]
-            update = mirror.update(slots, new_mode=tracker.is_new(mode))
-            call = self.describe(modes, mode, plan, program, max(1, torch.get_num_threads() // size))
-            call = call._replace(audit=call.audit or mirror.on_trial)
-            graphs = _PoolGraphs(team, mirror)
-            process = ProcessState.current() if team.needs_environment() or update.pickled is not None else None
-            compiler, hooks = self._recipe(request.compiler), self._pickled_hooks(request.saved_tensor_hooks)
-            command = Forward(mirror.key, graphs.key, update, process, call, compiler, hooks, plan.sizes[0])
-            descriptors = [arena.descriptor for arena in mirror.arenas.values()]
-            with team.command(command, orders, mirror.contents, descriptors) as link:
-                outcome = forward.run(link, call, prepare)
-            graphs.graph = outcome.graph
-            if mirror.on_trial and update.pickled is not None:
-                pool.outbox.release_pages()  # It has held all the weights, which will be shared from now on.
-            mirror.check_writes({slot for shard in outcome.shards for slot in shard.report.writes})
-        findings += [finding for report in outcome.reports for finding in report.metadata or ()]
-        return Pass(call, mode, outcome, graphs, shards, findings)
-
-    def _catch_up(self) -> tuple[Team, Mirror, Any]:
-        """The team, and what its copies of the module have to be told."""
+    def _catch_up(self) -> None:
         tracker = self.tracker
         if (slots := tracker.refresh()) is None:
             pool.follow_reloads()
         team = pool.team(self.devices, self.options.timeout)
-        if team is not self._team:
-            tracker.restart_checks()
-        if self._mirror is None or team is not self._team:
+        if team is not getattr(self, "_team", team):
+            tracker.edits["the workers"], self._mirror = None, None
+        if self._mirror is None:
             self._team, self._mirror = team, Mirror(tracker, can_share=team.transport.shares_memory)
             weakref.finalize(self._mirror, team.forget_now, self._mirror.key).atexit = False
             if slots is not None:
                 tracker.outdated = "the workers are new, or a call has failed"
                 slots = tracker.refresh()
-        return team, self._mirror, slots
+        self._slots = None if slots is None or self._slots is None else self._slots | slots
+        # No context variable reaches the workers, so the check has to see whether one matters.
+        before, self._context = self._context, (now := contextvars.copy_context())
+        tracker.edits |= {
+            f"<{key.name}>": now.get(key) for key in (*before, *now) if before.get(key) is not now.get(key)
+        }
+
+    def _threads(self) -> int:
+        return max(1, torch.get_num_threads() // len(self.devices))
+
+    def _forward(self, step: Step, outcome: forward.Outcome) -> Pass:
+        mirror = self._mirror
+        assert mirror is not None
+        graphs, size = _PoolGraphs(self._team, mirror), len(self.devices)
+        own, *others = (step.shards[rank::size] for rank in range(size))
+        with self._command(step, outcome.graph.call, None, graphs.key, others) as (link, outcome.graph.call):
+            forward.run(link, outcome, lambda: forward.Task(self._program(step), own))
+        graphs.graph = outcome.graph
+        with no_grad_no_inference():
+            shared = mirror.note_writes({slot for shard in outcome.shards for slot in shard.report.writes})
+        return Pass(graphs, step.changes, shared)
+
+    def _compare(self, step: Step, call: Call, task: compare.Task, rows: Batch) -> Any:
+        packed = rows.packed()
+        with self._command(step, call, task, -1, [[packed]] * (len(self.devices) - 1)) as (link, call):
+            return compare.run(link, call, task, lambda: (self._program(step), [packed]))
+
+    @contextmanager
+    def _command(
+        self, step: Step, call: Call, check: compare.Task | None, graph: int, shards: list[list[ShardInput]]
+    ) -> Iterator[tuple[Link, Call]]:
+        """Bring the workers' copies up to date, and start each on its `shards`. The block is the caller's part."""
+        team, mirror, request = self._team, self._mirror, step.request
+        assert mirror is not None
+        try:
+            with no_grad_no_inference():
+                orders = list(map(_order, shards))
+                update, self._slots = mirror.update(self._slots, new_mode=call.trial), {}
+                call = call._replace(audit=call.audit or (mirror.on_trial and check is None))
+                process = ProcessState.current() if team.needs_environment() or update.pickled is not None else None
+                compiler, hooks = self._recipe(request.compiler), _pickled_hooks(request.saved_tensor_hooks)
+                command = Forward(mirror.key, graph, update, process, call, compiler, hooks, check)
+                descriptors = [arena.descriptor for arena in mirror.arenas.values()]
+                with team.command(command, orders, mirror.contents, descriptors) as link:
+                    yield link, call
+                if mirror.on_trial and update.pickled is not None:
+                    pool.outbox.release_pages()  # It has held all the weights, which will be shared from now on.
+        except BaseException:
+            self._mirror = None  # The copies may be anywhere between the last state and this one.
+            raise
 
     def _recipe(self, compiler: Any) -> bytes | None:
         if compiler is not None and (self._compiler is None or self._compiler[0] is not compiler):
             self._compiler = compiler, serialize.dump_compiler(compiler)
         return self._compiler[1] if compiler is not None and self._compiler else None
 
-    def _pickled_hooks(self, hooks: private.SavedTensorHooks | None) -> bytes | None:
-        try:
-            return hooks and serialize.dump_arguments(hooks)
-        except TorchrelayError as error:
-            self.notices.once(
-                f"The saved_tensors_hooks around this call apply to the first replica only, since they cannot be "
-                f"pickled ({error.__cause__}). Enter them inside forward."
-            )
-            return None
+
+def _pickled_hooks(hooks: private.SavedTensorHooks | None) -> bytes | None:
+    try:
+        return hooks and serialize.dump_arguments(hooks)
+    except TorchrelayError as error:
+        raise TorchrelayError(
+            f"The saved_tensors_hooks around this call cannot be sent to the other replicas: {error.__cause__}. "
+            "Enter them inside forward."
+        ) from error.__cause__
 
 
 class _PoolGraphs:
@@ -143,14 +140,9 @@ class _PoolGraphs:
         return Gradients.of(outcome, derivative)
 
 
-def _order(groups: Sequence[Sequence[ShardInput]]) -> tuple[list[list[ShardArguments]], Tensors]:
+def _order(shards: Sequence[ShardInput]) -> tuple[list[ShardArguments], Tensors]:
     described = [
-        [
-            ShardArguments(
-                s.position, s.rows, serialize.dump_arguments(s.arguments), [t.requires_grad for t in s.tensors]
-            )
-            for s in group
-        ]
-        for group in groups
+        ShardArguments(s.position, s.rows, serialize.dump_arguments(s.arguments), [t.requires_grad for t in s.tensors])
+        for s in shards
     ]
-    return described, [tensor for group in groups for shard in group for tensor in shard.tensors]
+    return described, [tensor for shard in shards for tensor in shard.tensors]

@@ -15,13 +15,15 @@ from torchrelay._errors import WorkerError
 from torchrelay._job import WORKER_VARIABLE
 from torchrelay._torch import private
 from torchrelay.parallel.batch.split import ShardInput
+from torchrelay.parallel.check import compare
 from torchrelay.parallel.comm.channel import Channel, ChannelClosedError, receive_all
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.packing import regrouped
 from torchrelay.parallel.comm.shared_memory import Outbox, SharedMemory
 from torchrelay.parallel.comm.transport import Tensors, WorkerTransport
 from torchrelay.parallel.context import no_grad_no_inference
-from torchrelay.parallel.replica import backward, check, forward, modes
+from torchrelay.parallel.replica import backward, forward, modes
+from torchrelay.parallel.replica.graph import ReplicaGraph
 from torchrelay.parallel.replica.runner import Program
 from torchrelay.parallel.workers import arena, rendezvous, serialize
 from torchrelay.parallel.workers.commands import Backward, Common, Forget, Forward, Invitation, Order, ShardArguments
@@ -99,12 +101,12 @@ class _Worker:
             self._kept[command.copy] = Copy(device)
         return self._kept[command.copy].make_room(command.update, arenas)
 
-    def _forward(self, link: Link, command: Forward, own: list[list[ShardArguments]], tensors: Tensors) -> None:
+    def _forward(self, link: Link, command: Forward, own: list[ShardArguments], tensors: Tensors) -> None:
         copy, call = self._kept[command.copy], command.call
         if call.threads not in (None, torch.get_num_threads()):
             torch.set_num_threads(call.threads or 1)
 
-        def prepare() -> forward.Task:
+        def prepare() -> tuple[Program, list[ShardInput]]:
             if command.process is not None:
                 command.process.adopt(_OWN_VARIABLES)
             try:
@@ -114,16 +116,17 @@ class _Worker:
                     f"A file that defines the module exited (status {error.code}) when a worker imported it. Put what "
                     "only the script should run under `if __name__ == '__main__':`."
                 ) from error
-            shards, *probes = _shard_inputs(own, tensors)
             run = copy.module.forward
             if command.compiler is not None:
                 run = serialize.load_compiler(command.compiler)(run)
             hooks = command.saved_tensor_hooks and serialize.load_arguments(command.saved_tensor_hooks)
-            program = Program(run, copy.rules, copy.watch, copy.tensors, copy.trainable, hooks or None)
-            findings = check.run(link, call, program, check.Probes(*probes), command.shard_rows) if probes else []
-            return forward.Task(program, shards, lambda spec: findings)
+            return Program(run, copy.rules, copy.watch, copy.trainable, hooks or None), _shard_inputs(own, tensors)
 
-        outcome = forward.run(link, call, prepare)
+        if command.check is not None:
+            compare.run(link, call, command.check, prepare)
+            return
+        forward.run(link, outcome := forward.Outcome(ReplicaGraph(call)), lambda: forward.Task(*prepare()))
+        outcome.settle()
         if call.modes.grad or any(any(shard.differentiable) for report in outcome.reports for shard in report.shards):
             self._kept[command.graph] = outcome.graph
 
@@ -136,14 +139,11 @@ class _Worker:
             self._kept[command.derivative] = outcome.graph
 
 
-def _shard_inputs(groups: list[list[ShardArguments]], tensors: Tensors) -> list[list[ShardInput]]:
-    remaining = iter(regrouped(tensors, [len(shard.needs_gradient) for group in groups for shard in group]))
+def _shard_inputs(shards: list[ShardArguments], tensors: Tensors) -> list[ShardInput]:
+    groups = regrouped(tensors, [len(shard.needs_gradient) for shard in shards])
     return [
-        [
-            ShardInput(position, rows, serialize.load_arguments(pickled), _requiring(next(remaining), flags))
-            for position, rows, pickled, flags in group
-        ]
-        for group in groups
+        ShardInput(position, rows, serialize.load_arguments(pickled), _requiring(group, flags))
+        for (position, rows, pickled, flags), group in zip(shards, groups, strict=True)
     ]
 
 

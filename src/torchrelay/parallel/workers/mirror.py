@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from torchrelay._errors import TorchrelayError
 from torchrelay._torch import private
 from torchrelay._torch.tensors import digests
 from torchrelay.parallel.state.tracker import ModuleTracker
@@ -112,8 +111,8 @@ class Mirror:
         before, self._versions = self._versions, private.versions(self._tensors)
         return [id(t) for t, old, new in zip(self._tensors, before, self._versions, strict=True) if old != new]
 
-    def check_writes(self, written: set[Slot]) -> None:
-        """After a forward pass, in which some replica has `written` to these slots."""
+    def note_writes(self, written: set[Slot]) -> set[Slot]:
+        """After a forward pass, in which some replica has `written` to these slots. Returns those that were shared."""
         self.changed_in_place()  # The workers have made the same changes.
         watch = self._tracker.watch
         in_place = [slot for slot in written if slot in watch.tensors and watch.get(slot) is watch.tensors[slot]]
@@ -122,13 +121,8 @@ class Mirror:
         self._cleared = (self._cleared | self._untried) - touched.keys()
         if passed := self._untried & self._cleared:
             arenas.share([storage for key, storage in self._storages.items() if key in passed])
-        self._tracker.written.update(touched.values())
-        for key in self._shared & touched.keys():
-            raise TorchrelayError(
-                f"forward wrote to the parameter {str(touched[key])!r}, which it had left alone until now, so the "
-                "replicas shared its memory and may each have applied the write. From the next call on they have "
-                "copies. To be safe from the start, make it a buffer, or change it outside forward."
-            )
+        self.on_trial |= bool(self._shared & touched.keys())  # The next call lays them out as copies.
+        return {slot for key, slot in touched.items() if key in self._shared}
 
     def _lay_out(self, new_mode: bool) -> CopyLayout:
         tracker = self._tracker

@@ -10,7 +10,7 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 from torchrelay._errors import TorchrelayError
-from torchrelay.parallel.workers import origins
+from torchrelay.parallel import origins
 from torchrelay.parallel.workers.dependencies import Binding
 
 _ABSENT = object()

@@ -19,13 +19,15 @@ from torchrelay import _os
 from torchrelay._errors import TorchrelayError, WorkerError, warn
 from torchrelay._job import WORKER_VARIABLE
 from torchrelay._torch import private
+from torchrelay.parallel import origins
 from torchrelay.parallel.comm.channel import Channel, ChannelClosedError, receive_all
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.shared_memory import Outbox, SharedMemory
 from torchrelay.parallel.comm.transport import Tensors, WorkerTransport
-from torchrelay.parallel.context import logger, pass_lock
+from torchrelay.parallel.context import logger
 from torchrelay.parallel.replica.modes import read_switches
-from torchrelay.parallel.workers import origins, rendezvous
+from torchrelay.parallel.turns import interruptible, pass_lock
+from torchrelay.parallel.workers import rendezvous
 from torchrelay.parallel.workers.commands import Backward, Common, Forget, Forward, Invitation, Order
 from torchrelay.parallel.workers.mirror import keys
 
@@ -212,7 +214,8 @@ class Team:
         return messages
 
     def _hear_all(self) -> list[bytearray]:
-        return receive_all(self._channels, self.size)
+        with interruptible():
+            return receive_all(self._channels, self.size)
 
     @contextmanager
     def _watched(self, link: Link | None = None) -> Iterator[None]:

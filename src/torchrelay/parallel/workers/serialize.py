@@ -21,8 +21,9 @@ from torch.nn.utils import parametrize
 from torchrelay._errors import TorchrelayError
 from torchrelay._torch import attachment, private, trees
 from torchrelay._torch.tensors import is_dense
+from torchrelay.parallel import origins
 from torchrelay.parallel.state.watch import Inventory
-from torchrelay.parallel.workers import bulk, dependencies, origins, patches
+from torchrelay.parallel.workers import bulk, dependencies, patches
 from torchrelay.parallel.workers.dependencies import Binding
 
 _ROOT_HOOKS = private.CALL_HOOK_TABLES  # The module's own hooks run around the parallel call, in the caller.
@@ -207,9 +208,7 @@ def take_inventory(module: nn.Module, combine: Any, *, send: bool) -> Inventory:
         return _without_bulk(_ModulePickler, module, combine)
     except Exception as error:
         if not send:
-            with suppress(Exception):
-                return _without_bulk(_LenientPickler, module, combine)
-            return Inventory()
+            return _without_bulk(_LenientPickler, module, combine)
         raise TorchrelayError(
             f"{_culprit(module, combine)} cannot be sent to the other replicas: {error}. Keep it outside the "
             "parallelized module, or leave it out in the owner's __getstate__."
@@ -263,7 +262,7 @@ def open_inventory(data: bytes, tensors: Mapping[int, Tensor]) -> Opened:
     _operators.update(unpickler.load())
     module, combine = unpickler.load()
     settings, sent, described = map(list, unpickler.load())
-    for tensor, attributes in unpickler.load():
+    for tensor, attributes in (inventoried := unpickler.load()):
         vars(tensor).update(attributes)
     # The next pickle that holds one of these classes will give it methods that see that pickle's globals.
     for cls in unpickler.finish():
@@ -272,9 +271,8 @@ def open_inventory(data: bytes, tensors: Mapping[int, Tensor]) -> Opened:
     own = [
         f for f in objects if isinstance(f, FunctionType) and not origins.file_of(sys.modules.get(origins.author(f)))
     ]
-    inventory = Inventory(
-        objects=objects, variables=_variables(own, [b for b in settings if not isinstance(b.owner, type)])
-    )
+    variables = _variables(own, [b for b in settings if not isinstance(b.owner, type)])
+    inventory = Inventory(tensors=[tensor for tensor, _ in inventoried], objects=objects, variables=variables)
     return Opened(module, combine, settings, sent + patches.missing(described), inventory)
 
 

@@ -72,6 +72,11 @@ def author(value: Any) -> str:
     return str((value if isinstance(value, type) else type(value)).__module__)
 
 
+def is_librarys(value: Any) -> bool:
+    """Whether a callable's code is an installed library's."""
+    return is_library(sys.modules.get(author(value)))
+
+
 def is_patch(value: Any, home: Any) -> bool:
     """Whether a worker that imports the module `home` is sure not to find `value` in it."""
     if file_of(home) is None:

@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from torchrelay._errors import TorchrelayError, warn
 from torchrelay._torch.attachment import Adapter
-from torchrelay.parallel.context import current
+from torchrelay.parallel.context import CannotCut, current
 
 # These travel as plain attributes of the module, so a change does not have it pickled again.
 _PREFIX = "_trainer_"
@@ -39,7 +38,7 @@ class _Progress:
         if name.startswith("_"):
             raise AttributeError(name)
         if _PREFIX + name not in self._attributes:
-            raise TorchrelayError(
+            raise CannotCut(
                 f"forward reads trainer.{name}, but the other replicas know only the trainer's step, epoch, limits and "
                 "stage. Read it in the step, and pass it to forward as an argument."
             )
@@ -55,7 +54,7 @@ def _run(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs
     for attributes in orphans:
         attributes["_trainer"] = _Progress(module)
     for attributes in loggers:
-        attributes["log"] = _skip_log
+        attributes["log"] = _refuse_log
     try:
         return forward(*args, **kwargs)
     finally:
@@ -65,8 +64,8 @@ def _run(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs
             attributes.pop("log", None)
 
 
-def _skip_log(name: str, *_: Any, **__: Any) -> None:
-    warn(
-        f"self.log({name!r}) inside a parallelized forward is ignored, because it sees only some of the batch's rows. "
-        "Return the value from forward, and log it in the step."
+def _refuse_log(name: str, *_: Any, **__: Any) -> None:
+    raise CannotCut(
+        f"self.log({name!r}) inside forward would see only one shard's rows. Return the value from forward, and log it "
+        "in the step."
     )
