@@ -68,13 +68,14 @@ if __name__ == "__main__":
     import warnings
 
     import torchrelay as tr
-    from tests.integrations import lit
+    from tests.integrations import lit, mixing
 
     warnings.simplefilter("error", tr.TorchrelayWarning)
     folder = Path(sys.argv[1])
+    found = {"mixing": [mixing.results(build, "auto", micro_batch_size=2) for build in mixing.BUILDERS]}
     resumed = with_dropout(folder / "job", "auto")
     resumed.train(str(folder / "alone/checkpoint-4"))
     resumed.save_model()
-    found = {"trainer": (resumed.model.state_dict(), resumed.evaluate()["eval_loss"], history(resumed))}
+    found["trainer"] = resumed.model.state_dict(), resumed.evaluate()["eval_loss"], history(resumed)
     found["lightning"] = lit.with_dropout(folder / "lit-job", "auto", folder / "lit-alone/epoch=0.ckpt")
     torch.save(found, folder / f"rank{torch.distributed.get_rank()}.pt")

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import torchrelay as tr
+from tests.integrations import mixing
 
 pytestmark = pytest.mark.slow
 
@@ -64,16 +65,20 @@ def test_a_step_that_goes_round_the_parallelized_module_warns(lit):
     assert sum("training_step ran on one device" in str(warning.message) for warning in given) == 1
 
 
-def test_logging_inside_forward_warns(lit):
+def test_logging_inside_forward_sees_the_whole_batch(lit):
     class Chatty(lit.Classifier):
         def forward(self, x):
-            self.log("mean", x.mean())
-            return super().forward(x)
+            self.log("largest", (scores := super().forward(x)).max(), on_epoch=True, batch_size=len(x))
+            return scores
 
-    trainer = lit.trainer(lit.RelayStrategy(1, micro_batch_size=2), limit_val_batches=0)
-    with pytest.warns(tr.TorchrelayWarning, match=r"self.log\('mean'\) inside"):
-        trainer.fit(Chatty(), lit.loader())
-    assert "mean" not in trainer.callback_metrics and "loss" in trainer.callback_metrics
+    logged = []
+    for strategy in "auto", lit.RelayStrategy(2, micro_batch_size=2):
+        torch.manual_seed(0)
+        with mixing.repairing():
+            (trainer := lit.trainer(strategy)).fit(Chatty(), lit.loader(), lit.loader())
+        logged.append(trainer.callback_metrics)
+    assert "largest_epoch" in logged[0]
+    torch.testing.assert_close(*logged)
 
 
 def test_mistakes_are_named(lit):

@@ -3,12 +3,13 @@
 import copy
 import pickle
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 import torchrelay as tr
-from tests.integrations import tiny
+from tests.integrations import mixing, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -23,11 +24,10 @@ FAMILIES = {
     "PreTraining": "bert",
     "ImageClassification": "vit beit",
 }
-CONVOLUTIONS = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "layer_type": "basic"}
 SEGFORMER = {"num_encoder_blocks": 1, "hidden_sizes": [8], "num_attention_heads": [1], "sr_ratios": [1], "depths": [1]}
 CASES = [
     *((head, family, {}) for head, families in FAMILIES.items() for family in families.split()),
-    ("ImageClassification", "resnet", CONVOLUTIONS),
+    ("ImageClassification", "resnet", tiny.CONVOLUTIONS),
     ("SemanticSegmentation", "segformer", SEGFORMER | {"decoder_hidden_size": 8}),
     ("AudioClassification", "wav2vec2", tiny.SPEECH),
     ("CTC", "wav2vec2", tiny.SPEECH | {"ctc_loss_reduction": "mean"}),
@@ -44,6 +44,11 @@ def results(model, *args, **kwargs):
     return [part for part in parts if isinstance(part, torch.Tensor)], gradients
 
 
+def allowing_for(head):
+    """These heads add two means over different numbers of targets, so they need the whole batch."""
+    return mixing.repairing() if head in ("QuestionAnswering", "PreTraining") else nullcontext()
+
+
 def assert_same(model, batch, devices=1, **options):
     options = {"micro_batch_size": 2} | options
     ours = tr.parallelize(copy.deepcopy(model), devices, **options)
@@ -57,7 +62,8 @@ def assert_same(model, batch, devices=1, **options):
 @pytest.mark.parametrize(("head", "family", "settings"), CASES, ids=[f"{f}-{h}" for h, f, _ in CASES])
 def test_loss_and_gradients(head, family, settings):
     has_batch_norm = family in ("resnet", "segformer")
-    assert_same(tiny.model(head, family, **settings), tiny.batch(head), recompute=False if has_batch_norm else None)
+    with allowing_for(head):
+        assert_same(tiny.model(head, family, **settings), tiny.batch(head), recompute=False if has_batch_norm else None)
 
 
 @pytest.mark.parametrize(
@@ -65,8 +71,9 @@ def test_loss_and_gradients(head, family, settings):
 )
 def test_on_workers(head, family):
     model, batch = tiny.model(head, family), tiny.batch(head)
-    ours = assert_same(model, batch, devices=2, micro_batch_size=None)
-    with torch.no_grad():
+    with allowing_for(head):
+        ours = assert_same(model, batch, devices=2, micro_batch_size=None)
+    with allowing_for(head), torch.no_grad():
         torch.testing.assert_close(ours.eval()(**batch).loss, model.eval()(**batch).loss)
 
 
@@ -138,37 +145,19 @@ def test_a_decoding_loop_gets_its_cache_or_an_error():
         model(ids[:, -1:], past_key_values=model(ids[:, :-1]).past_key_values)
 
 
-def clip():
-    import transformers
-
-    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = tower | {"vocab_size": tiny.VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    config = transformers.CLIPConfig(text_config=text, vision_config=tower | {"image_size": 8, "patch_size": 4})
-    batch = tiny.text() | {"pixel_values": torch.randn(tiny.ROWS, 3, 8, 8), "return_loss": True}
-    return transformers.CLIPModel(config), batch, ["vision_model", "text_model"]
-
-
-def detr():
-    backbone = tiny.config("resnet", **CONVOLUTIONS)
-    model = tiny.model("ObjectDetection", "detr", backbone_config=backbone, num_queries=4)
-    labels = [{"class_labels": torch.zeros(n).long(), "boxes": torch.rand(n, 4) / 2 + 0.1} for n in (1, 3, 2, 1)]
-    return model, {"pixel_values": torch.randn(4, 3, 16, 16), "labels": labels}, ["model"]
+@pytest.mark.parametrize("build", mixing.BUILDERS)
+def test_a_model_that_needs_the_whole_batch_needs_no_option(build):
+    (expected, _), (alone, _) = mixing.results(build), mixing.results(build, 1, micro_batch_size=2)
+    found, rows = mixing.results(build, 2, micro_batch_size=2)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(found, alone, rtol=0, atol=0)
+    assert rows <= 2
 
 
-def experts():
-    return tiny.model("CausalLM", "mixtral", output_router_logits=True), tiny.batch("CausalLM"), ["model"]
-
-
-@pytest.mark.parametrize(("build", "reason"), [(clip, "similarity"), (detr, "normaliser"), (experts, "balancing")])
-def test_an_inexact_head_is_refused_and_the_remedy_is_exact(build, reason):
-    torch.manual_seed(0)
-    model, batch, bodies = build()
-    with pytest.raises(tr.UsageError, match=rf"{type(model).__name__}.*{reason}.*parallelize\(model.{bodies[0]}\)"):
-        tr.parallelize(copy.deepcopy(model), 1, micro_batch_size=2)(**batch)
-    ours = copy.deepcopy(model)
-    for name in bodies:
-        tr.parallelize(getattr(ours, name), 1, micro_batch_size=2)
-    torch.testing.assert_close(results(ours, **batch), results(model, **batch), rtol=1e-3, atol=1e-4)
+def test_images_that_are_not_one_a_row_without_micro_batches():
+    found, rows = mixing.results(mixing.llava, 2)
+    torch.testing.assert_close(found, mixing.results(mixing.llava)[0], rtol=1e-3, atol=1e-4)
+    assert rows == 4
 
 
 def test_accelerates_mixed_precision():
@@ -199,4 +188,5 @@ def test_a_worker_imports_transformers_only_for_a_model_or_an_argument_of_its():
     head, x = tr.parallelize(Head(), 2, split={"teacher": None}, check=False), torch.arange(4)[:, None]
     with torch.no_grad():
         assert head(x).flatten().tolist() == [1, 1, 0, 0]
-        torch.testing.assert_close(head(x, teacher), Head()(x, teacher))
+        expected = Head()(x, teacher)  # The first call adds hooks to the teacher.
+        torch.testing.assert_close(head(x, teacher), expected)

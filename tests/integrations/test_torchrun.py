@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.integrations import runs
+from tests.integrations import mixing, runs
 from tests.support import jobs
 
 pytestmark = pytest.mark.slow
@@ -17,6 +17,7 @@ def test_trainer_and_lightning_resume_in_a_job(tmp_path):
     logged = runs.history(alone)
     expected = alone.model.state_dict(), alone.evaluate()["eval_loss"]
     of_lightning = lit.with_dropout(tmp_path / "lit-alone", 1)
+    repaired = [mixing.results(build, 1, micro_batch_size=2)[0] for build in mixing.BUILDERS]
     with jobs.agent(2, "-m", "tests.integrations.runs", tmp_path) as job:
         jobs.finish(job)
     for rank in range(2):
@@ -24,6 +25,8 @@ def test_trainer_and_lightning_resume_in_a_job(tmp_path):
         torch.testing.assert_close(found["trainer"][:2], expected, rtol=0, atol=0)
         assert found["trainer"][2][: len(logged) - 1] == logged[:-1]
         torch.testing.assert_close(found["lightning"], of_lightning, rtol=0, atol=0)
+        torch.testing.assert_close([values for values, _ in found["mixing"]], repaired, rtol=0, atol=0)
+        assert max(rows for _, rows in found["mixing"]) <= 2
     names = [{path.name for path in (tmp_path / run / "checkpoint-8").iterdir()} for run in ("alone", "job")]
     assert names[0] == names[1]
     assert sorted(path.name for path in (tmp_path / "lit-job").iterdir()) == ["epoch=1.ckpt", "epoch=2.ckpt"]

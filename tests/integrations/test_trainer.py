@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torchrelay as tr
-from tests.integrations import runs, tiny
+from tests.integrations import mixing, runs, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -97,10 +97,10 @@ def test_a_module_that_is_not_of_transformers(tmp_path):
 def test_a_head_that_needs_the_whole_batch(tmp_path):
     def build(devices):
         model = tiny.model("CausalLM", "mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
-        given = {"modules": "model"} if devices else {}
-        return runs.trainer(tmp_path, devices, model, given=given, max_steps=2, prediction_loss_only=True)
+        return runs.trainer(tmp_path, devices, model, max_steps=2, prediction_loss_only=True)
 
-    assert_as_stock(build)
+    with mixing.repairing():
+        assert_as_stock(build)
 
 
 def test_predict_with_generate(tmp_path):

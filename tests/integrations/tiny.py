@@ -17,6 +17,7 @@ SIZES = {
     "eos_token_id": 2,
     "decoder_start_token_id": 1,
 }
+CONVOLUTIONS = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "layer_type": "basic"}
 SPEECH = {
     "conv_dim": (8,),
     "conv_stride": (5,),
