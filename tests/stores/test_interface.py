@@ -11,7 +11,7 @@ import pytest
 import torchrelay as tr
 from torchrelay import _fs
 
-LARGE = 17 << 20  # more than one part
+LARGE = 9 << 20  # more than one part
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def folders(tmp_path, bucket):
 
 
 def write(path, data, **options):
-    with _fs.atomic_file(path, size=len(data), **options) as out:
+    with _fs.atomic_file(path, size=len(data), frugal=True, **options) as out:
         out.write(data)
 
 
@@ -49,12 +49,12 @@ def test_a_file_is_whole_or_absent(folders, bucket, size):
     data = os.urandom(size)
     for folder in folders:
         write(folder / "a", data)
-        with pytest.raises(KeyboardInterrupt), _fs.atomic_file(folder / "a") as out:
+        with pytest.raises(KeyboardInterrupt), _fs.atomic_file(folder / "a", frugal=True) as out:
             out.write(bytes(size))
             raise KeyboardInterrupt
         with (
             pytest.raises(_fs.AlreadyExistsError),
-            _fs.atomic_file(folder / "b", force=False) as out,
+            _fs.atomic_file(folder / "b", force=False, frugal=True) as out,
         ):
             out.write(data)
             write(folder / "b", b"first", force=False)

@@ -28,7 +28,8 @@ class Counted(ranges.Ranges):
         return buffer
 
     def held(self):
-        return sum(piece.size for piece in list(self.pieces) if piece._data is not None)
+        alive = {*self.pieces, *(piece for piece in self._cache.planned if piece.file is self)}
+        return sum(piece.size for piece in alive if piece._data is not None)
 
 
 @pytest.fixture(autouse=True)
@@ -81,5 +82,5 @@ def test_many_files_that_are_read_in_step_share_the_memory():
     for start in range(0, 10 * MIB, MIB):
         for file in files:
             file.read(start, MIB)
-        assert sum(file.held() for file in files) <= 44 * MIB
+        assert sum(file.held() for file in files) <= 32 * MIB
     assert sum(sum(file.sizes) for file in files) < 1.05 * 160 * MIB

@@ -25,7 +25,8 @@ STAGES = {
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    monkeypatch.setattr(uploads, "_PART_BYTES", 5 * MIB)
+    for name in "_PART_BYTES", "_FRUGAL_PART_BYTES":
+        monkeypatch.setattr(uploads, name, 5 * MIB)
 
 
 @pytest.fixture
@@ -45,10 +46,11 @@ def resumed_step(run):
 
 
 SAVER = """
-import sys, torch, torchrelay as tr
+import sys, torch, torchrelay as tr, torchrelay._fs.uploads
+tr._fs.uploads._PART_BYTES = 5 << 20
 run = tr.Checkpoints(sys.argv[1], keep=1, background=True)
 step = run.resume()["step"] + 1
-run.save(step, data=torch.full((17 << 20,), step, dtype=torch.uint8))
+run.save(step, data=torch.full((6 << 20,), step, dtype=torch.uint8))
 """
 
 

@@ -96,15 +96,16 @@ def locked(folder: Location) -> Iterator[bool | None]:
 
 
 def atomic_file(
-    target: Location, *, size: int = 0, force: bool = True, series: str = ""
+    target: Location, *, size: int = 0, force: bool = True, series: str = "", frugal: bool = False
 ) -> contextlib.AbstractContextManager[BinaryIO]:
     """A stream of about `size` bytes, which becomes `target` if the block ends without an error. Only a disk's seeks.
 
     `series` is a glob of the names that one writer at a time produces in the folder. What a killed writer left of that
-    series is cleared first, even if it ran on another host, as before a pre-emption.
+    series is cleared first, even if it ran on another host, as before a pre-emption. A `frugal` upload takes less
+    memory, and more requests.
     """
     if isinstance(target, Url):
-        return uploads.atomic_file(target, size=size, force=force, series=series)
+        return uploads.atomic_file(target, size=size, force=force, series=series, frugal=frugal)
     return disk.atomic_file(target, size=size, force=force, series=series)
 
 

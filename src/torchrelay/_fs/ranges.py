@@ -10,7 +10,7 @@ import functools
 import operator
 import os
 import threading
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -21,9 +21,9 @@ _LEAST_BYTES = 8 << 10
 _DOUBLING_BYTES = 256 << 10  # up to which a guess is as long as the run before it; after that it is a quarter
 _LARGE_BYTES = 1 << 20  # a read that is worth a request of its own
 # These hold for the process, however many files it reads in step.
-_AHEAD_BYTES = 20 << 20  # fetched before they are asked for
-_UNREAD_BYTES = 32 << 20  # fetched and not yet read to their end
-_RECENT_BYTES = 12 << 20  # kept after they were read
+_AHEAD_BYTES = 16 << 20  # fetched before they are asked for
+_UNREAD_BYTES = 24 << 20  # fetched and not yet read to their end
+_RECENT_BYTES = 8 << 20  # kept after they were read
 _STALE_BYTES = 128 << 20  # read elsewhere, after which a piece is no longer waited for
 _TRAILER_BYTES = 1 << 10  # at a piece's end, which a reader may skip
 
@@ -64,7 +64,7 @@ class _Cache:
         from concurrent.futures import ThreadPoolExecutor  # which a local command would import in vain
 
         self.lock = threading.Lock()
-        self.planned: deque[_Piece] = deque()
+        self.planned: OrderedDict[_Piece, None] = OrderedDict()
         self._unread: dict[_Piece, int] = {}  # with the value of `_traffic` when each was last wanted
         self._recent: dict[_Piece, None] = {}
         self._unread_bytes = self._recent_bytes = self._traffic = 0
@@ -86,11 +86,10 @@ class _Cache:
         while self._unread and self._traffic - self._unread[oldest := next(iter(self._unread))] > _STALE_BYTES:
             self.drop(oldest)
         while self.planned and self._unread_bytes < _AHEAD_BYTES:
-            piece = self.planned.popleft()
-            if not (piece.is_dropped or piece in self._unread or piece in self._recent):
-                self._hold(piece)
-                with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter shuts down.
-                    self._pool.submit(_load, piece)
+            piece, _ = self.planned.popitem(last=False)
+            self._hold(piece)
+            with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter shuts down.
+                self._pool.submit(_load, piece)
 
     def drop(self, piece: _Piece) -> None:
         self._release(piece)
@@ -115,6 +114,8 @@ class _Cache:
         elif piece in self._recent:
             del self._recent[piece]
             self._recent_bytes -= piece.size
+        else:
+            self.planned.pop(piece, None)
 
 
 @functools.cache
@@ -155,7 +156,6 @@ class Ranges:
         with self._cache.lock:
             while self.pieces:
                 self._cache.drop(self.pieces[-1])
-            self._cache.planned = deque(piece for piece in self._cache.planned if not piece.is_dropped)
 
     def plan(self, start: int, stop: int) -> None:
         """Queue whatever no piece covers yet."""
@@ -165,7 +165,7 @@ class Ranges:
                 following = self.pieces[index].start if index < len(self.pieces) else stop
                 if start < following:
                     self.pieces.insert(index, _Piece(self, start, min(stop, following, start + PIECE_BYTES)))
-                    self._cache.planned.append(self.pieces[index])
+                    self._cache.planned[self.pieces[index]] = None
                 start, index = max(start, self.pieces[index].stop), index + 1
             self._cache.fetch_ahead()
 

@@ -11,7 +11,8 @@ from torchrelay._fs.disk import AlreadyExistsError
 from torchrelay._fs.stores import Status
 from torchrelay._fs.url import Url
 
-_PART_BYTES = 16 << 20  # The back end holds two copies of a part.
+_PART_BYTES = 32 << 20  # Each part waits for the one before it, so large ones hide a store's latency.
+_FRUGAL_PART_BYTES = 8 << 20  # But the back end holds about four copies of a part.
 _END_BYTES = 64 << 10  # of a file's start and of its end, by which its writer recognises it
 _MOST_PARTS = 9_000  # Stores allow 10,000, and a size may be an estimate.
 
@@ -19,9 +20,9 @@ _MOST_PARTS = 9_000  # Stores allow 10,000, and a size may be an estimate.
 class _Upload(io.RawIOBase):
     """A stream that cannot seek. A file smaller than one part waits in memory, and takes one request."""
 
-    def __init__(self, target: Url, size: int, *, force: bool) -> None:
+    def __init__(self, target: Url, size: int, *, force: bool, frugal: bool) -> None:
         self.target, self._force = target, force
-        self._part_bytes = max(_PART_BYTES, -(-size // _MOST_PARTS >> 20) << 20)
+        self._part_bytes = max(_FRUGAL_PART_BYTES if frugal else _PART_BYTES, -(-size // _MOST_PARTS >> 20) << 20)
         self._held, self._position = bytearray(), 0
         self._head = self._tail = b""
         self._handle: Any = None
@@ -98,7 +99,7 @@ class _Upload(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def atomic_file(target: Url, *, size: int, force: bool, series: str) -> Iterator[BinaryIO]:
+def atomic_file(target: Url, *, size: int, force: bool, series: str, frugal: bool) -> Iterator[BinaryIO]:
     store = target.store
     with store.writing(target.key):
         before = store.status(target.key)
@@ -107,7 +108,7 @@ def atomic_file(target: Url, *, size: int, force: bool, series: str) -> Iterator
     if before and not force:
         raise AlreadyExistsError.at(target)
     store.abort_uploads(target.parent.key, series or glob.escape(target.name))
-    upload = _Upload(target, size, force=force)
+    upload = _Upload(target, size, force=force, frugal=frugal)
     try:
         yield cast(BinaryIO, upload)
         try:
@@ -145,7 +146,7 @@ class NewFolder:
     def create(self, name: str, *, size: int = 0) -> Iterator[BinaryIO]:
         path = self._target / name
         path.store.abort_uploads(path.parent.key, glob.escape(path.name))
-        self.uploads.append(upload := _Upload(path, size, force=True))
+        self.uploads.append(upload := _Upload(path, size, force=True, frugal=True))
         yield cast(BinaryIO, upload)
         upload.set_aside()
 

@@ -108,7 +108,7 @@ def write_release(
     }
     width = lua.ELEMENTS[element].itemsize
     size = sum(each.size * width if each.dtype.kind == "f" else each.nbytes for each in storages_in(document.value))
-    with atomic_file(output, size=size, force=force) as out:
+    with atomic_file(output, size=size, force=force, frugal=True) as out:
         writer = CpuWriter(out, element, advance)
         writer.write(document.value)
         contents.check_unchanged()

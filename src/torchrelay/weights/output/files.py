@@ -88,7 +88,7 @@ def write_safetensors(weights: Weights, target: Target, options: Options) -> Wri
     shard = Shard({name: t for name, t in weights.tensors.items() if name not in aliases}, weights.metadata | aliases)
     with (
         progress_bar("Releasing", sum(t.nbytes for t in shard.tensors.values()), wanted=options.progress) as advance,
-        atomic_file(target.path, size=shard.layout.size, force=options.force) as out,
+        atomic_file(target.path, size=shard.layout.size, force=options.force, frugal=True) as out,
     ):
         shard.write(out, advance)
         check_written(weights)
@@ -104,7 +104,9 @@ def write_pt(weights: Weights, target: Target, options: Options) -> Written:
     total = sum(tensor.nbytes for tensor in stored.values())
     with (
         progress_bar("Releasing", total, wanted=options.progress) as advance,
-        atomic_file(target.path, size=total + writer.BYTES_PER_TENSOR * len(names), force=options.force) as out,
+        atomic_file(
+            target.path, size=total + writer.BYTES_PER_TENSOR * len(names), force=options.force, frugal=True
+        ) as out,
     ):
         writer.write(out, stored, names, metadata=weights.metadata, versions=weights.layer_versions(), advance=advance)
         check_written(weights)

@@ -57,7 +57,7 @@ def write_t7(sources: Sequence[Contents], output: Location, options: Options) ->
             released, notes = release(output, advance), []
         else:
             means = mean([choose_weights(source) for source in sources], options.weight)
-            with atomic_file(output, force=options.force) as out, tempfile.TemporaryDirectory() as folder:
+            with atomic_file(output, force=options.force, frugal=True) as out, tempfile.TemporaryDirectory() as folder:
                 draft = Path(folder, "mean.t7")
                 released, notes = release(draft, advance), means.notes
                 _overwrite_weights(draft, means, advance)
