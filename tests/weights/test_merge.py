@@ -311,11 +311,11 @@ def test_an_update_that_rounding_would_lose(tmp_path, count):
 
 def test_the_adapters_tokenizer_replaces_the_bases_as_a_whole(tmp_path):
     from tokenizers import Tokenizer, models
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
     (base := llama()).save_pretrained(tmp_path / "base")
     trained(base, target_modules=["q_proj"]).save_pretrained(tmp_path / "adapter")
-    words = Tokenizer(models.WordLevel({"<unk>": 0, "</s>": 1, "<end>": 2}, unk_token="<unk>"))
+    words = Tokenizer(models.WordLevel({"<unk>": 0, "a": 1, "</s>": 2, "<end>": 3}, unk_token="<unk>"))
     templates = {"default": "the base's", "tools": "also the base's"}
     PreTrainedTokenizerFast(tokenizer_object=words, chat_template=templates).save_pretrained(tmp_path / "base")
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(tmp_path / "adapter")
@@ -335,6 +335,13 @@ def test_the_adapters_tokenizer_replaces_the_bases_as_a_whole(tmp_path):
     } <= report.dropped.keys() and not files.keys() & report.dropped
     assert [files[name].read_text() for name in ("LICENSE", "LICENSE-2")] == ["A", "B"]
     assert files["README.md"].read_text() == (tmp_path / "adapter" / "README.md").read_text()
+    assert GenerationConfig.from_pretrained(report.output).eos_token_id == [found.eos_token_id, 2]
+    (tmp_path / "base" / "generation_config.json").unlink()
+    output = tr.release(tmp_path / "adapter", tmp_path / "second", merge_into=tmp_path / "base").output
+    assert type(base).from_pretrained(output).generation_config.eos_token_id == 3
+    (tmp_path / "adapter" / "tokenizer.json").unlink()
+    with pytest.raises(tr.MismatchError, match="would not stop at it"):
+        tr.release(tmp_path / "adapter", tmp_path / "third", merge_into=tmp_path / "base")
 
 
 def test_sentence_transformers_keeps_the_adapters_modules(tmp_path):

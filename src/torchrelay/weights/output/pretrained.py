@@ -31,7 +31,7 @@ from torchrelay.weights.edits.metadata import for_loaders
 from torchrelay.weights.loader.pairing import INPUT_EMBEDDING, OUTPUT_HEAD
 from torchrelay.weights.lora.adapter import LORA_NAME, METADATA_KEY
 from torchrelay.weights.options import Options
-from torchrelay.weights.output import fit
+from torchrelay.weights.output import end_token, fit
 from torchrelay.weights.output.files import Shard, Written, aliases_of, check_written, ties_note
 from torchrelay.weights.output.target import Target
 from torchrelay.weights.progress import progress_bar
@@ -140,9 +140,12 @@ def _plan(weights: Weights, target: Target, options: Options) -> _Plan:
                 "adapter's files out of the base's folder."
             )
         del copies[ADAPTER_CONFIG]
+    configs = {name: each for name, each in weights.configs.items() if "/" not in name}
     if adapter:
         copies = _with_adapters_files(copies, adapter, plan)
-    configs = {name: each for name, each in weights.configs.items() if "/" not in name}
+        for name, changed in end_token.changed_configs(root, adapter, configs.get(CONFIG, {})).items() if root else ():
+            configs[name], plan.texts[name] = changed, _json(changed)
+            plan.notes.append(f"Put the end token of the adapter's tokenizer in {name}.")
     plan.include("", _model(rest, root, copies, weights.metadata, configs, options) if rest else _Plan(copies=copies))
     return plan
 
