@@ -254,6 +254,12 @@ def test_a_peek_inside_a_loop_leaves_the_position_to_that_loop():
         assert run(resumed_from(loader, make()), 9) == expected[step:]
 
 
+def test_a_peek_with_no_batch_left_says_why():
+    run(saved := make(), len(saved))
+    with pytest.raises(StopIteration, match="Peek before the resume"):
+        next(iter(resumed_from(saved, make())))
+
+
 def test_a_script_that_only_peeks_gets_new_batches():
     loader = make()
     assert len({str(next(iter(loader))) for _ in range(10)}) == 7

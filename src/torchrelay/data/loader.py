@@ -1,6 +1,6 @@
 """A `DataLoader` whose batches depend only on its seed, and that resumes in mid-epoch."""
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Generator, Iterator, Mapping, Sized
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ _COUNTS = "seed", "epoch", "batch", "step"
 _SAVED = *_COUNTS, "peeks", "left", "progress", "order", "version"
 _MOST_READERS = 64  # by default
 _MOST_PEEKS = 3  # in a row. A script that makes more takes its batches from `next(iter(loader))`, and needs new ones.
+_NOTHING_LEFT = "The loader was resumed at its epoch's last batch, so this loop has none. Peek before the resume."
 
 
 class DataLoader(torch.utils.data.DataLoader[_Sample]):
@@ -204,7 +205,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         outer = self._peek  # It is settled before the generator runs, where `zip(loader, loader)` would look like one.
         return self._loop(batches, outer if self._take_back_peek() else None)
 
-    def _loop(self, batches: Batches, outer: tuple[Position, Position] | None) -> Iterator[Any]:
+    def _loop(self, batches: Batches, outer: tuple[Position, Position] | None) -> Generator[Any, None, str | None]:
         """`outer` is a loop that was taken for a peek, but may be the one that this loop peeks from."""
         before: Position | None = self._at
         jumps, at = self._jumps, self._at
@@ -227,6 +228,8 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
             last = self._at if self._at.epoch > at.epoch else at  # Another loop may have begun a later epoch.
             self._at, self._peek = last.next_epoch(), None
             self._at.peeks = 0
+        # A loop ignores this value, and a peek, which looks the same from here, shows it in its StopIteration.
+        return _NOTHING_LEFT if before and at.batch else None
 
     def _steps(self, n: int, batches: Batches) -> Iterator[tuple[int, Any]]:
         n = whole_number("n", n)
