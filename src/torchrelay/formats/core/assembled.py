@@ -41,6 +41,10 @@ class TiledTensor(LazyTensor):
     def verify(self) -> bool:
         return self.numel > 0 and False not in [tile.verify() for _, tile in self.tiles]
 
+    @property
+    def is_sequential(self) -> bool:
+        return all(tile.is_sequential and is_run(tile.shape, self.shape) for _, tile in self.tiles)
+
     def chunks(self) -> Iterator[memoryview]:
         if all(is_run(tile.shape, self.shape) for _, tile in self.tiles):
             expect([self])

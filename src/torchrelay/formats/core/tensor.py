@@ -81,6 +81,11 @@ class LazyTensor(ABC):
         """Whether the stored bytes are already the ones to yield, in one run."""
         return False
 
+    @property
+    def is_sequential(self) -> bool:
+        """Whether `chunks` reads the stored bytes once, and needs no buffer to rearrange them."""
+        return self.is_plain
+
     def chunks(self) -> Iterator[memoryview]:
         """The bytes, a bounded and whole number of elements at a time. Each step overwrites the last chunk."""
         return self.gathered()

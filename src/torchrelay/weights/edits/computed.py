@@ -159,7 +159,7 @@ class _Reader:
     def __init__(self, tensor: LazyTensor, sharing: int) -> None:
         import numpy as np
 
-        streams = sharing == 1 or tensor.is_plain or isinstance(tensor, Computed)
+        streams = sharing == 1 or tensor.is_sequential or isinstance(tensor, Computed)
         self.chunks = tensor.chunks() if streams else tensor.gathered(sharing)
         self.dtype, self._rest = tensor.dtype, np.empty(0, tensor.dtype.bits)
 
