@@ -156,6 +156,27 @@ def test_a_release_is_read_by_its_formats_own_library(bucket, tmp_path, output):
         tr.release(url, url, force=True)
 
 
+@pytest.mark.parametrize("output", ["model.safetensors", "model/"])
+def test_a_killed_release_leaves_the_earlier_one_and_is_cleared_by_the_next(bucket, tmp_path, output):
+    def kill(request):
+        if STAGES["part"](request):
+            process.kill()
+            return "drop"
+
+    for value, size in (1, 10), (2, 9 * MIB):
+        save_file({"weight": filled(value, size)}, tmp_path / f"{value}.safetensors")
+    tr.release(tmp_path / "1.safetensors", url := f"{bucket.url}/{output}")
+    bucket.fault = kill
+    process = subprocess.Popen(
+        [sys.executable, "-m", "torchrelay", "release", tmp_path / "2.safetensors", "-o", url, "--force"]
+    )
+    assert process.wait() == -9 and len(bucket.uploads()) == 1
+    bucket.reset()
+    assert torch.equal(tr.load(url)["weight"], filled(1, 10))
+    tr.release(tmp_path / "1.safetensors", url, force=True)
+    assert len(bucket.keys()) == 1 and not bucket.uploads()
+
+
 def test_a_released_folder_is_never_a_mixture(bucket, impatient, tmp_path):
     """The store goes away at each change in turn. What is left is the old model, the new one, or an error."""
     for value in 1, 2:
