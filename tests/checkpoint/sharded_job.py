@@ -392,14 +392,35 @@ def on_another_count_generators_part_and_the_rest_is_refused():
 def ranks_that_start_apart_stay_apart_after_a_save_by_rank_0():
     run = tr.Checkpoints(ROOT / "alone")
     with mock.patch.object(ranks, "_PATIENCE_SECONDS", 0):
-        on_rank_0(lambda: run.save(1, **drawing(0)[0], stream=Stream(file=0)))
-    for seed, counts in (RANK, [2, 2, 2, 1]), (5, [1, 1, 1, 1]):
-        targets, draws = drawing(seed)
-        run.resume(**targets, stream=Stream())
-        found = everyones(draws())
-        assert [len({each[kind] for each in found}) for kind in range(4)] == counts
+        on_rank_0(lambda: run.save(1, **drawing(0)[0], stream=Stream(file=0), loader=tr.DataLoader(range(9), seed=0)))
+    targets, draws = drawing(RANK)
+    with pytest.raises(tr.MismatchError, match="generators of 'model' and 'rng' differ"):
+        run.resume(**targets)
+    with pytest.warns(tr.TorchrelayWarning, match="new streams"):
+        run.resume(**targets, strict=False)
+    assert [len({*kind}) for kind in zip(*everyones(draws()), strict=True)] == [2, 2, 2, 1]
+    targets, draws = drawing(5)
+    random.seed(RANK)  # as if unseeded, and the saved run never drew from it
+    run.resume(**targets, stream=Stream())
+    assert [len({*kind}) for kind in zip(*everyones(draws()), strict=True)] == [1, 1, 1, 2]
     with pytest.raises(tr.MismatchError, match="stream differs between these ranks"):
         run.resume(stream=Stream(file=RANK))
+    tr.load(ROOT / "alone", rng=drawing(0)[0]["rng"], loader=tr.DataLoader(range(9), seed=0))
+    with pytest.raises(tr.MismatchError, match="'rng' and 'loader'") if RANK else contextlib.nullcontext():
+        tr.load(ROOT / "alone", rng=drawing(RANK)[0]["rng"], loader=tr.DataLoader(range(9), seed=RANK))
+
+
+def a_save_that_a_rank_never_reached_is_refused():
+    for resumes in False, True:
+        run = tr.Checkpoints(ROOT / f"cut short {resumes}")
+        run.save(1, tokens=RANK)
+        dist.barrier()
+        assert not resumes or run.resume()["tokens"] == RANK
+        with mock.patch.object(ranks, "_PATIENCE_SECONDS", 0):
+            on_rank_0(lambda run=run: run.save(2, tokens=10))
+        with pytest.raises(tr.MismatchError, match="only rank 0's state"):
+            run.resume()
+    ranks.Call._last_open = None
 
 
 def version_2_items():
@@ -429,7 +450,8 @@ def in_a_bucket():
         items["optimizer"].step()
         run.save(step, **items, rank=RANK)
     run.wait()
-    assert tr.Checkpoints(f"{url}/run").resume(**fresh) == {"rank": RANK, "step": 2}
+    with mock.patch("torchrelay.checkpoint.transfer._HELD_BYTES", RANK << 30):  # Rank 0 alone streams its shards.
+        assert tr.Checkpoints(f"{url}/run").resume(**fresh) == {"rank": RANK, "step": 2}
     assert_same(whole(fresh.values()), whole(items.values()))
     tr.save(ROOT / "wide", **items, rank=RANK, step=2)
 

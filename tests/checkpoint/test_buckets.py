@@ -6,6 +6,7 @@ import torch
 import torchrelay as tr
 from tests.checkpoint.helpers import Net, assert_same, states, trained
 from tests.support import jobs
+from torchrelay.checkpoint import transfer
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::torchrelay.TorchrelayWarning")]
 
@@ -30,7 +31,10 @@ def test_a_run_rotates_keeps_its_best_and_belongs_to_one_job(bucket, path):
     assert bucket.fs.cat_file(f"{bucket.name}/one") == path.read_bytes()
 
 
-def test_a_load_fetches_each_byte_once_in_few_requests(bucket):
+@pytest.mark.parametrize("held", [transfer._HELD_BYTES, 0])
+def test_a_load_fetches_each_byte_once_in_few_requests(bucket, monkeypatch, held):
+    monkeypatch.setattr(transfer, "_HELD_BYTES", held)
+
     def build():
         model = torch.nn.ParameterList([torch.randn(100) for _ in range(2000)] + [torch.randn(1500, 1000).T])
         return model.append(torch.randn(3).double())
@@ -41,6 +45,22 @@ def test_a_load_fetches_each_byte_once_in_few_requests(bucket):
     tr.load(f"{bucket.url}/many", model=model)
     assert all(map(torch.equal, model, saved))
     assert bucket.fetched < 1.05 * bucket.fs.size(f"{bucket.name}/many") and len(bucket.requests) < 20
+
+
+def test_damage_to_weights_that_are_too_large_to_hold_is_an_error_or_is_overwritten(bucket, monkeypatch):
+    monkeypatch.setattr(transfer, "_HELD_BYTES", 0)
+    run, model = tr.Checkpoints(f"{bucket.url}/run"), Net(seed=3).double()
+    for step in 1, 2:
+        run.save(step, model=Net(seed=step))
+    data = bytearray(bucket.fs.cat_file(newest := str(run.paths[-1])))
+    data[-1] ^= 1
+    bucket.fs.pipe_file(newest, bytes(data))
+    for call in lambda: tr.load(newest, model=model), lambda: run.resume(model=model, strict=False):
+        with pytest.raises(tr.TorchrelayError, match="partly overwritten"):
+            call()
+    with pytest.warns(tr.TorchrelayWarning, match="Passing over"):
+        assert run.resume(model=model)["step"] == 1
+    assert_same(states(model), states(Net(seed=1).double()))
 
 
 def test_a_refused_read_is_no_fresh_start_and_changes_nothing(bucket):

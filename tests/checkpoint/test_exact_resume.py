@@ -119,10 +119,8 @@ def test_an_override_without_strict_still_reports_by_name_and_loads_in_part(path
 
 def test_what_the_roots_override_leaves_out_is_named(path):
     tr.save(path, model=Net())
-    with warns(r"'model\.head\.weight' and 'model\.head\.bias' did not get the saved values"):
-        tr.load(path, model=DropsItsHead(seed=1))
-    (run := tr.Checkpoints(path.parent)).save(1, model=Net())
-    refused("did not get the saved values", run.resume, model=DropsItsHead(seed=1))
+    words = r"'model\.head\.weight' and 'model\.head\.bias' did not get the saved values"
+    refused(words, tr.load, path, model=DropsItsHead(seed=1))
 
 
 class Gain(nn.Module):

@@ -28,6 +28,7 @@ SCENARIOS = {
         "dropout_resumes_with_the_same_bits",
         "each_rank_resumes_as_itself",
         "ranks_that_start_apart_stay_apart_after_a_save_by_rank_0",
+        "a_save_that_a_rank_never_reached_is_refused",
         "version_2_items",
     ],
     3: [

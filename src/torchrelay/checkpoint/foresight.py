@@ -59,11 +59,15 @@ def _described(name: str, target: object) -> Snapshot | None:
         return None
 
 
+def acts_as_one(targets: Mapping[str, Any]) -> bool:
+    """The ranks of a parallelized module stand for one process, whatever they started with."""
+    modules = [each for target in targets.values() if isinstance(target, nn.Module) for each in target.modules()]
+    return any(map(attachment.engine_of, modules))
+
+
 def compare_ranks(ranks: RankState, targets: Mapping[str, Any], call: Call) -> None:
     """For a file with one process's state: note where the ranks of this job have started apart, as by their seeds."""
-    modules = [each for target in targets.values() if isinstance(target, nn.Module) for each in target.modules()]
-    # The ranks of a parallelized module stand for one process, whatever they started with.
-    own = {} if ranks.is_known or any(map(attachment.engine_of, modules)) else dict(_fresh_states(targets))
+    own = {} if ranks.is_known or acts_as_one(targets) else dict(_fresh_states(targets))
     digests = {json.dumps(keys): _digest(keys[0], value) for keys, value in own.items()}
     everyones = call.all_gather(digests)
     for keys in own:

@@ -13,7 +13,7 @@ from torchrelay._errors import DamagedFileError, MismatchError, TorchrelayError,
 from torchrelay._fs import Location, StrPath, Url, as_location
 from torchrelay._text import counted
 from torchrelay._torch.optimizers import innermost, is_optimizer
-from torchrelay.checkpoint import dtensor, foresight, members, objects, ownership, ranks
+from torchrelay.checkpoint import dtensor, foresight, lone_saves, members, objects, ownership, ranks
 from torchrelay.checkpoint.items import optimizer, optimizer_target, record, scheduler, stateful
 from torchrelay.checkpoint.items.module import ModuleTarget
 from torchrelay.checkpoint.items.rng import RandomState
@@ -91,8 +91,9 @@ class Request(NamedTuple):
 def load(path: StrPath, /, *, select: str | None = None, strict: bool = True, **targets: Any) -> Loaded:
     """Fill `targets` in place from the items of the same names, and return the other items.
 
-    If anything is damaged or does not fit, no target changes. If a target is sharded, as under FSDP2, every rank must
-    make the call, and each reads its own shards.
+    If anything is damaged or does not fit, no target changes. Only a store that fails while it fills over 64 MiB of
+    tensors leaves them half done, and the error says so. If a target is sharded, as under FSDP2, every rank must make
+    the call, and each reads its own shards.
 
     Args:
         path: A checkpoint, a `Checkpoints` folder, or anything else that `release` reads, by path or URL.
@@ -136,7 +137,7 @@ def load_newest(
 
     def attempt(step: int) -> tuple[int, Loaded]:
         try:
-            return step, _load_step(folder, step, request, call)
+            return step, _load_step(folder, step, request, call, known)
         except DamagedFileError:
             known.damaged.add(step)
             raise
@@ -155,7 +156,7 @@ def load_newest(
     return step, loaded
 
 
-def _load_step(folder: Location, step: int, request: Request, call: ranks.Call) -> Loaded:
+def _load_step(folder: Location, step: int, request: Request, call: ranks.Call, known: Known) -> Loaded:
     """On a disk all of the checkpoint is verified, as `release` does, so that both choose alike."""
     path = step_path(folder, step)
     remedy = f"Every node must see the same {folder}: use a shared file system, or copy the checkpoint."
@@ -165,6 +166,7 @@ def _load_step(folder: Location, step: int, request: Request, call: ranks.Call) 
         contents = open_checkpoint(path, files)
         if call.all_gather(contents.checksum)[0] != contents.checksum:
             raise MismatchError(f"{path} holds another state than rank 0's file of that name. {remedy}")
+        known.has_every_rank = contents.job.size > 1 and contents.job.is_complete
         return _restore(contents, request, call, verify=() if isinstance(path, Url) else contents.tensors.values())
 
 
@@ -194,6 +196,7 @@ def _restore(contents: Contents, request: Request, call: ranks.Call, verify: Ite
         containers = {member.keyword for member in places.values()}
         left_out = {name: why for name, item in rest.items() if (why := _why_left_out(item, is_sharded))}
         left_out |= _refuse_differences(plan, targets)
+        lone_saves.plan_checks(plan, targets)
         plan.unexpected += [
             name
             for name, item in rest.items()

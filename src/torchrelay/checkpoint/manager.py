@@ -86,6 +86,7 @@ class Checkpoints:
         self._inherits_best = best is None  # until the folder has been asked for its criterion
         self._scores: dict[int, float] = {}  # of the steps that are ours to delete
         self._saved_at = time.monotonic()
+        self._all_saved_last: Callable[[], bool] = lambda: False  # whether every rank took part in the last save
         self._poll: ranks.Call | None = None
         self._agreed: dict[int, int] = {}  # the signal that the ranks last agreed on, by the step at which they did
 
@@ -161,7 +162,9 @@ class Checkpoints:
             warn(f"The checkpoint before this one was not saved. {error}")  # and this is the last chance
 
         in_background = self._background and not signal
-        pending = PendingSave(step_path(self._given, step), step_path(self._folder, step), series=SERIES)
+        given, path = step_path(self._given, step), step_path(self._folder, step)
+        pending = PendingSave(given, path, series=SERIES, expects_all=self._all_saved_last)
+        self._all_saved_last = pending.was_joined
         rotation = _Rotation()
         # Old files are read now, since a worker that forked while another thread had one open would keep it.
         pending.prepare(
@@ -225,6 +228,7 @@ class Checkpoints:
             step, state = load_newest(self._folder, found, request, call, known)
             state["step"] = step
         self._ownership.adopt(known)
+        self._all_saved_last = lambda: known.has_every_rank
         self._scores.clear()
         foresight.check_after_first_step(request.targets)
         self._saved_at = time.monotonic()

@@ -23,6 +23,7 @@ class Known:
 
     steps: set[int] = field(default_factory=set)
     damaged: set[int] = field(default_factory=set)
+    has_every_rank: bool = False  # whether all ranks of a job saved the one that was loaded
 
 
 class _Lock:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchrelay._errors import MismatchError, TorchrelayError, UsageError, warn
+from torchrelay._errors import DamagedFileError, MismatchError, TorchrelayError, UsageError, warn
 from torchrelay._text import listed, quoted
 from torchrelay._torch.tensors import dtype_name
 from torchrelay.checkpoint import compounds, dtensor, memory
@@ -114,6 +114,7 @@ class Plan:
             self._apply(self.changes, undo)
             self._refuse_departures()
             self.call.all_gather()
+            self._stream()
             undo.pop_all()
         try:
             self.transfer.overwrite()
@@ -125,6 +126,23 @@ class Plan:
         """The steps refer back to the plan, a cycle that would keep their backups in memory until it was collected."""
         for steps in self.trials, self.changes, self.checks, self.finishes:
             steps.clear()
+
+    def _stream(self) -> None:
+        """The one step that changes targets and may fail. An older checkpoint can follow only if it fills them all."""
+        if not any(file.is_remote for file in self.contents.files):
+            return
+        try:
+            self.transfer.stream()
+            self.contents.check_unchanged()
+            self.call.all_gather()
+        except TorchrelayError as error:
+            if not self.transfer.streams:
+                raise
+            words = f"{error} The targets' tensors are partly overwritten, so load again before you use them."
+            if isinstance(error, DamagedFileError) and not self.strict:
+                raise TorchrelayError(words) from error
+            error.args = (words,)
+            raise
 
     def _apply(self, changes: list[Change], undo: contextlib.ExitStack) -> None:
         for change in changes:

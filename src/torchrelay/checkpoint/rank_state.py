@@ -34,10 +34,11 @@ class RankState:
     """`items` are the saved items for this rank, and `is_own` says that this very rank saved them."""
 
     def __init__(self, contents: Contents, *, strict: bool) -> None:
-        self._rank, self.size = _job.rank_and_size()
+        self.rank, self.size = _job.rank_and_size()
         self.items: dict[str, Item] = {}
         self.saved_size, self.is_own = 1, self.size == 1
         self.is_known = False  # whether the file shows how the ranks of a job differ
+        self.is_cut_short = False  # whether rank 0 expected the others' parts, and they never came
         self._places: dict[str, dict[Keys, list[Any]]] = defaultdict(dict)  # that differ, with the ranks' values there
         if not isinstance(contents, Checkpoint):
             return
@@ -45,8 +46,9 @@ class RankState:
         self.items, self.saved_size = dict(contents.items), job.size
         self.is_known = job.size > 1 and job.is_complete
         self.is_own = job.size == self.size and job.is_complete
+        self.is_cut_short = job.expects_parts and not job.is_complete
         if self.is_own:
-            self.items |= job.own_items([self._rank]).get(self._rank, {})
+            self.items |= job.own_items([self.rank]).get(self.rank, {})
         elif self.is_known:
             with contextlib.suppress(*(() if strict else (DamagedFileError,))):
                 owned = job.own_items(range(1, job.size), plain=True)
@@ -63,12 +65,16 @@ class RankState:
         """The file has one value at `keys`, and the ranks of this job have started with different ones."""
         self._places[keys[0]][keys] = [source]
 
+    def keys_apart(self, name: str) -> set[Any]:
+        """The keys of an item under which the ranks differ."""
+        return {keys[1] for keys in self._places.get(name, ()) if keys[1:]}
+
     def seed_for(self, keys: Keys) -> int | None:
         """The seed of this rank's own stream, if the generator at `keys` needs one. Rank 0 goes on with the saved."""
         values = [each for place, each in self._places.get(keys[0], {}).items() if place[: len(keys)] == keys]
-        if not (values and self._rank):
+        if not (values and self.rank):
             return None
-        return xxhash.xxh3_64_intdigest(json.dumps([self._rank, *map(_spelled, descendants(values))]).encode())
+        return xxhash.xxh3_64_intdigest(json.dumps([self.rank, *map(_spelled, descendants(values))]).encode())
 
     def differing(self, targets: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         """The items that no rank here can be given as it had them, each with the words for that."""

@@ -86,11 +86,16 @@ class Call:
         """On rank 0: whether another rank has joined. Unless the last call was made alone, it waits a moment."""
         last, Call._last_open = Call._last_open, self
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        with contextlib.suppress(dist.DistError):  # That call's store may be gone.
-            deadline = deadline if last is None or last._store.check(["arrived"]) else 0
+        deadline = deadline if last is None or last.was_joined() else 0
         with self._connected():
             _job.wait_until(lambda: self._store.check(["company"]) or time.monotonic() > deadline, math.inf, str)
             return bool(self._store.compare_set("company", "", "alone") == b"joined")
+
+    def was_joined(self) -> bool:
+        """On rank 0: whether another rank has made the call by now, in time or not."""
+        with contextlib.suppress(dist.DistError):  # An earlier call's store may be gone.
+            return self.size > 1 and bool(self._store.check(["arrived"]))
+        return True
 
     def send(self, value: object, data: bytes = b"") -> None:
         self._send({"value": value}, data)

@@ -76,12 +76,16 @@ class _Inner(NamedTuple):
 class PendingSave:
     """One save, in two steps: `prepare` reads the live objects, and `finish` may run on another thread.
 
-    Ranks pair their calls by `given`, the path as the user spelled it. `series` is as for `atomic_file`.
+    Ranks pair their calls by `given`, the path as the user spelled it. `series` is as for `atomic_file`. On rank 0,
+    `expects_all` says that every rank saved the run's last checkpoint, so that this one is not whole without them.
     """
 
-    def __init__(self, given: Location, path: Location, *, series: str) -> None:
-        self._path, self._series = path, series
+    def __init__(
+        self, given: Location, path: Location, *, series: str, expects_all: Callable[[], bool] = lambda: False
+    ) -> None:
+        self._path, self._series, self._expects_all = path, series, expects_all
         self._call = ranks.saving(given)
+        self.was_joined = self._call.was_joined
         self._is_joined = self._call.join()  # On rank 0, this is settled in `finish`.
         self._shows_progress = isinstance(path, Url) and self._call.rank == 0
 
@@ -154,6 +158,7 @@ class PendingSave:
         call, sharded = self._call, self._summary.sharded
         job = manifest["job"] = {"size": call.size, "name": self._path.name, "token": self._token, "parts": None}
         if not (sharded or call.is_joined()):
+            job["expects_parts"] = self._expects_all()
             return
         try:
             reports = [(own.report | {"size": self._write_part(own) if sharded else 0}, b"")]

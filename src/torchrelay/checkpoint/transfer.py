@@ -2,7 +2,7 @@
 
 `read` fills new tensors and verifies the data that is meant for live ones. Only `overwrite` touches those. On a disk
 their data is read twice, the second time usually from the page cache, which costs less than holding a copy. From a
-store it is fetched once, and waits in CPU memory.
+store it is fetched once: a little of it waits in CPU memory, and more goes straight to the live tensors, in `stream`.
 """
 
 import functools
@@ -35,6 +35,7 @@ from torchrelay.formats.native.values import Keys, spelled
 from torchrelay.weights.progress import progress_bar
 
 _MOST_THREADS = 8
+_HELD_BYTES = 64 << 20  # the most that waits in CPU memory on its way from a store to live tensors
 
 
 class _Copy(NamedTuple):
@@ -85,6 +86,7 @@ class Transfer:
         self._new: dict[Hashable, Tensor] = {}
         self._unread: list[_Copy] = []
         self._live: dict[Hashable, _Copy] = {}
+        self._streamed: set[Hashable] = set()  # the keys in `_live` that `stream` fills
 
     def new(self, saved: LazyTensor, like: Tensor | None = None, *, as_state: bool = False) -> Tensor:
         """A tensor that `read` will fill, on the device or the mesh of `like`, or on the CPU. Ties stay tied.
@@ -132,31 +134,55 @@ class Transfer:
         used = {copy.saved.identity for copy in (*unread, *self._live.values())}
         shared = [tile for tensor in also_verify if tensor.identity not in used for tile in _tiles(tensor)]
         copies = [(True, copy) for copy in unread]
+        remote = {key: copy for key, copy in self._live.items() if _is_remote(copy)}
+        if sum(copy.size for copy in remote.values()) > _HELD_BYTES:
+            self._streamed = {key for key, copy in remote.items() if not torch.nn.parameter.is_lazy(copy.target)}
         for key, copy in self._live.items():
-            if any(storage.is_remote for storage in copy.saved.storages):
+            if key not in remote:
+                copies.append((False, copy))
+            elif key not in self._streamed:
                 fetched = torch.empty(copy.box.shape, dtype=memory.torch_dtype(copy.saved.dtype), device="cpu")
                 self._live[key] = copy._replace(fetched=fetched)
                 copies.append((True, _Copy(copy.saved, fetched, corner=copy.box.corner)))
-            else:
-                copies.append((False, copy))
+        self._read(copies, shared)
+
+    def stream(self) -> None:
+        """Fill the live tensors that were too large to wait in memory. Every rank of the call takes part."""
+        copies = [self._live.pop(key) for key in list(self._live) if key in self._streamed]
+        torch.autograd.graph.increment_version([copy.target for copy in copies])
+        self._read([(True, copy) for copy in copies], [])
+
+    @property
+    def streams(self) -> bool:
+        return bool(self._streamed)
+
+    def _read(self, copies: list[tuple[bool, _Copy]], shared: list[LazyTensor]) -> None:
+        """Verify `shared` and each copy's data, and make the copies that are paired with True."""
+        tiles = [(keeps, tile) for keeps, each in copies for tile in each.by_tiles()]
+        # Data that cannot go straight to its target would be fetched twice, to verify and to copy it.
+        staged = {id(copy): copy.size for keeps, copy in tiles if keeps and _is_remote(copy) and not _is_direct(copy)}
+        scratch = torch.empty(max(staged.values(), default=0), dtype=torch.uint8, device="cpu")
         jobs, whole = [], {}
-        for is_new, copy in ((is_new, tile) for is_new, each in copies for tile in each.by_tiles()):
-            saved, box = copy.saved, copy.box
-            if box.shape != saved.shape and (job := _by_blocks(copy, keeps=is_new)):
-                jobs.append(job)
-                continue
-            if box.shape != saved.shape:
-                shared += verification.parts_under(saved, box)
-            elif not is_new:
-                whole[tuple(saved.storages)] = saved
-            if is_new:
-                jobs.append(Job(copy.size, functools.partial(_copy, copy), _spans(copy)))
+        for keeps, tile in tiles:
+            saved, box, copy = tile.saved, tile.box, tile
+            if staged.get(id(tile)):
+                fetched = scratch[: tile.size].view(memory.torch_dtype(saved.dtype)).view(box.shape)
+                copy, tile = _Copy(saved, fetched, corner=box.corner), tile._replace(fetched=fetched)
+            job = _by_blocks(copy, keeps=keeps) if box.shape != saved.shape else None
+            if job is None:
+                if box.shape != saved.shape:
+                    shared += verification.parts_under(saved, box)
+                elif not keeps:
+                    whole[tuple(saved.storages)] = saved
+                job = Job(copy.size, functools.partial(_copy, copy), _spans(copy)) if keeps else None
+            if job:
+                jobs.append(job if copy is tile else job._replace(run=functools.partial(_then_copy, job, tile)))
         jobs += [Job(tensor.nbytes, tensor.verify) for tensor in whole.values()]
         jobs += verification.own_share(self._call, self._contents.files, shared)
         if any(file.is_remote for file in self._contents.files):
-            _fetch(jobs, shows_progress=self._call.rank == 0)
+            _fetch(jobs, shows_progress=self._call.rank == 0 and bool(jobs))
         else:
-            _run(jobs, unread, interruptible=True)
+            _run(jobs, [copy for keeps, copy in copies if keeps], interruptible=True)
 
     def losses(self, *, exact: bool) -> dict[str, str]:
         """The live tensors whose type would harm the saved values, and how."""
@@ -179,12 +205,27 @@ class Transfer:
         _run([Job(copy.size, functools.partial(_copy, copy)) for copy in copies], copies, interruptible=False)
 
 
+def _is_remote(copy: _Copy) -> bool:
+    return any(storage.is_remote for storage in copy.saved.storages)
+
+
+def _is_direct(copy: _Copy) -> bool:
+    """Whether the stored bytes can be read straight into the target."""
+    local = dtensor.local(copy.target)
+    return local.dtype == memory.torch_dtype(copy.saved.dtype) and memory.is_flat(local) and copy.fetched is None
+
+
+def _then_copy(job: Job, copy: _Copy) -> None:
+    job.run()
+    _copy(copy)
+
+
 def _by_blocks(copy: _Copy, *, keeps: bool) -> Job | None:
     """A job that verifies a shard by its own blocks, and fills the target if it `keeps`; or None if it cannot."""
     saved, box, local = copy.saved, copy.box, dtensor.local(copy.target)
     if not (isinstance(saved, CheckedTensor) and 0 < saved.block_bytes <= copy.size and is_run(box.shape, saved.shape)):
         return None
-    start, is_direct = _start(copy), keeps and memory.is_flat(local)
+    start, is_direct = _start(copy), keeps and _is_direct(copy)
 
     def run() -> None:
         saved.verify_run(start, copy.size, bytes_of(local) if is_direct else None)
@@ -216,7 +257,7 @@ def _start(copy: _Copy) -> int:
 def _copy(copy: _Copy) -> None:
     """A whole tensor is verified on the way. A shard is the caller's to verify."""
     saved, box, local = copy.saved, copy.box, dtensor.local(copy.target)
-    is_direct = local.dtype == memory.torch_dtype(saved.dtype) and memory.is_flat(local) and copy.fetched is None
+    is_direct = _is_direct(copy)
     if box.shape == saved.shape and copy.fetched is None:
         if is_direct:
             return saved.read_into(bytes_of(local))

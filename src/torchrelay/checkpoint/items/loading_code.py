@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchrelay._errors import warn
 from torchrelay._names import bare_module_names
 from torchrelay._text import listed
 from torchrelay._torch import private
@@ -103,8 +102,7 @@ class CustomPart:
             ):
                 plan.losses[f"{item}.{name}"] = harm
         if unrestored:
-            # Where no run goes on, this is how a model keeps a new head, as it would with PyTorch's own loading.
-            (plan.departures.append if plan.continues else warn)(
+            plan.departures.append(
                 f"{listed(f'{item}.{name}' for name in unrestored)} did not get the saved values, because the loading "
                 f"code of {type(self._module).__name__} left them out or changed them. Look at its load_state_dict."
             )

@@ -12,6 +12,7 @@ from torchrelay._torch import rng
 from torchrelay._torch.rng import Generator
 from torchrelay.checkpoint.rank_state import RankState
 
+_FIRST_WORD = 0x80000000  # of a Mersenne Twister that was seeded from an array, until it first draws
 _GLOBAL: dict[str, Callable[[int], object]] = {
     "python": random.seed,
     "numpy": lambda seed: np.random.seed(seed >> 32),
@@ -67,6 +68,12 @@ class RandomState:
         rng.set_states(state)
         for generator, saved in zip(self._generators, state["generators"], strict=True):
             rng.set_state_of(generator, saved)
+
+    def _never_drawn_from(self) -> set[str]:
+        """Which of Python's and NumPy's global generators stand where the interpreter's start left them."""
+        states = rng.get_states()
+        words = {"python": states["python"][1], "numpy": states["numpy"]["state"].get("key", [0])}
+        return {name for name, each in words.items() if each[0] == _FIRST_WORD}
 
     def _part_streams(self, item: str, ranks: RankState) -> None:
         """After a load on another number of ranks, give this rank its own stream of each generator that needs one."""

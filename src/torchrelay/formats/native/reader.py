@@ -45,6 +45,7 @@ class Job:
         self.size: int = self._record["size"]
         if type(self.size) is not int or not 0 < self.size <= 1 << 20:
             raise ValueError("it has an impossible number of ranks")
+        self.expects_parts = self._record.get("expects_parts") is True
         self._parts: dict[int, _Stored] = {}
         self.tensors: dict[str, LazyTensor] = dict(main.tensors)  # as rank 0 had them
         if sharded := main.manifest.get("sharded"):
