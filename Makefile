@@ -5,16 +5,20 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # hundreds of interpreters, which should not each compile the source.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-quick lint docs bench comparison package-check
+.PHONY: demo test test-quick test-gpu lint docs bench comparison package-check
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/train_digits.py
 
-test: lint docs
-	$(PYTEST)
+test: lint docs test-gpu
+	$(PYTEST) -m "not cuda"
 
 test-quick: .venv/dev.installed
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not cuda"
+
+# With a CPU build of torch, on simulated GPUs.
+test-gpu: .venv/dev.installed
+	$(BIN)/python -m tests.simcuda env $(PYTEST) -m cuda -rfEs $$(grep -rl --include='test_*.py' mark.cuda tests)
 
 # Builds site/index.html. A broken link or a page outside the navigation is an error.
 docs: .venv/dev.installed

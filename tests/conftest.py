@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import simcuda
 from tests.stores.servers import bucket, s3  # noqa: F401 (fixtures)
 
 settings.register_profile(
@@ -16,7 +17,11 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+            reason = simcuda.obstacle()
+            remedy = f"none can be simulated, because {reason}" if reason else "`make test-gpu` simulates some"
+            pytest.skip(f"needs a GPU; {remedy}")
+        if simcuda.IS_ACTIVE and (mark := item.get_closest_marker("real_gpu")):
+            pytest.skip(f"simulated GPUs have no {mark.args[0]}")
     if item.get_closest_marker("torchscript"):
         import torch
 

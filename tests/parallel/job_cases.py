@@ -1,4 +1,4 @@
-"""What every rank of a job runs: the programs of cases.py, and the checks below. `python -m ... FOLDER [DEVICE]`."""
+"""What every rank of a job runs: the programs of cases.py, and the checks below. `python -m ... FOLDER`."""
 
 import copy
 import json
@@ -320,16 +320,12 @@ def meetings_of_a_step():
     assert sorted(calls) == ["allreduce", *["alltoall_base"] * (2 + 2 * 2)]
 
 
-def main(folder, device="cpu"):
+def main(folder):
     torch.set_default_dtype(torch.float64)
-    programs = {name: lambda name=name: cases.check(name, "auto") for name in cases.CASES}
-    if device == "cpu":
-        programs |= CHECKS
-    else:
-        os.environ["NCCL_HOSTID"] = f"node-{RANK}"  # NCCL lets ranks share a GPU only if they seem to be on two hosts.
-        torch.cuda.set_device(RANK % torch.cuda.device_count())
-        dist.init_process_group("nccl")
-        torch.set_default_device(device)
+    run({name: lambda name=name: cases.check(name, "auto") for name in cases.CASES} | CHECKS, folder)
+
+
+def run(programs, folder):
     failures = {}
     for name, program in programs.items():
         torch.manual_seed(0)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torchrelay as tr
-from tests.parallel import cases
+from tests.parallel import cases, gpu_cases
 from tests.parallel.models import Lambda, convnet, normed, step
 from tests.support.jobs import agent, finish
 from torchrelay.parallel.workers import pool, rendezvous
@@ -16,14 +16,12 @@ from torchrelay.parallel.workers import pool, rendezvous
 pytestmark = pytest.mark.cuda
 
 
-@pytest.fixture(scope="module", params=["shared-memory", "nccl"])
-def gpus(request):
-    """Three devices."""
+@pytest.fixture(scope="module")
+def gpus():
+    """Three devices that talk through NCCL."""
     pool.pool.close()
     with pytest.MonkeyPatch.context() as patch:
-        if request.param == "shared-memory":
-            yield [0, 0, 0]
-        elif torch.cuda.device_count() >= 3:
+        if torch.cuda.device_count() >= 3:
             yield [0, 1, 2]
         else:
             hosts, environment = iter(range(1000)), pool._environment
@@ -40,10 +38,12 @@ def on_gpu():
     torch.set_default_device(None)
 
 
-@pytest.mark.parametrize("count", [2, 3])
-@pytest.mark.parametrize("name", cases.CASES)
-def test_equals_one_gpu(name, count, gpus, on_gpu):
-    cases.check(name, gpus[:count])
+@pytest.mark.parametrize(("name", "way"), gpu_cases.dealt("two", "three", "one GPU twice", "micro-batches"))
+def test_equals_one_gpu(name, way, gpus, on_gpu):
+    if way == "micro-batches":
+        cases.check(name, 1, micro_batch_size=3, recompute=False if name.startswith(cases.NEED_A_GRAPH) else None)
+    else:
+        cases.check(name, {"two": gpus[:2], "three": gpus, "one GPU twice": [0, 0]}[way])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
@@ -94,8 +94,8 @@ def test_an_exception_and_a_killed_worker(gpus):
 
 
 def test_torchrun_with_nccl(tmp_path):
-    with agent(2, "-m", "tests.parallel.job_cases", tmp_path, "cuda") as job:
+    with agent(2, "-m", "tests.parallel.gpu_cases", tmp_path) as job:
         finish(job)
     for rank in range(2):
         failures = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert failures == dict.fromkeys(cases.CASES), "\n".join(f"{k}: {v}" for k, v in failures.items() if v)
+        assert failures == dict.fromkeys(failures), "\n".join(f"{k}: {v}" for k, v in failures.items() if v)

@@ -9,7 +9,6 @@ import sys
 import textwrap
 import threading
 import time
-import types
 import weakref
 
 import numpy as np
@@ -74,8 +73,8 @@ def test_only_changed_weights_are_sent_in_bounded_pieces(gloo, monkeypatch):
 def test_the_digest_of_a_gpu_tells_tensors_apart(size, dtype):
     w = (torch.randn(size) * 20).to(dtype)
     others = [w, -w, 2 * w, w.flip(0), w.roll(2048), torch.zeros_like(w), torch.ones_like(w), w[1:]]
-    assert len({device_digest(each).item() for each in others}) == len(others)
-    assert device_digest(w.clone()) == device_digest(w)
+    found = [tuple(torch.cat(device_digest(each)).tolist()) for each in (*others, w.clone())]
+    assert len(set(found)) == len(others) and found[-1] == found[0]
 
 
 @pytest.mark.parametrize(
@@ -331,11 +330,9 @@ def test_the_choice_of_each_ranks_gpu(visible, local_ranks, indices, distinct, m
     for rank in range(3):
         store.set(f"GPUs/{rank}", "[[], null]")
     for rank in [*range(3), *range(3)]:  # The second time, every rank finds the others' answers.
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-        monkeypatch.setattr(torch.cuda, "device_count", visible[rank].__len__)
-        monkeypatch.setattr(
-            torch.cuda, "get_device_properties", lambda i, r=rank: types.SimpleNamespace(uuid=visible[r][i])
-        )
+        gpus = {torch.device("cuda", index): name for index, name in enumerate(visible[rank])}
+        monkeypatch.setattr(group.devices, "visible", gpus.keys)
+        monkeypatch.setattr(group.devices, "identity", gpus.get)
         monkeypatch.setattr(os, "environ", {"LOCAL_RANK": local_ranks[rank]} if local_ranks[rank] else {})
         gpu, found = group._choose_gpu(store, rank, 3)
         monkeypatch.undo()

@@ -60,6 +60,7 @@ def test_it_compiles_for_an_h100(name, dtype, log, tmp_path, monkeypatch):
 
 
 @pytest.mark.cuda
+@pytest.mark.real_gpu("Triton")
 def test_values_on_a_gpu(kernels_always):
     compare_with_float64("cuda")
     x = torch.randn(2, 21, 8, 8, device="cuda", dtype=torch.bfloat16)

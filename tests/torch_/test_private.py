@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch import distributed as dist
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, parametrize, rnn
 from torch.utils.checkpoint import checkpoint
 
@@ -326,3 +327,37 @@ def test_a_loaders_worker_info_and_pinning():
             return "pinned"
 
     assert private.pinned({"batch": Batch()}) == {"batch": "pinned"}
+
+
+def test_no_override_runs():
+    with torch.device("meta"), private.overrides_ignored():
+        assert torch.zeros(1).is_cpu
+
+
+@pytest.mark.slow
+def test_a_node_shows_the_types_that_it_computes_in():
+    def function(x):
+        return (x.half() * x.half()).float()
+
+    x = torch.ones(2, requires_grad=True)
+    cast, compiled = function(x).grad_fn, torch.compile(function, backend="aot_eager")(x).grad_fn
+    found = [private.computes_in(node, torch.float16) for node in (cast, cast.next_functions[0][0], compiled)]
+    assert found == [False, True, True]
+
+
+@pytest.mark.slow
+def test_switches_of_devices():
+    assert "dropout" in private.argument_names(getattr(torch.ops.aten, private.RNN_DROPOUT_SETUP).default)
+    assert all(hasattr(torch.mps, name) for name in private.mps_generator.__code__.co_names[2:])
+    order = private.attention_order()
+    with sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        assert private.attention_order()[0] == int(SDPBackend.MATH) != order[0]
+        private.set_attention_order(order)
+        assert private.attention_order() == order
+    try:
+        torch.use_deterministic_algorithms(True)
+        assert private.is_inductor_deterministic()
+        private.set_inductor_deterministic(False)
+        assert not private.is_inductor_deterministic()
+    finally:
+        torch.use_deterministic_algorithms(False)

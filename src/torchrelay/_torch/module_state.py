@@ -133,7 +133,8 @@ class ModuleSnapshot:
     def drew_random_numbers(self) -> bool:
         """Whether one of PyTorch's generators has moved on."""
         before, now = self._generators, rng.get_states()
-        pairs = [(before["torch"], now["torch"]), *((before["cuda"].get(k), v) for k, v in now["cuda"].items())]
+        pairs = [(before["torch"], now["torch"])]
+        pairs += [(rng.accelerator_states(before).get(k), v) for k, v in rng.accelerator_states(now).items()]
         pairs += [(state, holder.get_state()) for holder, state in self._holders if isinstance(holder, torch.Generator)]
         return any(old is None or not torch.equal(old, new) for old, new in pairs)
 

@@ -242,6 +242,13 @@ def node_count() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
+def computes_in(node: Any, dtype: torch.dtype) -> bool:
+    """Whether a node is given gradients of this type, or, if it is compiled, has saved a tensor of it."""
+    if is_compiled_node(node) and any(getattr(s.data, "dtype", None) == dtype for s in node._raw_saved_tensors):
+        return True
+    return any(metadata.dtype == dtype for metadata in node._input_metadata)
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -300,6 +307,11 @@ def active_modes() -> list[Any]:
     """The torch function and dispatch modes in force, other than a default device's."""
     modes = *torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
     return [mode for mode in modes if not isinstance(mode, DeviceContext)]
+
+
+def overrides_ignored() -> AbstractContextManager[Any]:
+    """No `__torch_function__` runs, whether a subclass's or a mode's."""
+    return torch._C.DisableTorchFunction()
 
 
 def subclasses_ignored() -> AbstractContextManager[Any]:
@@ -458,3 +470,32 @@ def quantized(integers: Tensor, scale: Any, zero_point: Any, axis: int | None) -
     if axis is None:
         return torch._make_per_tensor_quantized_tensor(integers, scale, zero_point)
     return torch._make_per_channel_quantized_tensor(integers, scale, zero_point, axis)
+
+
+# Devices and their switches
+
+RNN_DROPOUT_SETUP = "_cudnn_init_dropout_state"  # an operator
+
+
+def mps_generator() -> torch.Generator:
+    return torch.mps._get_default_mps_generator()
+
+
+def attention_order() -> list[int]:
+    """The order in which fused attention kernels are tried, which `sdpa_kernel(set_priority=True)` changes."""
+    return torch._C._get_sdp_priority_order()
+
+
+def set_attention_order(order: list[int]) -> None:
+    torch._C._set_sdp_priority_order(order)
+
+
+def is_inductor_deterministic() -> bool:
+    """`use_deterministic_algorithms` sets this too. Asking does not import the compiler."""
+    return getattr(sys.modules.get("torch._inductor.config"), "deterministic", False)
+
+
+def set_inductor_deterministic(flag: bool) -> None:
+    from torch._inductor import config
+
+    config.deterministic = flag

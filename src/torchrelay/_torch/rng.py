@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
+from torchrelay._torch import devices
 from torchrelay._torch.tensors import bytes_of
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
@@ -23,27 +24,38 @@ class Seeds(NamedTuple):
 
 
 def get_states() -> States:
-    """GPUs count if they are current or have drawn, by their distance from the current one, which differs by rank."""
-    cuda = {}
-    if torch.cuda.is_initialized():
-        current = torch.cuda.current_device()
-        generators = enumerate(torch.cuda.default_generators)
-        cuda = {i - current: g.get_state() for i, g in generators if i == current or g.get_offset()}
-    numpy = np.random.get_state(legacy=False)
-    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state(), "cuda": cuda}
+    """Accelerators count if they are current or have drawn. They are listed under their type, such as "cuda", by their
+    distance from the current one, which differs by rank.
+    """
+    numpy, here = np.random.get_state(legacy=False), devices.current()
+    states = {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state(), "cuda": {}}
+    if devices.is_accelerator(here):
+        generators = {device.index - here.index: devices.generator(device) for device in devices.visible()}
+        states[here.type] = {d: g.get_state() for d, g in generators.items() if g and (not d or g.get_offset())}
+    return states
+
+
+def accelerator_states(states: States) -> dict[int, torch.Tensor]:
+    """The part of `states` that is for this machine's type of accelerator."""
+    return states.get(devices.kind() or "cuda", {})
 
 
 def set_states(states: States) -> None:
-    """The state of a GPU that this machine lacks is passed over."""
+    """The state of an accelerator that this machine lacks is passed over."""
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])
-    if states["cuda"] and torch.cuda.is_available():
-        # This starts CUDA, and so runs a queued manual_seed now, before it can overwrite the states.
-        current = torch.cuda.current_device()
-        for distance, state in states["cuda"].items():
-            if 0 <= current + distance < torch.cuda.device_count():
-                torch.cuda.set_rng_state(state, current + distance)
+    # Starting the accelerator runs a queued manual_seed now, before it can overwrite the states.
+    if (own := accelerator_states(states)) and devices.is_accelerator(here := devices.current(start=True)):
+        for device in devices.visible():
+            if (state := own.get(device.index - here.index)) is not None and (generator := devices.generator(device)):
+                generator.set_state(state)
+
+
+def restart_rnn_dropout() -> None:
+    """Have cuDNN's next RNN seed its dropout from the generator, as it does whenever that has been restored."""
+    if generator := devices.generator(devices.current()):
+        generator.set_state(generator.get_state())
 
 
 @contextmanager
@@ -107,8 +119,8 @@ def seed_streams(seeds: Seeds, key: Hashable, device: torch.device) -> None:
     torch.default_generator.manual_seed(derive(seeds.torch, "0"))
     random.seed(derive(seeds.python, "1"))
     np.random.seed(derive(seeds.numpy, "2") >> 32)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(derive(seeds.torch, "3"))
+    if generator := devices.generator(device):
+        generator.manual_seed(derive(seeds.torch, "3"))
 
 
 @contextmanager
@@ -129,17 +141,18 @@ def own_streams(seeds: Seeds, key: Hashable, device: torch.device) -> Iterator[s
 
 def _next_draws(device: torch.device) -> tuple[Any, float, float]:
     """Drawing from Python's and NumPy's generators is far cheaper than reading their states."""
-    offset = torch.cuda.default_generators[device.index].get_offset() if device.type == "cuda" else 0
-    state = torch.get_rng_state()
-    return (xxhash.xxh3_64_intdigest(bytes_of(state)), offset), random.random(), np.random.random()
+    return (_digest(torch.default_generator), _digest(devices.generator(device))), random.random(), np.random.random()
 
 
-def positions(device: torch.device) -> Seeds:
-    """Numbers that change when a generator is drawn from. `device`'s counts as torch's."""
+def _digest(generator: torch.Generator | None) -> int:
+    state = None if generator is None else generator.get_state()
+    return 0 if state is None else xxhash.xxh3_64_intdigest(bytes_of(state))
+
+
+def positions() -> Seeds:
+    """Numbers that change when a generator is drawn from. The current accelerator's counts as torch's."""
     seeds = current_seeds()
-    if device.type == "cuda":
-        return seeds._replace(torch=seeds.torch + torch.cuda.default_generators[device.index].get_offset())
-    return seeds
+    return seeds._replace(torch=seeds.torch + _digest(devices.generator(devices.current())))
 
 
 def advance(names: Iterable[str]) -> None:

@@ -2,18 +2,19 @@
 
 import functools
 import math
-from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor
 
 from torchrelay import _os
+from torchrelay._torch.devices import Readback, widest_float
 
 ALIGNMENT = 64  # bytes, as torch's allocator has it
 SKETCH_SIZE, _SKETCH_ROWS = 251, 4096
-_DIGEST_COLUMNS, _DIGEST_ROWS = 1024, 4096  # of words that a device multiplies at a time
+_DIGEST_COLUMNS, _DIGEST_ROWS = 8192, 2048  # of words that a device multiplies at a time
 
 
 class Opaque(NamedTuple):
@@ -96,7 +97,8 @@ def relative_distances(found: Tensor, expected: Tensor, floor: float = 0.0) -> l
     """`relative_distance` for each row of two matrices."""
     same = (found == expected) | (found.isnan() & expected.isnan())
     distances = (widened(found) - widened(expected)).masked_fill(same, 0).norm(dim=1).nan_to_num(torch.inf, torch.inf)
-    return (distances / widened(expected).abs().nan_to_num(0, 0, 0).norm(dim=1).clamp(min=max(floor, 1e-300))).tolist()
+    norms = widened(expected).abs().nan_to_num(0, 0, 0).norm(dim=1)
+    return (distances / norms.clamp(min=max(floor, torch.finfo(norms.dtype).tiny))).tolist()
 
 
 def finite_norm(tensor: Tensor) -> float:
@@ -110,8 +112,8 @@ def sketch(tensor: Tensor) -> Tensor:
     """
     tensor = tensor.detach().to_dense()
     flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
-    dtype = torch.float32 if flat.is_floating_point() and flat.dtype != torch.float64 else torch.float64
-    total = torch.zeros(SKETCH_SIZE, dtype=torch.float64, device=flat.device)
+    total = torch.zeros(SKETCH_SIZE, dtype=widest_float(flat.device), device=flat.device)
+    dtype = torch.float32 if flat.is_floating_point() and flat.dtype != torch.float64 else total.dtype
     for block in flat.split(SKETCH_SIZE * _SKETCH_ROWS):
         table = torch.nn.functional.pad(block.to(dtype), (0, -len(block) % SKETCH_SIZE)).view(-1, SKETCH_SIZE)
         signs = irregular(len(table), flat.device).sign()[:, None]
@@ -132,18 +134,32 @@ def _irregular_period(device: torch.device) -> Tensor:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+    dtype = widest_float(tensor.device)
+    return tensor.to(dtype.to_complex() if tensor.is_complex() else dtype)
 
 
 def digests(tensors: Iterable[Tensor]) -> list[int]:
     """Equal for equal bytes. A GPU's tensors are hashed where they lie, and the host waits once for all of them."""
-    values = [_digest(tensor) for tensor in tensors]
-    pending = [value for value in values if isinstance(value, Tensor)]
-    fetched = iter(torch.stack([value.to(pending[0].device) for value in pending]).tolist() if pending else ())
-    return [next(fetched) if isinstance(value, Tensor) else value for value in values]
+    return start_digests(tensors)()
 
 
-def _digest(tensor: Tensor) -> int | Tensor:
+def start_digests(tensors: Iterable[Tensor]) -> Callable[[], list[int]]:
+    """`digests` of the values as they are now. The host waits for a GPU only when the result is called."""
+    found = [_digest(tensor) for tensor in tensors]
+    if not (parts := [part for each in found if isinstance(each, list) for part in each]):
+        return lambda: found  # type: ignore[return-value]
+    readback = Readback(torch.cat([part.to(parts[0].device) for part in parts]))
+    sizes = [sum(map(len, each)) if isinstance(each, list) else 0 for each in found]
+    found = [0 if size else each for each, size in zip(found, sizes, strict=True)]
+
+    def finish() -> list[Any]:
+        pairs = zip(found, readback.get().split(sizes), strict=True)
+        return [xxhash.xxh3_64_intdigest(bytes_of(sums)) if len(sums) else each for each, sums in pairs]
+
+    return finish
+
+
+def _digest(tensor: Tensor) -> int | list[Tensor]:
     tensor = tensor.detach()
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
@@ -153,25 +169,20 @@ def _digest(tensor: Tensor) -> int | Tensor:
     return xxhash.xxh3_64_intdigest(bytes_of(flat)) if flat.is_cpu else device_digest(flat)
 
 
-def device_digest(flat: Tensor) -> Tensor:
-    """A multilinear hash: the sum of 32-bit words, each times a random 64-bit weight for its column and its row.
+def device_digest(flat: Tensor) -> list[Tensor]:
+    """A multilinear hash of each row of 32-bit words: their sum, each times a random 64-bit weight for its column.
 
     The words are narrower than the sum, so that changes to their sign bits cannot cancel.
     """
     words = flat.view({1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32))
     if words.nbytes % 4 == 0 and words.storage_offset() * words.itemsize % 4 == 0:
         words = words.view(torch.int32)
-    weights = _digest_weights(flat.device)
-    whole = len(words) // _DIGEST_COLUMNS * _DIGEST_COLUMNS
-    total = (words[whole:] * weights[: len(words) - whole]).sum()
-    for block in words[:whole].view(-1, _DIGEST_COLUMNS).split(_DIGEST_ROWS):
-        rows = (block * weights[:_DIGEST_COLUMNS]).sum(1)
-        total = total * weights[-1] + (rows * weights[_DIGEST_COLUMNS:][: len(rows)]).sum()
-    return total
+    whole, weights = len(words) // _DIGEST_COLUMNS * _DIGEST_COLUMNS, _digest_weights(flat.device)
+    blocks = [*words[:whole].view(-1, _DIGEST_COLUMNS).split(_DIGEST_ROWS), words[None, whole:]]
+    return [(block * weights[: block.shape[1]]).sum(1) for block in blocks if block.numel()]
 
 
 @functools.cache
 def _digest_weights(device: torch.device) -> Tensor:
-    count = _DIGEST_COLUMNS + _DIGEST_ROWS + 1
-    odd = [(xxhash.xxh3_64_intdigest(b"", index) | 1) - 2**63 for index in range(count)]
+    odd = [(xxhash.xxh3_64_intdigest(b"", index) | 1) - 2**63 for index in range(_DIGEST_COLUMNS)]
     return torch.tensor(odd, dtype=torch.int64, device=device)

@@ -84,7 +84,7 @@ def _fresh_states(targets: Mapping[str, Any]) -> Iterator[tuple[Keys, Any]]:
             state = target.state_dict()
             yield from (((name, "generators", index), each) for index, each in enumerate(state.pop("generators")))
             # A GPU is seeded with the CPU, and may not have been started yet.
-            yield from (((name, key), state["torch" if key == "cuda" else key]) for key in state)
+            yield from (((name, key), state[key if key in ("python", "numpy") else "torch"]) for key in state)
         elif not (optimizer.takes_steps(target) or stateful.starts_workers(target) or objects.is_record(target)):
             with contextlib.suppress(UnstorableError):
                 if stateful.is_stateful(target) and (snapshot := _described(name, target)):

@@ -20,6 +20,7 @@ from torch import Tensor
 from torchrelay._errors import FormatError
 from torchrelay._fs import ranges
 from torchrelay._text import listed
+from torchrelay._torch.devices import synchronize
 from torchrelay._torch.optimizers import empty_state
 from torchrelay._torch.tensors import bytes_of
 from torchrelay.checkpoint import casts, dtensor, memory, verification
@@ -303,8 +304,7 @@ def _run(jobs: list[Job], copies: list[_Copy], *, interruptible: bool) -> None:
     """Share the jobs among threads, the largest first so that the threads finish together."""
     devices = {copy.target.device for copy in copies}
     for device in devices:
-        if device.type == "cuda":  # Our threads use the default stream, so the caller's must be done with this memory.
-            torch.cuda.synchronize(device)
+        synchronize(device)  # Our threads use the default stream, so the caller's must be done with this memory.
     queue = deque(job.run for job in sorted(jobs, key=lambda job: -job.size))
 
     def work() -> None:

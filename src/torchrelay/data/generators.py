@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from torchrelay._torch import rng
+from torchrelay._torch import devices, rng
 from torchrelay.data.search import Search
 
 _STRIDE = 0x9E3779B1  # Odd, so no two places in an epoch share a seed. torch and NumPy take only 32 bits.
@@ -23,8 +23,8 @@ class Generators(dict[str, Any]):
     def of_process(cls) -> "Generators":
         """The global generators of torch, Python and NumPy, and the current GPU's."""
         found = cls(torch=torch.default_generator, python=_PYTHON, numpy=_NUMPY)
-        if torch.cuda.is_initialized():
-            found["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+        if generator := devices.generator(devices.current()):
+            found[generator.device.type] = generator
         return found
 
     @classmethod

@@ -198,6 +198,7 @@ class Driver(ABC):
             trial=trial,
             audit=trial or tracker.calls % _AUDIT_EVERY == 0,
             hooked=step.modes.grad and any(map(has_gradient_hooks, tracker.trainable())),
+            needs_scale=history.needs_scale,
             known_paths=history.paths,
             muted=self._watchers() if step.rehearsal else frozenset(),
         )
@@ -218,6 +219,7 @@ class Driver(ABC):
         for each in self._histories.values():
             each.note(done.changes)
         history.is_new, step.changes = False, set()
+        history.needs_scale |= any(report.needs_scale for report in reports)
         tracker.edits.clear()
         if step.rehearsal and step.rehearsal != _results(outcome):  # A hook that seemed only to watch has done more.
             self._active_hooks.update(dict.fromkeys(self._active_hooks, True))

@@ -16,6 +16,7 @@ from torchrelay import _os
 from torchrelay._errors import MismatchError, TorchrelayError, warn
 from torchrelay._torch import attachment, private, trees
 from torchrelay._torch.attachment import ModuleRef
+from torchrelay._torch.devices import require, visible
 from torchrelay._torch.tensors import ALIGNMENT, is_dense
 from torchrelay.parallel.batch import combine, guess
 from torchrelay.parallel.batch.plan import ShardPlan
@@ -80,7 +81,7 @@ class Engine:
         self._lazy = any(isinstance(layer, LazyModuleMixin) for layer in module().modules())
         if self.job is not None and not options.is_layer:
             join_job(self.job, module(), self._device)
-        few_gpus = options.devices == "auto" and torch.cuda.device_count() < 2 and not options.micro_batch_size
+        few_gpus = options.devices == "auto" and len(visible()) < 2 and not options.micro_batch_size
         self._is_single = self.job is None and (in_job() or options.devices == 1 or few_gpus)
         self._unused = None if options.is_layer or self.is_bypassed() else _warn_if_trained(module())
 
@@ -252,6 +253,7 @@ class Engine:
     def _driver_for(self, devices: Devices) -> Driver:
         if self._driver is None or self._driver.devices != devices:
             has_workers = len(devices) > 1
+            require(devices[0], has_replicas=has_workers or self.job is not None)
             tracker = ModuleTracker(self.module, partial(_inventory, options=self.options, send=has_workers))
             if devices[0].type == "cpu":
                 _os.keep_freed_memory()

@@ -8,6 +8,7 @@ import torch
 
 from torchrelay._arguments import whole_number
 from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._torch.devices import visible
 
 Devices = int | str | Sequence[int | str | torch.device]
 CheckPolicy = Literal["auto", "warn", "error", False]
@@ -56,8 +57,8 @@ class Options:
     def devices_for(self, module_device: torch.device) -> tuple[torch.device, ...]:
         """A device for each replica, the module's own first."""
         wanted: Any = self.devices
-        count = torch.cuda.device_count() if module_device.type == "cuda" else 0
-        gpus = [torch.device("cuda", index) for index in range(count)]
+        gpus = visible() if module_device.type == "cuda" else []
+        count = len(gpus)
         if isinstance(wanted, list):
             if module_device not in wanted:
                 raise TorchrelayError(
@@ -74,10 +75,6 @@ class Options:
         if gpus and (not set(devices) <= set(gpus) or (isinstance(wanted, int) and wanted > count)):
             raise TorchrelayError(
                 f"devices={wanted!r} asks for more than the {count} visible GPUs. Use devices='auto'."
-            )
-        if len(devices) > 1 and module_device.type not in ("cpu", "cuda"):
-            raise TorchrelayError(
-                f"The module is on {module_device}, but replicas run on the CPU or on CUDA only. Use devices=1."
             )
         return tuple(devices)
 

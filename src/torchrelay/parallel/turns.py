@@ -46,9 +46,9 @@ class Accumulation:
         private.after_backward(self.end)
 
     def end(self) -> None:
-        with _released:
-            _accumulating.pop(id(self), None)
-            _released.notify_all()
+        if _accumulating.pop(id(self), None):  # A GPU's thread may free this late, when the next pass has the lock.
+            with _released:
+                _released.notify_all()
 
     __del__ = end  # A backward pass that fails drops its callbacks.
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from torchrelay._errors import UsageError
+from torchrelay._torch.devices import autocast_dtypes
 from torchrelay._torch.module_state import ModuleSnapshot
 from torchrelay.tuning.choices import Choice
 from torchrelay.tuning.runner import Runner
@@ -72,7 +73,7 @@ class Reference:
 def _coarsest_epsilon(module: nn.Module) -> float:
     """The precision of the least precise arithmetic that the module is likely to use."""
     dtypes = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
-    dtypes |= {torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+    dtypes |= set(autocast_dtypes().values())
     if any(parameter.is_cuda and parameter.dtype == torch.float32 for parameter in module.parameters()):
         dtypes.add(torch.float16)  # cuDNN convolves in TF32 by default, which has as many digits.
     return max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)

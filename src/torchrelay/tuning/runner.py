@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from torchrelay._torch import devices
 from torchrelay._torch.trees import map_tensors, tensors_in
 
 T = TypeVar("T")
@@ -80,13 +81,10 @@ class Runner:
         autotuning = torch.backends.cudnn.benchmark
         if autotuning not in self._threads:
             self._threads[autotuning] = ThreadPoolExecutor(1)
-        autocasts = {
-            kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
-        }
-        device = torch.cuda.current_device()
+        autocasts, device = devices.autocast_dtypes(), devices.current()
 
         def as_the_caller_would() -> T:
-            torch.cuda.set_device(device)
+            devices.select(device)
             with ExitStack() as stack:
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 for kind, dtype in autocasts.items():

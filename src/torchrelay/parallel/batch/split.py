@@ -266,7 +266,8 @@ def _cut(leaf: Leaf, sizes: Sequence[int]) -> Sequence[Any]:
 def _join(leaf: Leaf, values: list[Any], order: Sequence[int]) -> Any:
     if isinstance(leaf.value, PackedSequence):
         sequences = [sequence for value in values for sequence in unpack_sequence(value)]
-        return pack_sequence([sequences[row] for row in order], enforce_sorted=False)
+        with torch.device("cpu"):  # It puts the lengths on the default device, and then refuses them there.
+            return pack_sequence([sequences[row] for row in order], enforce_sorted=False)
     if isinstance(leaf.value, list | tuple):
         items = [item for value in values for item in value]
         return type(leaf.value)(items[row] for row in order)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from torchrelay._torch import private, trees
-from torchrelay._torch.tensors import digests, irregular
+from torchrelay._torch.tensors import digests, irregular, widened
 from torchrelay.parallel.batch import combine
 from torchrelay.parallel.batch.split import Batch, ShardInput
 from torchrelay.parallel.check import trace
@@ -67,7 +67,7 @@ def run(link: Link, call: Call, task: Task, prepare: Callable[[], tuple[Program,
         prober = Prober(probing, program, link.transport.device, Batch.unpacked(packed._replace(tensors=leaves)))
         return _inferred_rules(prober, task) if task.infers else _Check(prober, task, call.sync_batch_norm).run(link)
 
-    with limited_threads(call.threads):
+    with limited_threads(call.threads), torch.autograd.set_multithreading_enabled(False):
         answers = link.run("the end of a check", work)
     if task.infers:
         return answers[0]
@@ -406,7 +406,7 @@ def _kept_outputs(kept: list[int], spec: Any, pieces: list[list[combine.Piece]],
         else:
             pad = rule.pad if isinstance(rule, combine.Join) and rule.pad else 0
             found[SUMS][path] = sum(
-                (t.to_dense() - pad).double().nan_to_num(0, 0, 0).abs().log1p().sum()
+                widened(t.to_dense() - pad).real.nan_to_num(0, 0, 0).abs().log1p().sum()
                 for t in tensors
                 if t.dtype != torch.bool
             ) + torch.zeros(())

@@ -41,7 +41,7 @@ class Operations(private.DispatchMode):
         if not hasattr(func, "overloadpacket"):  # an operator that takes functions, such as flex_attention
             return func(*args, **kwargs)
         name, names = func.overloadpacket.__name__.removesuffix("_"), private.argument_names(func)
-        if self._holds:
+        if self._holds and name != private.RNN_DROPOUT_SETUP:  # That refuses a rate of zero.
             still = _ARGUMENTS.get(name, _RATES)
             args = [still.get(key, value) for key, value in zip(names, args, strict=False)]
             kwargs = {key: still.get(key, value) for key, value in kwargs.items()}

@@ -26,6 +26,7 @@ class History:
     rules: dict[str, Any] = field(default_factory=dict)  # the `combine` rules that have been inferred
     arguments: dict[str, Any] = field(default_factory=dict)  # the last values of those that are plain
     paths: frozenset[int] = frozenset()  # that shards have taken
+    needs_scale: bool = False  # Some shard has computed in float16.
     _edges: set[str] = field(default_factory=set)  # in the graphs of the shards that have been checked
     _next_routine: int = 0
     _changes: set[Hashable] = field(default_factory=set)  # the kinds that have happened since the last check

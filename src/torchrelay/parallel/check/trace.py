@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchrelay._torch import private, trees
+from torchrelay._torch.devices import widest_float
 from torchrelay._torch.tensors import irregular
 from torchrelay.parallel.context import current
 
@@ -90,8 +91,8 @@ def _numbered(events: Sequence[Event]) -> Iterator[tuple[tuple[str, bool, int], 
 def _sums(tensor: Tensor | None) -> list[float]:
     if tensor is None:
         return []
-    total = torch.zeros(2, dtype=torch.float64, device=tensor.device)
+    total = torch.zeros(2, dtype=widest_float(tensor.device), device=tensor.device)
     for block in tensor.reshape(-1).split(_BLOCK):
-        values = block.where(block.abs() < min(1e30, torch.finfo(block.dtype).max), 0).double()
+        values = block.where(block.abs() < min(1e30, torch.finfo(block.dtype).max), 0).to(total.dtype)
         total += torch.stack([values.abs().sum(), values.square().sum()])
     return total.tolist()

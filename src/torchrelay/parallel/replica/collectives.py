@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchrelay._errors import TorchrelayError, UsageError
+from torchrelay._torch import rng
 from torchrelay.parallel.context import Gathered, current, uncompiled
 
 _Addend = TypeVar("_Addend", Tensor, int, float)
@@ -50,7 +51,9 @@ def all_gather(place: str, tensor: Tensor | None, note: Any = True) -> Gathered:
             "shard's rows only. Return the tensor that you need from forward."
         )
     shard.collectives += 1
-    return shard.all_gather(f"{place} (exchange {shard.collectives})", tensor, note)
+    gathered = shard.all_gather(f"{place} (exchange {shard.collectives})", tensor, note)
+    rng.restart_rnn_dropout()  # whether or not other shards have run on this device meanwhile
+    return gathered
 
 
 class _AllSum(torch.autograd.Function):

@@ -64,6 +64,7 @@ class ShardReport(NamedTuple):
     restructured: bool
     stores_graph: bool  # It has left a tensor in the module that a later loss may go back through.
     eager: EagerLoss | None
+    needs_scale: bool
     findings: list[str]
     path: int
     edges: set[str]  # of its graph, if the path is new
@@ -148,9 +149,7 @@ class _Pass:
         self._link, self._call, self._task, self._outcome = link, call, task, outcome
         self._graph, self._watch = outcome.graph, task.program.watch
         self._recomputes = call.recompute is not False and call.modes.grad
-        # float16 has to wait for the scale of a GradScaler.
-        dtypes = {dtype for _, dtype in call.modes.autocast} | {tensor.dtype for tensor in task.program.trainable}
-        self._eager = self._recomputes and torch.float16 not in dtypes  # for as long as all shards allow it
+        self._eager = self._recomputes and not call.needs_scale  # for as long as all shards allow it
         self._all_eager = True
         self._kept_at: str | None = None
         self._collecting = False
@@ -230,8 +229,10 @@ class _Pass:
         in_place = writes.keys() - changes.slots.keys() - call.written
         late = in_place & presumed_constant(self._watch, call.written).keys() if in_place and not call.trial else ()
         needs_leaves = call.audit or call.hooked or self._detached
-        walked = walk(output.tensors) if needs_leaves or output.path not in call.known_paths else None
-        loss = _eager_loss(output, call.rows) if self._eager else None
+        is_new = output.path not in call.known_paths
+        walked = walk(output.tensors) if needs_leaves or is_new else None
+        needs_scale = bool(self._recomputes and is_new and walked and walked.may_use_float16)
+        loss = _eager_loss(output, call.rows) if self._eager and not needs_scale else None
         self._all_eager &= loss is not None
         input_grads: Tensors = self._run_backward(scheduler, job, output, loss) if loss else [None] * len(output.inputs)
         report = ShardReport(
@@ -248,6 +249,7 @@ class _Pass:
             restructured=changes.deep,
             stores_graph=bool(stored.keys() - self._detached.keys()),
             eager=loss,
+            needs_scale=needs_scale,
             findings=output.findings + [_SCALES_BY_FREQUENCY] * bool(walked and walked.scales_by_frequency),
             path=output.path,
             edges=walked.edges | ({"ignored targets"} if output.path < 0 else set()) if walked else set(),

@@ -1,15 +1,17 @@
 """The modes and global switches that change what a forward pass computes. They travel with every call."""
 
+import contextvars
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import backends
 
-from torchrelay._torch import private, trees
+from torchrelay._torch import devices, private, trees
 
+_T = TypeVar("_T")
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
@@ -22,9 +24,11 @@ _cudnn: Any = backends.cudnn
 _mkldnn: Any = backends.mkldnn
 _PRECISIONS = (_cuda.matmul, _cudnn.conv, _cudnn.rnn, _mkldnn.matmul, _mkldnn.conv, _mkldnn.rnn)
 _SWITCHES: list[_Switch] = [
-    (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_default_device, torch.set_default_device),
+    (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    (private.is_inductor_deterministic, private.set_inductor_deterministic),
+    (private.attention_order, private.set_attention_order),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     (backends.mha.get_fastpath_enabled, backends.mha.set_fastpath_enabled),
@@ -51,7 +55,7 @@ class Modes(NamedTuple):
 
     @classmethod
     def current(cls) -> "Modes":
-        autocast = tuple((d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d))
+        autocast = tuple(devices.autocast_dtypes().items())
         return cls(
             torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, torch.is_autocast_cache_enabled()
         )
@@ -64,10 +68,28 @@ class Modes(NamedTuple):
             stack.enter_context(torch.set_grad_enabled(self.grad))
             for device, dtype in self.autocast:
                 stack.enter_context(torch.autocast(device, dtype, cache_enabled=self.autocast_cache))
-            for device in {"cpu", "cuda"} - dict(self.autocast).keys():
-                if torch.is_autocast_enabled(device):  # A recomputation may run inside a block that forward did not.
-                    stack.enter_context(torch.autocast(device, enabled=False))
+            # A recomputation may run inside a block that forward did not.
+            for device in devices.autocast_dtypes().keys() - dict(self.autocast).keys():
+                stack.enter_context(torch.autocast(device, enabled=False))
             yield
+
+
+class Surroundings:
+    """What a `forward` on this thread sees apart from its `Modes`, kept for running it again from a backward pass."""
+
+    def __init__(self) -> None:
+        self._device, *self._switches = read_switches()
+        self._context = contextvars.copy_context()
+
+    def run(self, function: Callable[[], _T]) -> _T:
+        before = read_switches()[1:]
+        try:
+            set_switches([None, *self._switches])
+            # `backward()` takes the default device off, though torch goes on reporting it.
+            with self._device if self._device.type != "cpu" else nullcontext():
+                return self._context.copy().run(function)
+        finally:
+            set_switches([None, *before])
 
 
 def plain_saved_tensors() -> AbstractContextManager[Any]:
@@ -117,13 +139,12 @@ def _limit_threads(_: object) -> None:
 def thread_settings(device: torch.device) -> Callable[[ExitStack], None]:
     """A function that gives another thread what torch keeps for this one, apart from its `Modes`."""
     threads, modes, default_device = torch.get_num_threads(), private.active_modes(), torch.get_default_device()
-    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    stream = devices.stream(device)
 
     def adopt(stack: ExitStack) -> None:
         torch.set_num_threads(threads)
         if stream is not None:
-            torch.cuda.set_device(device)
-            stack.enter_context(torch.cuda.stream(stream))
+            torch.accelerator.set_stream(stream)  # and its device
         stack.enter_context(torch.no_grad())
         for mode in modes if default_device.type == "cpu" else [default_device, *modes]:
             stack.enter_context(mode)

@@ -18,7 +18,7 @@ from torchrelay.parallel.comm.transport import Tensors
 from torchrelay.parallel.context import CannotCut
 from torchrelay.parallel.replica import walk
 from torchrelay.parallel.replica.graph import Call, ShardGraph
-from torchrelay.parallel.replica.modes import plain_saved_tensors
+from torchrelay.parallel.replica.modes import Surroundings, plain_saved_tensors
 from torchrelay.parallel.replica.scheduler import Scheduler, ShardJob
 from torchrelay.parallel.state.tracker import refuse_outside_gradients
 from torchrelay.parallel.state.watch import Watch
@@ -103,13 +103,14 @@ class Runner:
         self._expected[index] = [sketch(tensor) for tensor in outputs if tensor.requires_grad]
 
     def keep_inputs(self) -> None:
-        """Copy the arguments, which the user may overwrite before the backward pass."""
+        """Keep the arguments and the surroundings, which the user may change before the backward pass."""
+        self._surroundings = Surroundings()
         copies = {id(t): t for shard in self.inputs.values() for t in shard.tensors}
         copies = {key: t.detach().clone().requires_grad_(t.requires_grad) for key, t in copies.items()}
         self.inputs = {i: s._replace(tensors=[copies[id(t)] for t in s.tensors]) for i, s in self.inputs.items()}
 
     def recompute(self, scheduler: Scheduler, job: ShardJob) -> ShardGraph:
-        output = self.run(scheduler, job)
+        output = self._surroundings.run(lambda: self.run(scheduler, job))
         for before, tensor in zip(
             self._expected[job.index], (t for t in output.tensors if t.requires_grad), strict=False
         ):

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._job import replica
-from torchrelay._torch import private, rng
+from torchrelay._torch import devices, private, rng
 from torchrelay.parallel.comm.lockstep import Link, mismatch
 from torchrelay.parallel.context import Gathered, RunningShard, current, no_grad_no_inference
 from torchrelay.parallel.replica import modes, stand_ins
@@ -160,7 +160,7 @@ class Scheduler:
 
     def run(self, jobs: list[ShardJob]) -> None:
         self._jobs = jobs
-        with rng.preserved(), self.patch:
+        with devices.selected(self._link.transport.device), rng.preserved(), self.patch:
             try:
                 for round_, job in enumerate([*jobs, None][: self._rounds]):
                     if round_:

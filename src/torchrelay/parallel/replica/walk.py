@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchrelay._torch import private
@@ -13,6 +14,10 @@ class Walk(NamedTuple):
     edges: set[str]  # which kinds of node follow each other, however often a loop repeats them
     has_hidden_parts: bool  # Reentrant checkpointing builds some of the graph during backward.
     scales_by_frequency: bool
+
+    @property
+    def may_use_float16(self) -> bool:
+        return self.has_hidden_parts or any(private.computes_in(node, torch.float16) for node in self.nodes)
 
 
 def walk(outputs: list[Tensor]) -> Walk:

@@ -17,8 +17,23 @@ from torchrelay.parallel.patching import StandIn
 from torchrelay.parallel.state.watch import ELSEWHERE, PARAMETERS, Changes, Slot, Watch, fingerprint
 
 _MOST_COPIED_BYTES = 1 << 20
-DATA: Any = Tensor.data  # the stock descriptor
+_STOCK_DATA: Any = Tensor.data
 _watching: list["Writes"] = []
+
+
+class _UnwatchedData:
+    """`Tensor.data` for the engine. Under a mode, such as a default device, the stock one would call our stand-in."""
+
+    def __get__(self, tensor: Tensor, owner: type | None = None) -> Tensor:
+        with private.overrides_ignored():
+            return _STOCK_DATA.__get__(tensor)
+
+    def __set__(self, tensor: Tensor, value: Tensor) -> None:
+        with private.overrides_ignored():
+            _STOCK_DATA.__set__(tensor, value)
+
+
+DATA: Any = _UnwatchedData()
 
 
 def presumed_constant(watch: Watch, written: Collection[Slot] = ()) -> dict[Slot, Tensor]:
@@ -91,7 +106,7 @@ class Writes:
 
 def _get_data(tensor: Tensor) -> Tensor:
     """A write through `tensor.data` shows only in the version counter of that alias, so keep the aliases."""
-    alias = DATA.__get__(tensor)
+    alias = _STOCK_DATA.__get__(tensor)
     for writes in _watching:
         if id(tensor) in writes._watch.tensor_ids:
             writes._aliases.append((id(tensor), alias))
@@ -101,7 +116,7 @@ def _get_data(tensor: Tensor) -> Tensor:
 def _set_data(tensor: Tensor, value: Tensor) -> None:
     for writes in _watching:
         writes._touched |= {id(tensor)} & writes._watch.tensor_ids
-    DATA.__set__(tensor, value)
+    _STOCK_DATA.__set__(tensor, value)
 
 
 STAND_INS = [StandIn(Tensor, "data", property(_get_data, _set_data))]

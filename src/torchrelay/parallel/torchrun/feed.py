@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchrelay._errors import MismatchError, UsageError
@@ -24,12 +23,12 @@ class Feed:
 
     def give(self, batch: Any, plan: ShardPlan, rank: int, batch_hash: int) -> None:
         """`batch` has the rows `plan.rows_of(rank)`, end to end."""
-        self.batch, self.plan, self.batch_hash, self.generators = batch, plan, batch_hash, _generator_positions()
+        self.batch, self.plan, self.batch_hash, self.generators = batch, plan, batch_hash, rng.positions()
         self.rows = sum(map(len, plan.rows_of(rank)))
 
     def note_draws(self) -> None:
         """Note whether the script has drawn since `give`. `check` then refuses the call, on every rank at once."""
-        if self.generators not in (None, _generator_positions()):
+        if self.generators not in (None, rng.positions()):
             self.batch_hash = None
         self.generators = None
 
@@ -58,11 +57,6 @@ class Feed:
                     "rank. Take the batch from torchrelay.shard(loader), or make this call inside "
                     "`with torchrelay.local(module):`."
                 )
-
-
-def _generator_positions() -> rng.Seeds:
-    on_gpu = torch.cuda.is_initialized()
-    return rng.positions(torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"))
 
 
 feed = Feed()

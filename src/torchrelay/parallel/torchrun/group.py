@@ -16,7 +16,7 @@ from torch import distributed
 
 from torchrelay._errors import WorkerError, warn
 from torchrelay._job import attempt_store, rank_and_size
-from torchrelay._torch import private, rng
+from torchrelay._torch import devices, private, rng
 from torchrelay.parallel.comm.distributed import Distributed
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.transport import Tensors
@@ -143,7 +143,7 @@ def _form_process_group() -> torch.device | None:
     store = attempt_store("call parallelize", "Every rank must call it")
     own_gpu, distinct = _choose_gpu(store, rank, size)
     if own_gpu is not None:
-        torch.cuda.set_device(own_gpu)
+        devices.select(own_gpu)
     backend = "cpu:gloo,cuda:nccl" if distinct and dist.is_nccl_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     atexit.register(_leave, os.getpid())
@@ -152,8 +152,7 @@ def _form_process_group() -> torch.device | None:
 
 def _choose_gpu(store: Any, rank: int, size: int) -> tuple[torch.device | None, bool]:
     """This rank's GPU, and whether every rank has one of its own. Ranks that see the same GPUs share them out."""
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    visible = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+    visible = [devices.identity(gpu) for gpu in devices.visible() if gpu.type == "cuda"]
     store.set(f"GPUs/{rank}", json.dumps([visible, os.environ.get("LOCAL_RANK")]))
     everyones = [json.loads(store.get(f"GPUs/{other}")) for other in range(size)]
     indices = [

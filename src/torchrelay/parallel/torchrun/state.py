@@ -28,7 +28,7 @@ def join_job(job: Job, module: nn.Module, device_of_module: Callable[[], torch.d
         for layer in module.modules():
             strays = {name: v for name, v in vars(layer).items() if isinstance(v, Tensor) and v.device == device}
             vars(layer).update({name: tensor.to(job.own_gpu) for name, tensor in strays.items()})
-        torch.cuda.empty_cache()
+        torch.accelerator.empty_cache()
         warn(
             f"The module was on {device}, and has been moved to this rank's {job.own_gpu}, but the process keeps a "
             f"CUDA context on {device}. To avoid that, call parallelize while the module is on the CPU, and then "

@@ -13,7 +13,7 @@ import torch
 from torchrelay import _os
 from torchrelay._errors import WorkerError
 from torchrelay._job import WORKER_VARIABLE
-from torchrelay._torch import private
+from torchrelay._torch import devices, private
 from torchrelay.parallel.batch.split import ShardInput
 from torchrelay.parallel.check import compare
 from torchrelay.parallel.comm.channel import Channel, ChannelClosedError, receive_all
@@ -53,9 +53,8 @@ class _Worker:
 
     def _join(self, invitation: Invitation) -> None:
         team, rank, size, device, backend, port = invitation
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-            torch.empty(1, device=device)  # A full GPU fails here, before anyone waits for it in a collective.
+        devices.select(device)
+        torch.empty(1, device=device)  # A full GPU fails here, before anyone waits for it in a collective.
         self._channel.send(b"")
         if backend:
             transport: WorkerTransport = rendezvous.connect(backend, rendezvous.visit(port), rank, size, device)

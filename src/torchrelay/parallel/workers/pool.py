@@ -19,6 +19,7 @@ from torchrelay import _os
 from torchrelay._errors import TorchrelayError, WorkerError, warn
 from torchrelay._job import WORKER_VARIABLE
 from torchrelay._torch import private
+from torchrelay._torch.devices import visible as visible_devices
 from torchrelay.parallel import origins
 from torchrelay.parallel.comm.channel import Channel, ChannelClosedError, receive_all
 from torchrelay.parallel.comm.lockstep import Link
@@ -333,7 +334,7 @@ def _environment(first_device: torch.device, device: torch.device) -> dict[str, 
         # The worker finds its GPU under the caller's number, so every "cuda:0" in the user's code means its own.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         if not visible[0]:
-            visible = [str(index) for index in range(torch.cuda.device_count())]
+            visible = [str(gpu.index) for gpu in visible_devices()]
         visible[first_device.index], visible[device.index] = visible[device.index], visible[first_device.index]
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
     return environment

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import distributed
 
 from torchrelay._torch import private
+from torchrelay._torch.devices import selected
 from torchrelay.parallel.comm.distributed import Distributed
 
 dist: Any = distributed  # Its stubs lack most of what is used here.
@@ -50,7 +51,7 @@ def visit(port: int | None) -> Any:
 
 
 def connect(backend: str, store: Any, rank: int, size: int, device: torch.device) -> Distributed:
-    with _environment(_NCCL_SETTINGS), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+    with _environment(_NCCL_SETTINGS), selected(device):
         group = private.connect_backend(backend, store, rank, size, _LOOPBACK, _PASS_TIMEOUT)
         # NCCL connects, and reads its settings, on first use.
         group.allreduce([torch.zeros(1, dtype=torch.float32, device=device)]).wait()
