@@ -77,7 +77,8 @@ def test_a_refused_read_is_no_fresh_start_and_changes_nothing(bucket):
 
 
 def test_each_rank_writes_and_reads_its_own_shards(bucket, tmp_path):
-    with jobs.agent(2, "-m", "tests.checkpoint.sharded_job", tmp_path, "in_a_bucket", BUCKET_URL=bucket.url) as process:
+    script = "-m", "tests.checkpoint.sharded_job", tmp_path, "in_a_bucket"
+    with jobs.agent(2, *script, forked=jobs.TRAINING, BUCKET_URL=bucket.url) as process:
         jobs.finish(process)
     keys = bucket.keys()
     assert [key[:17] for key in keys] == ["run/step-00000002"] * 3

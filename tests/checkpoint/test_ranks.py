@@ -20,7 +20,7 @@ ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
 def torchrun(folder, scenario, restarts):
-    with jobs.agent(2, SCRIPT, folder, scenario, options=[f"--max-restarts={restarts}"]) as process:
+    with jobs.agent(2, SCRIPT, folder, scenario, options=[f"--max-restarts={restarts}"], forked=[]) as process:
         jobs.finish(process)
 
 

@@ -51,7 +51,9 @@ def ran(tmp_path_factory):
     for ranks, scenarios in SCENARIOS.items():
         if ranks == 4:
             language_run(folder / "run", Language(seed=2), 6)
-        with jobs.agent(ranks, "-m", "tests.checkpoint.sharded_job", folder, *scenarios) as process:
+        with jobs.agent(
+            ranks, "-m", "tests.checkpoint.sharded_job", folder, *scenarios, forked=jobs.TRAINING
+        ) as process:
             outputs[ranks] = process.communicate(timeout=280)[0]
     return SimpleNamespace(folder=folder, outputs=outputs)
 

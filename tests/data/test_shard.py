@@ -11,7 +11,7 @@ from tests.support.jobs import agent, finish
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shard")
-    with agent(3, "-m", "tests.data.shard_cases", folder) as process:
+    with agent(3, "-m", "tests.data.shard_cases", folder, forked=["pytest", "torch._dynamo"]) as process:
         finish(process)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(3)]
 

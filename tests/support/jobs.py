@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[2]
+TRAINING = ["pytest", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]  # for `forked`
 
 
 def free_port():
@@ -18,10 +19,21 @@ def free_port():
 
 
 @contextmanager
-def agent(ranks, *arguments, port=None, nodes=1, options=(), **environment):
-    """One torchrun agent. Agents with the same `port` are the nodes of one job."""
+def agent(ranks, *arguments, port=None, nodes=1, options=(), forked=None, **environment):
+    """One torchrun agent. Agents with the same `port` are the nodes of one job.
+
+    With `forked`, a list of modules, the agent imports those and forks its ranks, which spares each several seconds.
+    Such ranks run no exit handlers, so a test of how a job ends needs the usual ones.
+    """
+    launcher = ["-m", "torch.distributed.run"]
+    if forked is not None:
+        imports = ", ".join(["torch.distributed.run", *forked])
+        launcher = ["-c", f"import {imports}; torch.distributed.run.main()", "--start-method=fork", "--run-path"]
+        launcher.append("--signals-to-handle=SIGHUP")  # The ranks inherit the agent's handlers.
+        if arguments[0] == "-m":
+            arguments = f"{arguments[1].replace('.', '/')}.py", *arguments[2:]
     command = [
-        *(sys.executable, "-m", "torch.distributed.run", f"--nnodes={nodes}", f"--nproc-per-node={ranks}"),
+        *(sys.executable, *launcher, f"--nnodes={nodes}", f"--nproc-per-node={ranks}"),
         *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port or free_port()}", "--local-addr=127.0.0.1"),
         *options,
         *map(str, arguments),
