@@ -340,8 +340,11 @@ def test_the_adapters_tokenizer_replaces_the_bases_as_a_whole(tmp_path):
     output = tr.release(tmp_path / "adapter", tmp_path / "second", merge_into=tmp_path / "base").output
     assert type(base).from_pretrained(output).generation_config.eos_token_id == 3
     (tmp_path / "adapter" / "tokenizer.json").unlink()
-    with pytest.raises(tr.MismatchError, match="would not stop at it"):
+    with pytest.raises(tr.MismatchError, match="may not stop at it"):
         tr.release(tmp_path / "adapter", tmp_path / "third", merge_into=tmp_path / "base")
+    (tmp_path / "adapter" / "vocab.json").write_text('{"<end>": 5}')
+    output = tr.release(tmp_path / "adapter", tmp_path / "third", merge_into=tmp_path / "base").output
+    assert json.loads((output / "config.json").read_text())["eos_token_id"] == 5
 
 
 def test_sentence_transformers_keeps_the_adapters_modules(tmp_path):

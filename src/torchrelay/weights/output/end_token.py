@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from torchrelay._errors import MismatchError
@@ -46,12 +47,13 @@ def _number_of(token: str, folder: Location) -> int:
     table = read_config(folder, TOKENIZER_CONFIG).get("added_tokens_decoder")
     pairs = [*table.items()] if isinstance(table, dict) else []
     pairs += [(each.get("id"), each) for each in _added_tokens(folder / "tokenizer.json") if isinstance(each, dict)]
-    for number, entry in pairs:
-        if _text(entry) == token and re.fullmatch("[0-9]{1,18}", str(number)):
-            return int(number)
+    listed = (number for number, entry in pairs if _text(entry) == token)
+    for number in chain(listed, (read_config(folder, name).get(token) for name in ("added_tokens.json", "vocab.json"))):
+        if re.fullmatch("[0-9]{1,18}", str(number)):
+            return int(str(number))
     raise MismatchError(
-        f"The tokenizer in {folder} ends a text with {quoted(token)}, unlike the base's, and does not list its "
-        f"number, so the merged model would not stop at it. Save the trained model's {_GENERATION} in that folder."
+        f"The tokenizer in {folder} ends a text with {quoted(token)}, which the base's does not name, and lists no "
+        f"number for it, so the merged model may not stop at it. Save the trained model's {_GENERATION} in that folder."
     )
 
 
