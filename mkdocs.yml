@@ -8,6 +8,7 @@ nav:
   - Train:
       - A first run: training.md
       - A batch larger than memory: micro-batches.md
+      - How it works: how-it-works.md
       - Checkpoints: checkpoints.md
       - Jobs that get pre-empted: preemption.md
       - Streams: streams.md

@@ -12,6 +12,7 @@ from benchmarks import page
 OF_DEVICES = ["training", "micro_batches", "softmax"]
 NAMES = [
     *OF_DEVICES,
+    "network",
     "overheads",
     "integrations",
     "loader",

@@ -1,6 +1,7 @@
 """What the engine costs beside the steps themselves, on 2 replicas (or on one GPU).
 
-The check's rows add up 990 plain training steps and the 10 checked ones that 1,000 have, each kind timed on its own.
+The check's rows add up the first step, the two other checked steps that 1,000 have, and 997 plain ones, each kind timed
+on its own. The first step includes sending the module to a worker that is running already.
 Start-up runs from the launch of a script to the end of its first step. The compiled row has `torch.compile` around both
 models.
 """
@@ -31,11 +32,13 @@ def rows():
     device, most = machine()
     prefix, replicas = "CUDA " if device == "cuda" else "", min(2, most)
     with trainer("relay", replicas) as start:
+        start("GRUCell loop of 100 steps, batch 64")
         for name in (name for name in WORKLOADS if name.startswith(("MLP", "5 conv", "4-layer transformer"))):
             ours = start(name, micro_batches=None if replicas > 1 else 2)
-            while ours.steps_done < 32:
+            for _ in range(5):
                 ours()
-            yield ours.cost_of_checks(f"{prefix}1,000 steps with the check: {name}")
+            for row in ours.cost_of_checks(name):
+                yield Row(**vars(row) | {"case": prefix + row.case})
     with tempfile.TemporaryDirectory() as folder:
         (script := Path(folder, "script.py")).write_text(_FIRST_STEP)
         torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"

@@ -10,10 +10,11 @@ import sys
 from dataclasses import asdict, dataclass
 
 from benchmarks.harness import Row, timed
+from benchmarks.namespaces import ADDRESSES, LINK
 
 ROUND_SECONDS = 0.3  # how long a contender trains for in one round
 _WARM_UP_STEPS = 4
-_CHECKED_STEPS = [2**power for power in range(10)]  # of 1,000
+_CHECKED_STEP = 8  # Of 1,000 steps the engine checks the first, this one, and one more like it.
 # What torchrelay tells glibc, so that the peers keep their freed memory too.
 _ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
@@ -38,19 +39,22 @@ def machine():
     return "cpu", min(16, len(os.sched_getaffinity(0)))
 
 
-def launch(module, kind, replicas, *arguments, threads=None, **options):
-    """The processes of one contender: one for each replica, unless it starts its own."""
+def launch(module, kind, replicas, *arguments, threads=None, machines=None, **options):
+    """The processes of one contender: one for each replica, unless it starts its own. `machines` have a rank each."""
     ranks = replicas if kind in ("sharded", "ddp", "limit") else 1
     threads = threads or (1 if ranks > 1 else len(os.sched_getaffinity(0)))
     environment = {**_ALLOCATOR, **os.environ, "OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
     with socket.create_server(("127.0.0.1", 0)) as probe:  # What torchrun sets for a job on one machine.
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GROUP_WORLD_SIZE": "1"}
         job |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
+    if machines:
+        job |= {"MASTER_ADDR": ADDRESSES[0], "GROUP_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": LINK}
     return [
         subprocess.Popen(
-            [sys.executable, "-m", module, *arguments],
+            [*(machines[rank] if machines else ()), sys.executable, "-m", module, *arguments],
             env=environment
             | ({"LOCAL_RANK": str(rank)} if ranks > 1 else {})
+            | ({"GROUP_RANK": str(rank)} if machines else {})
             | (job | {"RANK": str(rank)} if ranks > 1 and kind != "limit" else {}),
             **{"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, **options},
         )
@@ -61,47 +65,32 @@ def launch(module, kind, replicas, *arguments, threads=None, **options):
 class Contender:
     """Each call trains for a round, and returns the seconds of a step in a run of 1,000.
 
-    The engine checks ten of those steps, but more than that share of our few. So they are timed apart.
+    The engine checks three of those steps, but more than that share of our few. So they are timed apart.
     """
 
     def __init__(self, train, *, checks):
         self._train, self._checks = train, checks
-        self.steps_done = 0
-        self._checked, self._plain = [], []
-        self._steps = max(1, round(ROUND_SECONDS / self._step_seconds(_WARM_UP_STEPS)))
+        first = list(train(_CHECKED_STEP if checks else _WARM_UP_STEPS))
+        self._first, self._checked, self._plain = first[0], first[-1], first[1:-1]
+        self._steps = max(1, round(ROUND_SECONDS / statistics.median(self._plain)))
 
     def __call__(self):
-        return self._step_seconds(self._steps) * (1 + self.share_of_checks)
+        self._plain += (seconds := list(self._train(self._steps)))
+        extra = 3 * max(0, self._checked - statistics.median(self._plain)) if self._checks else 0
+        return statistics.median(seconds) + extra / 1000
 
-    @property
-    def share_of_checks(self):
-        """What the checks add to 1,000 steps."""
-        return statistics.mean(self._shares()) if self._checks else 0.0
-
-    def cost_of_checks(self, case):
-        """1,000 steps with the checks and without. The range is that of the checked steps that were timed."""
-        plain = 1000 * statistics.median(self._plain)
-        checked = [plain * (1 + share) for share in self._shares()]
-        return Row(case, checked, "its unchecked steps", [plain] * len(checked))
-
-    def _shares(self):
-        return [(seconds / statistics.median(self._plain) - 1) / 100 for seconds in self._checked]
-
-    def _step_seconds(self, steps):
-        plain = []
-        while not plain:
-            for seconds in self._train(steps):
-                self.steps_done += 1
-                if self.steps_done > 1:  # The first has the start-up.
-                    (self._checked if self._checks and self.steps_done in _CHECKED_STEPS else plain).append(seconds)
-        self._plain += plain
-        return statistics.median(plain)
+    def cost_of_checks(self, name):
+        """Rows for 1,000 steps, and for the first. That has the start-up too, unless another contender came before."""
+        plain = statistics.median(self._plain)
+        checked = self._first + 2 * self._checked + 997 * plain
+        yield Row(f"1,000 steps with the check: {name}", [checked], "unchecked steps", [1000 * plain])
+        yield Row(f"The first step: {name}", [self._first], "an unchecked step", [plain])
 
 
 @contextlib.contextmanager
-def trainer(kind, replicas=1, threads=None, module=__name__):
+def trainer(kind, replicas=1, threads=None, module=__name__, machines=None):
     """Yields a function from a workload's name and `Setup`'s options to a `Contender`."""
-    processes = launch(module, kind, replicas, threads=threads)
+    processes = launch(module, kind, replicas, threads=threads, machines=machines)
 
     def contender(name, **options):
         def train(steps):

@@ -5,7 +5,7 @@ GPUs, or else of cores up to 16; the batches are as named for 2 CPU replicas, an
 global batch, optimizer and allocator settings: DistributedDataParallel with one thread a rank, whose batch norm
 exchanges nothing, and one process with all the cores. The limit is N independent processes of one thread, each with its
 share of the batch and of the optimizer's work, at the same time. A round's cost is the median of its
-steps. The engine checks ten steps in 1,000, so the checked steps are timed apart and added in that proportion.
+steps. The engine checks three steps in 1,000, so the checked steps are timed apart and added in that proportion.
 """
 
 from contextlib import ExitStack

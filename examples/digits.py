@@ -34,3 +34,9 @@ def accuracy(model, dataset):
     images, labels = dataset.tensors
     device = next(model.parameters()).device
     return (model.eval()(images.to(device)).argmax(1).cpu() == labels).float().mean().item()
+
+
+def distance(model, other):
+    """The largest difference between two models' parameters and buffers."""
+    pairs = zip(model.state_dict().values(), other.state_dict().values(), strict=True)
+    return max((first - second).abs().max().item() for first, second in pairs)

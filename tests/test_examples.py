@@ -31,6 +31,13 @@ def test_digits_end_to_end_and_under_torchrun(root, tmp_path):
         assert lines[0] in finish(job)
 
 
+@pytest.mark.parametrize(("name", "where"), [("train_clip", "own forward"), ("train_vq_vae", "layer 'codebook'")])
+def test_models_whose_samples_mix(name, where, root):
+    done = subprocess.run([sys.executable, root / "examples" / f"{name}.py"], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stderr.count("TorchrelayWarning") == 1 and where in done.stderr, done.stderr
+    assert float(re.search(r"from one device's weights: (\S+)", done.stdout)[1]) < 1e-9
+
+
 def test_speech(root):
     output = run(root / "examples" / "train_speech.py")
     assert re.findall(r"on (\d) devices", output) == list("222333")

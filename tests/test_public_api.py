@@ -1,4 +1,4 @@
-"""No name, argument or flag changes by accident. After a change to the API, run `python -m tests.test_public_api` to record it."""
+"""No name, argument or flag changes by accident. `python -m tests.test_public_api` records a change."""
 
 import dataclasses
 import inspect

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from benchmarks import namespaces
 from torchrelay.parallel.workers import rendezvous
 
 
@@ -24,3 +25,12 @@ def transport(request, monkeypatch):
 def setup(request):
     """The options for each of the two ways to get two shards out of 8 rows."""
     return {"devices": 2} if request.param == "workers" else {"devices": 1, "micro_batch_size": 4}
+
+
+@pytest.fixture
+def machines():
+    try:
+        with namespaces.two_machines() as prefixes:
+            yield prefixes
+    except namespaces.UnavailableError as error:
+        pytest.skip(str(error))

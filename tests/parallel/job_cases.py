@@ -1,6 +1,8 @@
 """What every rank of a job runs: the programs of cases.py, and the checks below. `python -m ... FOLDER`."""
 
+import contextlib
 import copy
+import io
 import json
 import os
 import sys
@@ -15,8 +17,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchrelay as tr
-from tests.parallel import cases, same_bits
-from tests.parallel.models import Lambda, mlp, normed, observer, quiet, refused, state, step
+from tests.parallel import cases, mixing, same_bits
+from tests.parallel.models import Lambda, mlp, normed, observer, quiet, refused, repaired, state, step
 from torchrelay.parallel.comm.distributed import Distributed
 
 RANK = int(os.environ.get("RANK", "0"))
@@ -83,15 +85,66 @@ def drifted_weights():
 
 @check
 def attributes_that_differ_between_ranks():
-    def forward(self, x):
-        self.counts["calls"] += 1
-        return x * self.scale
+    model, x = tr.parallelize(Lambda(lambda self, x: x * self.scale, scale=1.0)), torch.randn(6, 4)
+    for _ in range(3):
+        model(x)
+    if RANK == 0:
+        model.scale = 0.5
+    with refused("an attribute that one rank has set"):
+        model(x)
 
-    model = tr.parallelize(Lambda(forward, scale=1.0 + RANK, counts={"calls": 0}))
-    with pytest.warns(UserWarning, match="'scale' differs between ranks"):
-        model(torch.randn(6, 4))
-    with pytest.warns(UserWarning, match="left some ranks without rows"):
-        model(torch.randn(1, 4))
+
+@check
+def a_change_that_ranks_without_rows_must_make_too():
+    def forward(self, x):
+        self.calls.append(1)
+        return x / len(self.calls)
+
+    model = tr.parallelize(Lambda(forward, calls=[]))
+    assert [model(torch.ones(rows)).tolist() for rows in (4, 1, 4)] == [[1] * 4, [1 / 2], [1 / 3] * 4]
+
+
+@check
+def generators_that_drift_apart():
+    model = tr.parallelize(nn.Dropout(), micro_batch_size=2)
+    torch.rand(RANK)
+    with refused("torch generators have drifted apart"):
+        model(torch.ones(8, 4))
+
+
+@check
+def habits_from_distributed_data_parallel():
+    model = tr.parallelize(mlp())
+    output = model(torch.randn(6, 4)).detach()
+    with refused("adds up a tensor of shape () that is the same on every rank"):
+        dist.all_reduce(output.sum())
+    with refused("gathers a tensor of shape (6, 3)"):
+        dist.all_gather([torch.empty_like(output) for _ in range(dist.get_world_size())], output)
+    dist.all_reduce(own := torch.tensor(RANK + 2.0))
+    dist.all_reduce(largest := output.max(), dist.ReduceOp.MAX)
+    with tr.local(model):
+        dist.all_reduce(meant := torch.tensor(2.0))
+    assert (own, largest, meant) == (9, output.max(), 6)
+
+
+@check
+def repairs():
+    for name in mixing.CASES:
+        with contextlib.redirect_stdout(printed := io.StringIO()):
+            mixing.check(name, lambda: [printed.getvalue(), printed.seek(0), printed.truncate()][0], devices="auto")
+
+
+@check
+def repairs_on_sharded_rows():
+    for name in ("codebook", "contrastive_loss", "padded_loss_and_penalty", "padding_before_batch_norm"):
+        mixing.check(name, sharded=True)
+        mixing.check(name, sharded=True, micro_batch_size=2)
+
+
+@check
+def stock_layers():
+    for name in mixing.STOCK_CALLS:
+        mixing.check_stock(name, 7)
 
 
 @check
@@ -126,8 +179,8 @@ def a_module_that_will_not_pickle():
 
 @check
 def buffers_follow_rank_0():
-    model = tr.parallelize(observer())
-    with pytest.warns(UserWarning, match="wrote different values"):
+    model = tr.parallelize(observer(), check="warn")
+    with pytest.warns(UserWarning, match="'peak' depends on the rows"):
         for _ in range(3):
             model(torch.randn(6, 2, 3))
     everyones = [None] * dist.get_world_size()
@@ -214,7 +267,7 @@ def misuse_of_shard():
 @check
 def only_gradients_and_scalars_cross_with_the_loss_inside():
     model = Lambda(lambda self, x: {"logits": (y := self.net(x)), "loss": y.square().mean()}, net=mlp(4, 500))
-    tr.parallelize(model, sharded=True, combine={"loss": "mean", "logits": None})
+    tr.parallelize(model, sharded=True, check=False, combine={"loss": "mean", "logits": None})
     sizes, pack = [], Distributed.pack
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
@@ -252,19 +305,20 @@ def the_check_and_verify_on_sharded_rows():
         wrong = nn.Sequential(mlp(), Lambda(lambda self, x: x - x.mean(0)))
         tr.parallelize(wrong, sharded=True, micro_batch_size=size)
         x, _, _ = next(iter(tr.shard(DataLoader(Logged(13), batch_size=13), right)))
-        with pytest.warns(tr.TorchrelayWarning, match="first in layer '1'"):
+        assert tr.verify(right, x).ok and tr.verify(wrong, x).layer == "1"
+        with repaired("layer '1'"):
             wrong(x)
         with quiet():
             right(x)
-        assert tr.verify(right, x).ok and tr.verify(wrong, x).layer == "1"
 
 
 @check
 def a_ghost_batch_norm_on_sharded_rows():
     model = Lambda(lambda self, x: torch.cat([self.norm(ghost) for ghost in x.split(8)]), norm=nn.BatchNorm1d(4))
-    (x,) = tr.shard([torch.randn(96, 4)])
-    with pytest.warns(tr.TorchrelayWarning, match="first in layer 'norm'.*ghost batch norm"):
-        tr.parallelize(model, sharded=True)(x)
+    expected = copy.deepcopy(model)(whole := torch.randn(96, 4))
+    (x,) = tr.shard([whole])
+    with repaired():
+        torch.testing.assert_close(tr.parallelize(model, sharded=True)(x), expected)
 
 
 @check

@@ -143,7 +143,7 @@ def test_mixing_in_the_gradients_of_a_deep_network(precision):
 def test_a_slight_difference_in_a_16_bit_worker(precision, monkeypatch):
     model, x = encoder(Lambda(lambda self, x: x + getattr(sys.modules.get("a_library"), "shift", 0) * x.relu()))
     monkeypatch.setitem(sys.modules, "a_library", types.SimpleNamespace(shift=0.05))
-    with pytest.raises(tr.MismatchError, match="Replica 1 computes other results .* first in layer '4'"):
+    with pytest.raises(tr.MismatchError, match=r"Replica 1 computes other results .* first in layer '4'"):
         in_precision(precision, strictly(model, 2), x)
 
 
@@ -176,6 +176,10 @@ def projection(source, width):
 def test_a_cached_random_matrix_is_not_held_still(source, setup):
     model = Lambda(lambda self, x: x @ projection(source, x.shape[1])[:4, :4].repeat(x.shape[1] // 4, 1))
     strictly(model, **setup)
+    if setup["devices"] > 1 and source != "seeded":  # Each replica would cache another.
+        with refused("Replica 1 computes other results"):
+            model(torch.eye(4, 12).repeat(2, 1))
+        return
     for width in (4, 8) if setup["devices"] == 1 else (12, 16):  # The second is first seen by the second check.
         with quiet():
             output = model(torch.eye(4, width).repeat(2, 1))
@@ -321,7 +325,7 @@ def test_a_count_of_rows_that_even_shards_agree_on(start, setup):
         return strictly(Lambda(forward, steps=start, seen=start), recompute=False, **setup)
 
     wrong, right = counting(int), counting(tr.all_sum)
-    with pytest.raises(tr.MismatchError, match="'seen' depends on the rows.*all_sum"):
+    with pytest.raises(tr.MismatchError, match=r"'seen' depends on the rows.*all_sum"):
         wrong(torch.zeros(8))
     with quiet():
         right(torch.zeros(8)), right(torch.zeros(8))
@@ -431,7 +435,7 @@ def test_state_that_did_not_reach_a_worker(monkeypatch):
     library = types.SimpleNamespace(scale=2.0)
     layer = Lambda(lambda self, x: x * getattr(sys.modules.get("a_library"), "scale", 1.0))
     monkeypatch.setitem(sys.modules, "a_library", library)
-    with pytest.raises(tr.MismatchError, match="Replica 1 computes other results .* first in layer '1'"):
+    with pytest.raises(tr.MismatchError, match=r"Replica 1 computes other results .* first in layer '1'"):
         strictly(nn.Sequential(mlp(), layer), 2)(torch.randn(8, 4))
 
 
@@ -568,5 +572,7 @@ def test_no_false_alarm_on_the_exactness_suite(precision):
                 finished += 1
             except (RuntimeError, TypeError, AssertionError):
                 pass
-        assert not [w for w in caught if "whole batch" in str(w.message)] or name == "first_layer_in_place", name
+        assert not [w for w in caught if "gets the whole batch" in str(w.message)] or name == "first_layer_in_place", (
+            name
+        )
     assert finished > 0.8 * len(programs)

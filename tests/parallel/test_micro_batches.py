@@ -185,7 +185,7 @@ def test_float16_waits_for_the_scale(float32):
     torch.testing.assert_close(model.net.bias.grad, torch.full((3,), 1 / 3), rtol=1e-2, atol=0)
 
 
-def test_16_bit_gradients_are_added_in_float32():
+def test_a_16_bit_sum_does_not_stop_growing():
     model = tr.parallelize(nn.Linear(1, 1).bfloat16(), 1, micro_batch_size=1, check=False)
     model(torch.ones(512, 1).bfloat16()).sum().backward()
     assert model.bias.grad == 512  # In bfloat16, 256 + 1 is 256.
@@ -323,7 +323,7 @@ def test_a_parameter_that_forward_starts_writing_to():
         return self.net(x)
 
     model = tr.parallelize(Lambda(forward, net=nn.Linear(4, 3)), 1, micro_batch_size=2)
-    model(torch.zeros(6, 4))
+    model(-torch.rand(6, 4))
     with refused("forward wrote to 'net.bias'"):
         model(torch.ones(6, 4))
     before = model.net.bias.clone()

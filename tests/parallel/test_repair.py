@@ -2,7 +2,10 @@
 
 import collections
 import copy
+import inspect
+import itertools
 import random
+import signal
 import threading
 
 import numpy as np
@@ -13,6 +16,10 @@ from torch import nn
 import torchrelay as tr
 from tests.parallel import mixing
 from tests.parallel.models import Lambda, mlp, quiet, refused, repaired, state, step
+from torchrelay.parallel.comm.sums import GradientSum
+from torchrelay.parallel.replica.scheduler import Scheduler
+from torchrelay.parallel.state.isolation import Isolation
+from torchrelay.parallel.state.writes import Writes
 
 
 @pytest.mark.parametrize(
@@ -235,6 +242,47 @@ def test_a_repair_that_came_late_survives_a_resume(tmp_path):
     tr.load(tmp_path / "state.safetensors", **second)
     with repaired():
         torch.testing.assert_close(step(second["model"], x), expected, rtol=0, atol=0)
+
+
+def test_the_gradient_of_an_output_that_another_was_computed_from(setup):
+    def run(model, position):
+        outputs = model(torch.ones(8, 4).cumsum(0).sin())
+        outputs[position].retain_grad()
+        sum(output.square().sum() for output in outputs).backward()
+        return outputs[position].grad
+
+    plain = Lambda(lambda self, x: (latent := self.first(x), self.second(latent)), first=mlp(), second=mlp(3))
+    model = tr.parallelize(copy.deepcopy(plain), **setup)
+    torch.testing.assert_close(run(model, 1), run(plain, 1))
+    with refused("would miss the gradient that comes through"):
+        run(model, 0)
+
+
+@pytest.mark.parametrize("owner", [GradientSum, Isolation, Writes, Scheduler], ids=lambda owner: owner.__name__)
+def test_ctrl_c_anywhere_in_a_pass_leaves_the_next_step_right(owner, monkeypatch):
+    def interrupted(method):
+        def call(*args, **kwargs):
+            if next(calls) == 0:
+                signal.raise_signal(signal.SIGINT)
+            return method(*args, **kwargs)
+
+        return call
+
+    plain, x = mlp(), torch.randn(8, 4)
+    model, expected = tr.parallelize(copy.deepcopy(plain), 1, micro_batch_size=2), step(plain, x)
+    step(model, x)
+    for name, method in list(vars(owner).items()):
+        if inspect.isfunction(method):
+            monkeypatch.setattr(owner, name, interrupted(method))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for start in range(0, 8, 2):
+            calls = itertools.count(-start)
+            with pytest.raises(KeyboardInterrupt):
+                step(model, x)
+            torch.testing.assert_close(step(model, x), expected)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 LOCAL = threading.local()

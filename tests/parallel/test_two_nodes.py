@@ -1,11 +1,10 @@
 """An elastic job across two network namespaces that a veth pair joins."""
 
 import os
-import shutil
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -13,32 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 import torchrelay as tr
+from benchmarks.namespaces import ADDRESSES, LINK
 from tests.parallel import elastic
 from tests.support.jobs import ROOT
-
-ADDRESSES = ["10.77.0.1", "10.77.0.2"]  # They exist only inside the namespaces.
-
-
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True, capture_output=True)
-
-
-@pytest.fixture
-def namespaces():
-    names = [f"torchrelay-{os.getpid()}-{node}" for node in range(2)]
-    with ExitStack() as stack:
-        try:
-            for name in names:
-                ip("netns", "add", name)
-                stack.callback(ip, "netns", "delete", name)
-            ip("-n", names[0], "link", "add", "link0", "type", "veth", "peer", "name", "link0", "netns", names[1])
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("network namespaces are not allowed here" if shutil.which("ip") else "needs iproute2")
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "link0")
-            for link in ("lo", "link0"):
-                ip("-n", name, "link", "set", link, "up")
-        yield names
 
 
 def kill_node(agent):
@@ -49,16 +25,16 @@ def kill_node(agent):
 
 
 @pytest.mark.slow
-def test_a_job_comes_back_smaller_with_the_bits_of_an_unbroken_run(namespaces, tmp_path):
+def test_a_job_comes_back_smaller_with_the_bits_of_an_unbroken_run(machines, tmp_path):
     def start(node):
         settings = f"is_host={node == 0},last_call_timeout=15,keep_alive_interval=1,close_timeout=5"
         command = [
-            *("ip", "netns", "exec", namespaces[node], sys.executable, "-m", "torch.distributed.run"),
+            *(*machines[node], sys.executable, "-m", "torch.distributed.run"),
             *("--nnodes=1:2", "--max-restarts=3", "--monitor-interval=0.1", f"--local-addr={ADDRESSES[node]}"),
             *("--rdzv-backend=c10d", f"--rdzv-endpoint={ADDRESSES[0]}:29400", f"--rdzv-conf={settings}"),
             *("-m", "tests.parallel.elastic", tmp_path / "run"),
         ]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "link0", "OMP_NUM_THREADS": "1"}
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": LINK, "OMP_NUM_THREADS": "1"}
         return psutil.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=subprocess.STDOUT)
 
     with (tmp_path / "log").open("w") as log:

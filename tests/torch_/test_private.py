@@ -140,8 +140,7 @@ def test_operations():
     assert [part.tolist() for part in private.sparse_parts(sparse)] == [[[1, 1]], [2, 3]]
     targets = [torch.zeros(1), torch.zeros(2)]
     private.copy_each(targets, [torch.ones(1), torch.ones(2)])
-    private.add_each(targets, [torch.ones(1).bfloat16(), torch.ones(2).bfloat16()])
-    assert torch.cat(targets).tolist() == [2] * 3
+    assert torch.cat(targets).tolist() == [1] * 3
     x, grad = torch.randn(2, 3, requires_grad=True), torch.randn(2, 3)
     for log, y in enumerate((x.softmax(1), x.log_softmax(1))):
         assert torch.equal(private.softmax_backward(grad, y, 1, x.dtype, log=log), torch.autograd.grad(y, x, grad)[0])
@@ -192,6 +191,38 @@ def test_what_kind_of_backward_pass_is_running():
     assert seen == [(False, True, True, False), (True, False, True, True)]
 
 
+def test_what_the_graph_tells():
+    before = private.node_count()
+    looked_up = nn.Embedding(2, 2, scale_grad_by_freq=True)(torch.tensor([0]))
+    total, seen = looked_up.sum(), []
+    assert private.node_count() == before + 2 and not private.is_compiled_node(total.grad_fn)
+    assert private.scales_by_frequency(looked_up.grad_fn) and not private.scales_by_frequency(total.grad_fn)
+    total.register_hook(lambda _: private.after_backward(lambda: seen.append("after")))
+    looked_up.register_hook(lambda _: seen.append(private.is_in_backward()))
+    total.backward()
+    assert seen == [True, "after"] and not private.is_in_backward()
+
+
+def test_class_losses_are_reached_by_a_function_that_was_imported_by_name(monkeypatch):
+    for owner, name in private.CLASS_LOSSES:
+        monkeypatch.setattr(owner, name, lambda *_, name=name: name)
+    arguments = torch.ones(1, 2), torch.tensor([0])
+    found = nn.functional.cross_entropy(*arguments), nn.functional.nll_loss(*arguments)
+    assert found == tuple(name for _, name in private.CLASS_LOSSES)
+
+
+def test_gathering_methods_are_collectives():
+    assert set(private.GATHERING_METHODS) < set(private.collective_methods())
+
+
+@pytest.mark.slow
+def test_what_the_compiler_leaves_behind():
+    compiled = torch.compile(layer := nn.Linear(2, 2), backend="aot_eager")
+    assert private.is_compiled_node(compiled(torch.ones(2)).grad_fn)
+    assert vars(layer.weight) and all(name.startswith(private.COMPILER_MARK) for name in vars(layer.weight))
+    assert sum(map(private.is_compiler, vars(compiled).values())) == 1
+
+
 def test_saved_tensor_hooks():
     with torch.autograd.graph.saved_tensors_hooks(id, repr):
         assert private.saved_tensor_hooks() == (id, repr)
@@ -201,7 +232,7 @@ def test_saved_tensor_hooks():
 def test_modes():
     class Noting(private.DispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            self.names = private.argument_names(func), private.written_arguments(func)
+            self.names = private.argument_names(func)
             return func(*args, **kwargs or {})
 
     with torch.device("cpu"), Noting() as mode:
@@ -209,7 +240,7 @@ def test_modes():
         assert private.active_modes() == [mode] and private.has_dispatch_mode()
         with private.dispatch_modes_paused():
             torch.ones(1)
-    assert mode.names == (["self", "other", "alpha"], ["self"]) and not private.has_dispatch_mode()
+    assert mode.names == ["self", "other", "alpha"] and not private.has_dispatch_mode()
 
 
 @pytest.mark.slow
@@ -304,12 +335,6 @@ def test_process_groups(monkeypatch):
         dist.destroy_process_group()
 
 
-def test_coo_parts_are_not_coalesced():
-    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
-    assert [part.tolist() for part in private.coo_parts(tensor)] == [[[1, 1]], [2, 3]]
-
-
-@pytest.mark.filterwarnings("ignore:.*quantize")
 def test_a_quantized_tensor_is_made_of_its_integers():
     integers = torch.tensor([[2], [4]], dtype=torch.int8)
     assert private.quantized(integers, 0.5, 1, None).dequantize().tolist() == [[0.5], [1.5]]

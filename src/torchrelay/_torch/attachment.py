@@ -94,6 +94,13 @@ class ModuleRef:
         module = self()
         return type(module).forward.__get__(module)
 
+    def call_own_forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """After a graph break, `torch.compile` would look a bound `forward` up again by its name, and find ours."""
+        if self._own_forward is not None:
+            return self._own_forward(*args, **kwargs)
+        module = self()
+        return type(module).forward(module, *args, **kwargs)
+
     def _on_death(self, _: object) -> None:
         if (attachment := self._attributes.get(_KEY)) is not None:
             _detach(self._attributes)
@@ -111,7 +118,7 @@ class _Attachment:
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             if engine.is_bypassed():  # `torch.compile` follows this.
-                own = module.own_forward()
+                own = module.call_own_forward
                 return engine.run_plain(args, kwargs, own) if may_drop_outputs else own(*args, **kwargs)
             return (torch.compiler.disable(spread) if torch.compiler.is_compiling() else spread)(args, kwargs)
 

@@ -170,11 +170,6 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(tuple(targets), tuple(sources))
 
 
-def add_each(targets: Sequence[Tensor], addends: Sequence[Tensor]) -> None:
-    if targets:
-        torch._foreach_add_(tuple(targets), tuple(addends))
-
-
 _PLAIN_CPU_KEYS = functools.reduce(
     operator.or_,
     (
@@ -350,6 +345,12 @@ def enclosing_compiler() -> Callable[[Any], Any] | None:
     return None
 
 
+def is_compiler(value: Any) -> bool:
+    """Whether `value` is a part of `torch.compile`, as a compiled module holds. Some change when they first run."""
+    return type(value).__module__.startswith("torch._dynamo.") and not isinstance(value, nn.Module)
+
+
+COMPILER_MARK = "_dynamo_"  # starts the names of the attributes that the compiler gives to tensors
 COMPILED_CALL = "_compiled_call_impl"  # what `Module.compile` sets, and pickling leaves out
 
 
@@ -458,11 +459,6 @@ def connect_backend(name: str, store: Any, rank: int, size: int, host: str, time
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
-
-
-def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """The indices and the values of a sparse COO tensor, even if it is not coalesced."""
-    return tensor._indices(), tensor._values()
 
 
 def quantized(integers: Tensor, scale: Any, zero_point: Any, axis: int | None) -> Tensor:

@@ -31,7 +31,7 @@ def taken_apart(tensor: Any) -> tuple[str, dict[str, Any]] | None:
         scales = {"scale": tensor.q_per_channel_scales(), "zero_point": tensor.q_per_channel_zero_points()}
         return "quantized", parts | scales | {"axis": tensor.q_per_channel_axis()}
     if tensor.is_sparse:  # Coalescing it would change how later sums round.
-        indices, values = private.coo_parts(tensor.detach())
+        indices, values = private.sparse_parts(tensor.detach())
         parts = {"indices": [indices], "values": values, "coalesced": tensor.is_coalesced()}
     elif tensor.layout in _COMPRESSED_ROWS:
         parts = {"indices": [tensor.crow_indices(), tensor.col_indices()], "values": tensor.values()}

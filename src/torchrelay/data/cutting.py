@@ -30,7 +30,7 @@ class Dealer(NamedTuple):
         return [row for shard in self.plan(rows).rows_of(self.rank) for row in shard]
 
     def cut(self, batch: split.Batch) -> Any:
-        if (plan := self.plan(batch.rows)).rounds > 1:
+        if (plan := self.plan(batch.rows)).depth > 1:
             return batch.take(self.own_rows(batch.rows)).value()
         return batch.cut(plan.sizes + [0] * (self.ranks - plan.count))[self.rank]
 

@@ -80,7 +80,7 @@ def _join(plan: ShardPlan, ranks: list[int], pieces: tuple[Piece, ...], values: 
     if not pieces[0].is_reduced and _is_whole_already(values, [sum(map(len, plan.rows_of(r))) for r in ranks]):
         return values[0]
     whole = combining.put_together(None, [[piece] for piece in pieces], [[value] for value in values])
-    if plan.rounds == 1 or pieces[0].is_reduced or not isinstance(whole, Tensor | PackedSequence | list | tuple):
+    if plan.depth == 1 or pieces[0].is_reduced or not isinstance(whole, Tensor | PackedSequence | list | tuple):
         return whole
     leaf = trees.Leaf(path, whole, rule.dim if isinstance(rule, Join) else 0 if rule == "packed" else rule)
     if (batch := split.Batch(None, [leaf])).rows != plan.rows:

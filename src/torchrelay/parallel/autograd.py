@@ -16,7 +16,7 @@ from torch.autograd.graph import Node
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._torch import private, rng
-from torchrelay._torch.module_state import emptied
+from torchrelay._torch.module_state import emptied, has_gradient_hooks
 from torchrelay.parallel.comm.packing import regrouped
 from torchrelay.parallel.comm.sums import Key
 from torchrelay.parallel.comm.transport import Tensors
@@ -85,6 +85,7 @@ class ParallelGraph:
     accumulators: dict[Node, list[private.HookTable]] = field(default_factory=dict)
     retained: bool = False  # A derivative's graph runs through this one, so no backward pass may free it.
     versions: list[int] = field(default_factory=list)
+    results: list[weakref.ref[Tensor]] = field(default_factory=list)  # what the user has been given
 
     def arguments(self) -> list[Tensor]:
         return [tensor for tensor in chain(*self.inputs.values()) if tensor is not None]
@@ -121,7 +122,7 @@ class _Claim:
 def _holding(result: Tensor | None, claim: _Claim | None) -> Tensor | None:
     if result is None or claim is None:
         return result
-    view: Any = result.clone() if result.is_sparse else result.view_as(result)
+    view: Any = result.clone() if result.is_sparse else result[...]
     view.grad_fn.metadata["torchrelay"] = claim
     return view
 
@@ -177,7 +178,20 @@ def _options(graph: ParallelGraph, ctx: Any) -> BackwardOptions:
         keep_graph=graph.retained or private.backward_retains_graph(),
         modes=modes,
         rng_seeds=rng.current_seeds(),
+        watched=_watched_outputs(graph, ctx),
     )
+
+
+def _watched_outputs(graph: ParallelGraph, ctx: Any) -> frozenset[int]:
+    """The positions, among a shard's outputs, of those whose gradients the user retains or has hooked."""
+    results = (reference() for reference in graph.results)
+    pending: list[Any] = [r.grad_fn for r in results if r is not None and (r.retains_grad or has_gradient_hooks(r))]
+    positions, found = [position for size in ctx.sizes for position in range(size)], set()
+    while pending:
+        node = pending.pop()
+        for following, index in node.next_functions if node is not None else ():
+            found.add(positions[index]) if following is ctx else pending.append(following)
+    return frozenset(found)
 
 
 def _accumulator_hooks(graph: ParallelGraph, ctx: Any) -> list[private.HookTable]:

@@ -16,6 +16,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 logger = logging.getLogger("torchrelay")
+OWN_GROUP = "torchrelay"  # describes the process groups in which the engine itself talks to the other ranks
 
 
 class CannotCut(MismatchError):
@@ -42,6 +43,7 @@ class RunningShard:
     may_communicate: bool  # Each rank runs one shard, so a `torch.distributed` collective covers every row once.
     collectives: int = 0  # how many it has entered in this pass
     in_backward: bool = False
+    moves_statistics: bool = True  # Otherwise another shard moves batch norm's running statistics for it.
     batch_norm: Any = None  # the stock batch-norm layer that is running
     padded_length: int | None = None  # what `pad_packed_sequence` last padded to
     losses: list[Any] = field(default_factory=list)  # a `Term` for each call of one of torch's loss functions
@@ -51,7 +53,6 @@ class RunningShard:
 class _Current(threading.local):
     shard: RunningShard | None = None
     verdicts: list[Any] | None = None  # While `verify` runs, each parallelized module adds itself and its verdict.
-    is_linked = False  # The engine is talking to the other ranks.
     is_interruptible = True  # Ctrl-C may raise here.
 
 

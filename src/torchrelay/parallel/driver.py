@@ -1,5 +1,6 @@
 """Runs one call of a module as shards: the steps that all kinds of replica share, and the driver of a lone replica."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -9,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchrelay._errors import TorchrelayError, warn
+from torchrelay._errors import MismatchError, TorchrelayError, warn
 from torchrelay._torch import private, rng, trees
 from torchrelay._torch.module_state import has_gradient_hooks
 from torchrelay._torch.tensors import digests
 from torchrelay.parallel.autograd import ByShard, EagerGradients, Gradients, ParallelGraph, ReplicaGraphs, connect
 from torchrelay.parallel.batch import combine
-from torchrelay.parallel.batch.plan import ShardPlan
+from torchrelay.parallel.batch.plan import ShardPlan, deal
 from torchrelay.parallel.batch.split import Batch, ShardInput
 from torchrelay.parallel.check import compare
 from torchrelay.parallel.check.schedule import History, kinds_of
@@ -31,7 +32,7 @@ from torchrelay.parallel.replica.graph import Call, ReplicaGraph
 from torchrelay.parallel.replica.modes import Modes, plain_saved_tensors
 from torchrelay.parallel.replica.runner import FAILED_SHARD, Program
 from torchrelay.parallel.state.tracker import ModuleTracker, refuse_outside_gradients
-from torchrelay.parallel.state.watch import BUFFERS, Slot
+from torchrelay.parallel.state.watch import BUFFERS, ELSEWHERE, Slot
 from torchrelay.parallel.state.writes import presumed_constant
 
 _AUDIT_EVERY = 100
@@ -79,6 +80,10 @@ class Pass(NamedTuple):
     shared_writes: set[Slot]  # to memory that several replicas map
 
 
+class _SharedWrongly(MismatchError):
+    """Ends a pass whose shards have had one state of the module, and should have had one each."""
+
+
 class Notices:
     """Gives each of a module's warnings once."""
 
@@ -98,6 +103,7 @@ class Driver(ABC):
     notices: Notices
     devices: tuple[torch.device, ...]
     _histories: dict[Hashable, History] = field(default_factory=dict, init=False)
+    _may_share_state: bool = field(default=True, init=False)
     _active_hooks: dict[str, bool] = field(default_factory=dict, init=False)  # by layer, as far as is known
     _accumulators: dict[Any, list[private.HookTable]] = field(default_factory=dict, init=False)
 
@@ -117,7 +123,7 @@ class Driver(ABC):
                     return self._conclude(step, outcome, done)
             except BaseException as error:
                 outcome.undo()
-                if not self._mends_rules(step, error):
+                if not (self._stops_sharing(outcome.graph.call, error) or self._mends_rules(step, error)):
                     raise
             else:
                 reports = [shard.report for shard in outcome.shards]
@@ -187,7 +193,7 @@ class Driver(ABC):
             rng_seeds=rng.current_seeds(),
             rows=plan.rows,
             shards=plan.count,
-            rounds=plan.rounds,
+            rounds=deal(plan.count, plan.replicas),
             threads=1 if ordered and self.devices[0].type == "cpu" else self._threads(),  # Threads reorder sums.
             ordered=ordered,
             recompute=options.recompute if ordered else False,
@@ -200,6 +206,8 @@ class Driver(ABC):
             hooked=step.modes.grad and any(map(has_gradient_hooks, tracker.trainable())),
             needs_scale=history.needs_scale,
             known_paths=history.paths,
+            may_share_state=self._may_share_state,
+            expects_eager=history.was_eager and not trial,
             muted=self._watchers() if step.rehearsal else frozenset(),
         )
 
@@ -218,7 +226,7 @@ class Driver(ABC):
             self._active_hooks[name] = is_active or self._active_hooks.get(name, False)
         for each in self._histories.values():
             each.note(done.changes)
-        history.is_new, step.changes = False, set()
+        history.is_new, history.was_eager, step.changes = False, outcome.totals is not None, set()
         history.needs_scale |= any(report.needs_scale for report in reports)
         tracker.edits.clear()
         if step.rehearsal and step.rehearsal != _results(outcome):  # A hook that seemed only to watch has done more.
@@ -235,12 +243,15 @@ class Driver(ABC):
             history.paths |= {report.path for report in reports}
             suspect = reports[0] if is_verifying and call.shards > 1 else None
         late = sorted(done.shared_writes.union(*(report.late_writes for report in reports)))
-        if late and (done.shared_writes or call.rounds > 1 or faults or suspect):
+        if late and (done.shared_writes or call.depth > 1 or faults or suspect):
             raise TorchrelayError(
                 f"forward wrote to {late[0].describe()}, which it had left alone until now, so each shard may have "
                 "applied the write. From the next call on they have copies. To be safe from the start, name its "
                 "layer in whole_batch=."
             )
+        if any(report.shared_wrongly for report in outcome.reports):
+            raise _SharedWrongly
+        self._may_share_state &= ELSEWHERE not in written
         if call.shards == 1 and reports[0].stores_graph and self.options.check != "error":
             raise CannotCut("forward keeps a tensor with its graph in the module, where a later loss may use it.")
         if self.options.check == "warn" and (odd := [slot for slot in disputed if slot.table != BUFFERS]):
@@ -255,11 +266,13 @@ class Driver(ABC):
     def _conclude(self, step: Step, outcome: Outcome, done: Pass) -> Any:
         reports = [shard.report for shard in outcome.shards]
         outputs = [shard.outputs for shard in outcome.shards]
-        if any(any(report.differentiable) for report in reports):
-            graph = self._graph(step, outcome, done.graphs)
+        graph = self._graph(step, outcome, done.graphs) if any(any(r.differentiable) for r in reports) else None
+        if graph is not None:
             _, outputs = connect(graph, [], outputs, [report.differentiable for report in reports])
         values = [shard.values.fill(own) for shard, own in zip(outcome.shards, outputs, strict=True)]
         output = combine.put_together(outcome.spec, [report.pieces for report in reports], values)
+        if graph is not None and sum(reports[0].differentiable) > 1:
+            graph.results = [weakref.ref(tensor) for tensor in trees.tensors_in(output) if tensor.requires_grad]
         self._notice_kept_activations(step, outcome)
         self._settle(step, outcome)
         return output
@@ -271,6 +284,8 @@ class Driver(ABC):
         self._average_statistics(outcome)
         for slot, tensor in outcome.stored.items():
             refuse_outside_gradients(tensor, slot.describe())
+        if step.verdict is not None and step.verdict.is_weak:
+            self.tracker.edits["rows that showed nothing"] = None
         if current.verdicts is not None:
             current.verdicts.append((self.tracker.module(), step.verdict))
 
@@ -335,8 +350,14 @@ class Driver(ABC):
         step.verdict = verdict
         self._act_on(verdict)
         history.record_check(suspect, reports)
-        if verdict.is_weak:
-            self.tracker.edits["rows that showed nothing"] = None
+
+    def _stops_sharing(self, call: Call, error: BaseException) -> bool:
+        """Whether a failed pass may have failed because its shards had one state. It is then made again."""
+        may_have_shared = call.may_share_state and call.depth > 1 and call.written and not call.trial
+        if not (may_have_shared and (type(error) in (_SharedWrongly, MismatchError) or FAILED_SHARD in vars(error))):
+            return False
+        self._may_share_state = False
+        return True
 
     def _mends_rules(self, step: Step, error: BaseException) -> bool:
         """Whether new `combine` rules will mend a failed pass. Raises `CannotCut` if the cut is to blame."""

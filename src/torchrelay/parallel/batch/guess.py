@@ -90,5 +90,5 @@ def _choices(leaf: Leaf, rows: int, dim: int) -> list[Any]:
         return [rule]
     fitting = [other for other in (dim, 1 - dim) if value.shape[other : other + 1] == (rows,)]
     if value.shape == (rows, rows):  # It may be a mask over positions, whose length happens to be the batch's.
-        return [dim, None]
+        return [dim, None] if dim == 0 else [None, 0, dim]  # A time-major layer's padding mask has its rows first.
     return [*fitting] or [None]

@@ -1,8 +1,11 @@
 """Which shards a batch has, and which replica runs each."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
+from typing import NamedTuple
+
+RADIX = 4  # the children of each node in the tree that sums the shards' gradients. Another value gives other bits.
 
 
 def shard_sizes(rows: int, count: int) -> list[int]:
@@ -11,12 +14,43 @@ def shard_sizes(rows: int, count: int) -> list[int]:
     return [each + (index < extra) for index in range(count)]
 
 
+class Round(NamedTuple):
+    """Gives each replica in turn one subtree of the sum, which is a run of `size` shards."""
+
+    start: int
+    stop: int
+    size: int
+
+    def shards_of(self, replica: int, replicas: int = 1) -> range:
+        """Those of a replica, or of several neighbours. The last round may leave some with fewer, or with none."""
+        first = self.start + replica * self.size
+        return range(min(first, self.stop), min(first + replicas * self.size, self.stop))
+
+
+@lru_cache
+def deal(shards: int, replicas: int) -> tuple[Round, ...]:
+    """Each round costs an exchange of gradients, so it takes the largest subtrees that keep the replicas even."""
+    if replicas == 1:
+        return (Round(0, shards, RADIX ** (shards - 1).bit_length()),)
+    rounds, start = [], 0
+    while left := shards - start:
+        size = 1
+        while size * RADIX <= -(-left // replicas) and size * RADIX * (replicas - 1) < left:
+            size *= RADIX
+        rounds.append(Round(start, start := min(shards, start + size * replicas), size))
+    return tuple(rounds)
+
+
+def shards_of(replica: int, shards: int, replicas: int) -> list[int]:
+    """The indices of a replica's shards. An idle replica has none."""
+    return [index for round_ in deal(shards, replicas) for index in round_.shards_of(replica)]
+
+
 @dataclass(frozen=True)
 class ShardPlan:
-    """Shards are dealt round robin: shard `i` is run by replica `i % replicas`, in round `i // replicas`.
+    """Without a `micro_batch_size` there is one shard for each replica, or for each row if those are fewer.
 
-    Without a `micro_batch_size` there is one shard for each replica, or for each row if those are fewer. With one, the
-    shards depend on the rows alone. An empty batch is one shard of no rows.
+    With one, the shards depend on the rows alone. An empty batch is one shard of no rows.
     """
 
     rows: int
@@ -34,12 +68,12 @@ class ShardPlan:
         return len(self.sizes)
 
     @property
-    def rounds(self) -> int:
-        return -(-self.count // self.replicas)
+    def depth(self) -> int:
+        """The most shards that any replica runs."""
+        return len(self.shards_of(0))
 
-    def shards_of(self, replica: int) -> range:
-        """The indices of a replica's shards. An idle replica has none."""
-        return range(replica, self.count, self.replicas)
+    def shards_of(self, replica: int) -> list[int]:
+        return shards_of(replica, self.count, self.replicas)
 
     def rows_of(self, replica: int) -> list[range]:
         """The rows of each of a replica's shards."""

@@ -44,6 +44,7 @@ _EPS = torch.finfo(torch.float32).eps  # A module in float64 may compute some th
 _SPARE_BYTES = 32 << 20  # of activations, for rows that are more than a real shard has
 _NOISE_RUNS = 6  # at most, since the first that explains a difference is the last
 _OTHER_SEEDS = 8
+_LEAST_SHUFFLED = 16  # rows in all
 _AGREES = Verdict(Status.AGREES)
 
 
@@ -139,6 +140,13 @@ class _Check:
             return verdict if replicas.status is Status.AGREES else replicas
         try:
             verdict = self._compare_swaps(swapper, base) if link.rank == 0 else _AGREES
+            # A shuffle of a few rows may well leave the kept ones among themselves. torch's are held in `joined`.
+            for offset in range(
+                _LEAST_SHUFFLED // len(self._first) if link.rank == 0 and base.drawn - {"torch"} else 0
+            ):
+                if verdict.status is Status.AGREES:
+                    other = replace(swapper.reseeded(offset + 1), tape={})
+                    verdict = self._compare_swaps(other, other.run(self._first))
             is_joiner = link.rank == link.transport.size - 1 and self._task.joins
             if is_joiner and verdict.status is replicas.status is Status.AGREES:
                 verdict = self._compare_joined(base)._replace(is_weak=verdict.is_weak)
@@ -294,8 +302,8 @@ class _Check:
         """A draw that does not grow with the rows is meant once a batch, as LayerDrop's is."""
         prober, variants = replace(prober, most_saved=prober.most_saved and 0), []
         if prober.holds:
-            ours, theirs = cut.operations[0].draws, whole.operations[0].draws
-            if shared := {draw for draw, count in ours.items() if theirs[draw] == count}:
+            theirs = whole.operations[0].draws
+            if shared := {d for d, count in theirs.items() if all(each.draws[d] == count for each in cut.operations)}:
                 variants += [replace(prober, freed=shared, quantile=quantile) for quantile in (1e-4, 1 - 1e-4)]
         if names := [
             name for name, end in whole.streams[0].items() if name in whole.drawn and cut.streams[0][name] == end

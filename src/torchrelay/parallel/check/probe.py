@@ -14,12 +14,13 @@ from torch import Tensor
 from torchrelay._torch import private, trees
 from torchrelay._torch.tensors import SKETCH_SIZE, relative_distances, sketch
 from torchrelay.parallel.batch import combine
+from torchrelay.parallel.batch.plan import deal
 from torchrelay.parallel.batch.split import Batch, ShardInput
 from torchrelay.parallel.check import trace
 from torchrelay.parallel.check.operations import Draw, Operations
 from torchrelay.parallel.comm.lockstep import Link
-from torchrelay.parallel.comm.sums import GradientSum, Key, LocalSum
-from torchrelay.parallel.comm.transport import Local, SumLayout
+from torchrelay.parallel.comm.sums import GradientSum, Key, SumLayout
+from torchrelay.parallel.comm.transport import Local
 from torchrelay.parallel.replica import backward, forward
 from torchrelay.parallel.replica.graph import Call, ReplicaGraph
 from torchrelay.parallel.replica.runner import Program
@@ -111,7 +112,7 @@ class Prober:
             shards = self.batch.take(rows).shards(sizes or [len(rows)])
             if self.disturbance:
                 shards = [s._replace(tensors=[trace.disturbed(t, self.disturbance) for t in s.tensors]) for s in shards]
-        call = self.call._replace(rows=len(rows), shards=len(shards), rounds=len(shards))
+        call = self.call._replace(rows=len(rows), shards=len(shards), rounds=deal(len(shards), 1))
         outcome, seen = forward.Outcome(ReplicaGraph(call)), _Observations(self)
         try:
             with ExitStack() as stack:
@@ -266,14 +267,14 @@ def _of_gradient(gradient: Tensor) -> Tensor:
     return sketch(values) + 0 * values.sum(dtype=torch.promote_types(values.dtype, torch.float32)).abs()
 
 
-class _SketchedSum(LocalSum):
-    def add(self, key: Key, gradient: Tensor) -> None:
+class _SketchedSum(GradientSum):
+    def add(self, key: Key, gradient: Tensor, shard: int) -> None:
         with private.dispatch_modes_paused():
-            super().add(key, _of_gradient(gradient))
+            super().add(key, _of_gradient(gradient), shard)
 
 
 class _Sketching(Local):
     """Keeps a sketch of each gradient, so that no copy of them all is ever held."""
 
     def gradient_sum(self, layout: SumLayout) -> GradientSum:
-        return _SketchedSum(ordered=True)
+        return _SketchedSum(layout)

@@ -1,161 +1,195 @@
 """Sums gradients over `torch.distributed` in buckets, each sent while the backward pass goes on."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchrelay._torch.tensors import aligned
 from torchrelay.parallel.comm.packing import PackedTensors
-from torchrelay.parallel.comm.sums import Accumulator, GradientSum, Key, is_own
-from torchrelay.parallel.comm.transport import SumLayout, Tensors
+from torchrelay.parallel.comm.reductions import AllReduce, Collectives, Reduction, TreeReduce
+from torchrelay.parallel.comm.sums import PLAIN, GradientSum, Key, SumLayout, Term, Trees, merged
+from torchrelay.parallel.comm.tree import Tree, is_own
 
 _CPU_BUCKET_BYTES = 4 << 20
 _GPU_BUCKET_BYTES = 32 << 20
+_LAG = 2  # A bucket's next collective starts this many buckets later, when the one before has likely ended.
+_HELD_SHARDS = 4  # A round's buffers are freed after this many more shards, before those need a second partial sum.
 
 
-class Collectives(Protocol):
-    """What the sums need of the transport on `torch.distributed`."""
-
-    rank: int
-    size: int
-    device: torch.device
-    is_caller: bool
-
-    def pack(self, tensors: Sequence[Tensor | None]) -> PackedTensors: ...
-    def gather(self, everyones: list[PackedTensors]) -> list[Tensors]: ...
-    def gather_stack(self, own: Tensor) -> Tensor: ...
-    def all_to_all(self, sent: Tensor, incoming: list[int], outgoing: list[int]) -> Tensor: ...
-    def start_sum(self, tensor: Tensor) -> Any: ...
-
-
-class Stragglers:
-    """Gradients that go whole to the callers, because a flat buffer has no place for them, as for sparse ones."""
-
-    def __init__(self, transport: Collectives, *, ordered: bool) -> None:
-        self.accumulator = Accumulator(ordered=ordered)
-        self.pending: list[tuple[Key, Tensor]] = []
-        self._transport = transport
-
-    def offer(self) -> tuple[list[Key], PackedTensors]:
-        return [key for key, _ in self.pending], self._transport.pack([gradient for _, gradient in self.pending])
-
-    def exchange(self, offers: list[tuple[list[Key], PackedTensors]]) -> None:
-        everyones = self._transport.gather([packed for _, packed in offers])
-        everyones[self._transport.rank] = [gradient for _, gradient in self.pending]
-        self.pending = []
-        for (keys, _), gradients in zip(offers, everyones, strict=True) if self._transport.is_caller else ():
-            for key, gradient in zip(keys, gradients, strict=True):
-                assert gradient is not None
-                self.accumulator.add(key, gradient)
-
-    def added_to(self, totals: dict[Key, Tensor]) -> dict[Key, Tensor]:
-        for key, total in self.accumulator.totals().items():
-            totals[key] = totals[key] + total if key in totals else total
-        return totals
-
-
-@dataclass
+@dataclass(eq=False)
 class _Bucket:
+    reduction: Reduction
     members: list[Key] = field(default_factory=list)
-    size: int = 0
-    arrived: int = 0
-    flat: Tensor | None = None
-    work: Any = None
+    sizes: list[int] = field(default_factory=list)  # of each member, and of the padding after it
+    arrived: Counter[int] = field(default_factory=Counter)  # how many members have, by how many shards have given them
+    sent: int = 0  # rounds
+
+
+class _Stragglers(NamedTuple):
+    """Subtrees that go whole to the callers, because no bucket has a place for them, as for sparse ones."""
+
+    places: list[tuple[int, int, Term]]  # each one's start and size in its tree
+    packed: PackedTensors
+    used: list[Key]  # those with a gradient in some bucket
 
 
 class _Offer(NamedTuple):
-    ready: int  # how many buckets this replica could send
-    sent: Sequence[Key] = ()  # once it has closed, as is the next
-    stragglers: Any = None
-
-
-def _plan(leaves: dict[Key, Tensor], capacity: int) -> list[_Bucket]:
-    """Buckets in the order in which they are likely to fill: the last layer's first."""
-    buckets: list[_Bucket] = []
-    filling: dict[torch.dtype, _Bucket] = {}
-    for key, leaf in reversed(leaves.items()):
-        if leaf.nbytes >= capacity // 4:  # A large gradient goes alone, and so needs no copy.
-            buckets.append(_Bucket([key]))
-            continue
-        bucket = filling.setdefault(leaf.dtype, _Bucket())
-        bucket.members.append(key)
-        bucket.size += leaf.nbytes
-        if bucket.size >= capacity:
-            buckets.append(filling.pop(leaf.dtype))
-    return buckets + list(filling.values())
+    ready: list[int]  # for each bucket, how many rounds this replica could send
+    stragglers: _Stragglers | None  # once all its shards have ended
 
 
 class BucketSum(GradientSum):
-    """Every replica sends the same buckets in the same order, with zeros for the gradients that it lacks."""
+    """Every replica starts the same collectives in the same order, with zeros for the gradients that it lacks.
+
+    In a steady pass a bucket leaves once it is full, and all of a round's have left before the next meeting, so nobody
+    waits there for a replica that waits for a bucket. Otherwise buckets leave at meetings, where all agree on them.
+    """
 
     def __init__(self, transport: Collectives, layout: SumLayout) -> None:
+        super().__init__(layout)
         self._transport = transport
-        self._leaves = layout.dense
-        # Among batch norm's collectives, a bucket may leave only at a meeting, where all replicas agree on the order.
-        self._at_meetings_only = layout.has_collectives
-        self._buckets = _plan(layout.dense, _CPU_BUCKET_BYTES if transport.device.type == "cpu" else _GPU_BUCKET_BYTES)
-        self._bucket_of = {key: bucket for bucket in self._buckets for key in bucket.members}
-        self._stragglers = Stragglers(transport, ordered=False)
-        self._waiting: dict[Key, Tensor] = {}
-        self._sent: list[Key] = []
-        self._ready = self._launched = 0
-        self._last_offer: _Offer | None = None
+        self._buckets = _plan(transport, layout)
+        self._bucket_of = {(key, PLAIN): bucket for bucket in self._buckets for key in bucket.members}
+        self._round = self._cursor = 0  # of the next bucket to leave in a steady pass
+        self._under_way: list[list[Iterator[None]]] = [[] for _ in range(_LAG)]
+        self._failure: BaseException | None = None
+        self._stragglers: _Stragglers | None = None
+        self._own_stragglers: list[Tensor] = []
         self._offers: list[_Offer] = []
 
-    def add(self, key: Key, gradient: Tensor) -> None:
-        bucket = self._bucket_of.get(key)
-        if bucket is None or bucket.work is not None or gradient.is_sparse or key in self._waiting:
-            self._stragglers.pending.append((key, gradient))
-            return
-        if not self._at_meetings_only:
-            self._launch(self._ready)  # One gradient late: until autograd lets go of one, it would have to be copied.
-        self._waiting[key] = gradient
-        self._sent.append(key)
-        bucket.arrived += 1
-        while self._ready < len(self._buckets) and (ahead := self._buckets[self._ready]).arrived == len(ahead.members):
-            self._ready += 1
-
-    def close(self) -> None:
-        if not self._at_meetings_only:
-            self._launch(len(self._buckets))
-        self._last_offer = self._last_offer or _Offer(len(self._buckets), self._sent, self._stragglers.offer())
+    def end_shard(self) -> None:
+        super().end_shard()
+        if self._ended % _HELD_SHARDS == 0 and self._ended not in self._round_ends:
+            for bucket in self._buckets:
+                bucket.reduction.wait()
 
     def offer(self) -> _Offer:
-        return self._last_offer or _Offer(self._ready)
+        if self._failure is not None:
+            raise self._failure
+        if self._layout.is_steady:
+            self._send([self._round + 1] * len(self._buckets))
+            self._start_the_rest()
+        if self._stragglers is None and self._ended == len(self._layout.own):
+            self._stragglers = self._pack_stragglers()
+        return _Offer(list(map(self._rounds_ready, self._buckets)), self._stragglers)
 
     def exchange(self, offers: list[_Offer]) -> None:
-        self._offers = offers
-        self._launch(min(offer.ready for offer in offers))
+        self._offers, ready = offers, list(map(min, *(offer.ready for offer in offers)))
+        if not self._layout.is_steady:
+            self._send(ready)
+        elif min(ready, default=0) > self._round:
+            self._round, self._cursor = self._round + 1, 0
+        else:  # The shards have met after all. What they give from now on is straggling, in every round alike.
+            self._send([len(self._trees)] * len(self._buckets))
 
     def totals(self) -> dict[Key, Tensor]:
-        self._stragglers.exchange([offer.stragglers for offer in self._offers])
+        transport, dense, totals = self._transport, self._layout.dense, {}
+        self._start_the_rest()
+        everyones = [offer.stragglers for offer in self._offers if offer.stragglers]
+        received = transport.gather([theirs.packed for theirs in everyones])
+        received[transport.rank] = list(self._own_stragglers)
+        used = {key for theirs in everyones for key in theirs.used}
         for bucket in self._buckets:
-            bucket.work.wait()
-        used = {key for offer in self._offers for key in offer.sent} if self._transport.is_caller else set()
-        totals = {}
-        for bucket in self._buckets:
-            assert bucket.flat is not None
-            parts = bucket.flat.split([self._leaves[key].numel() for key in bucket.members])
-            for key, part in zip(bucket.members, parts, strict=True):
+            flat = bucket.reduction.result()
+            parts = flat.split_with_sizes(bucket.sizes)[::2] if transport.is_caller else ()
+            for key, part in zip(bucket.members, parts, strict=False):
                 if key in used:
-                    totals[key] = part.view(self._leaves[key].shape).to(self._leaves[key].device)
-            bucket.flat = bucket.work = None
-        return self._stragglers.added_to(totals)
+                    totals[key] = part.view(dense[key].shape).to(dense[key].device)
+        trees = Trees(Tree)
+        pairs = [zip(theirs.places, sums, strict=False) for theirs, sums in zip(everyones, received, strict=True)]
+        for (start, size, term), total in sorted((p for each in pairs for p in each), key=lambda pair: pair[0][0]):
+            assert total is not None
+            trees[term].add(start, size, total)
+        return merged(totals, trees)
 
-    def _launch(self, count: int) -> None:
-        for bucket in self._buckets[self._launched : count]:
-            parts = [self._flat_gradient(key) for key in bucket.members]
-            bucket.flat = parts[0] if len(parts) == 1 else torch.cat(parts)
-            bucket.work = self._transport.start_sum(bucket.flat)
-            self._launched += 1
+    def _push(self, term: Term, turn: int, gradient: Tensor) -> None:
+        # Buckets leave one gradient late: until autograd lets go of a gradient, it would have to be copied.
+        while self._layout.is_steady and self._cursor < len(self._buckets):
+            bucket = self._buckets[self._cursor]
+            if bucket.sent > self._round or bucket.arrived[self._round_ends[self._round]] < len(bucket.members):
+                break
+            self._send_next_round(bucket)
+            self._cursor += 1
+        super()._push(term, turn, gradient)
+        if term in self._bucket_of:
+            self._bucket_of[term].arrived[turn + 1] += 1
 
-    def _flat_gradient(self, key: Key) -> Tensor:
-        """In row-major order, since replicas' memory formats may differ, and ours to overwrite if it goes alone."""
-        leaf, device = self._leaves[key], self._transport.device
-        gradient = self._waiting.pop(key, None)
-        if gradient is None:
-            return torch.zeros(leaf.numel(), dtype=leaf.dtype, device=device)
-        copy = len(self._bucket_of[key].members) == 1 and not is_own(gradient)
-        return gradient.detach().to(device, copy=copy).contiguous().view(-1)
+    def _rounds_ready(self, bucket: _Bucket) -> int:
+        return sum(end <= self._ended or bucket.arrived[end] == len(bucket.members) for end in self._round_ends)
+
+    def _send(self, rounds: Sequence[int]) -> None:
+        for index in range(len(self._trees)):
+            for bucket, count in zip(self._buckets, rounds, strict=True):
+                if bucket.sent == index < count:
+                    self._send_next_round(bucket)
+
+    def _send_next_round(self, bucket: _Bucket) -> None:
+        stages = bucket.reduction.stages(self._flat(bucket), bucket.sent)
+        bucket.sent += 1
+        self._advance(stages)
+
+    def _advance(self, *new: Iterator[None]) -> None:
+        """Start the next collective of the buckets whose turn it is."""
+        try:
+            due = [*self._under_way.pop(0), *new]
+            self._under_way.append([stages for stages in due if next(stages, True) is None])
+        except BaseException as error:  # This replica is out of step with the others from now on.
+            self._failure = error
+            raise
+
+    def _start_the_rest(self) -> None:
+        while any(self._under_way):
+            self._advance()
+
+    def _flat(self, bucket: _Bucket) -> Tensor:
+        """In row-major order, since replicas' memory formats may differ. Adding -0.0 leaves any number's bits alone."""
+        trees, device, dtype = (
+            self._trees[bucket.sent],
+            self._transport.device,
+            self._layout.dense[bucket.members[0]].dtype,
+        )
+        zero, parts = torch.zeros((), dtype=dtype, device=device).neg_(), []
+        for key, size, padding in zip(bucket.members, bucket.sizes[::2], bucket.sizes[1::2], strict=True):
+            tree = trees.pop((key, PLAIN), None)
+            parts += [tree.total() if tree else zero.expand(size)] + [zero.expand(padding)] * (padding > 0)
+        if len(parts) > 1:
+            return torch.cat([part.reshape(-1).to(device) for part in parts])
+        copy = not (self._layout.ordered or is_own(parts[0]))  # An all-reduce works in place.
+        return parts[0].detach().to(device, copy=copy).contiguous().view(-1)
+
+    def _pack_stragglers(self) -> _Stragglers:
+        places = []
+        for index, (round_, trees) in enumerate(zip(self._layout.rounds, self._trees, strict=True)):
+            for term in [t for t in trees if t not in self._bucket_of or self._bucket_of[t].sent > index]:
+                places.append((self._layout.own[self._round_of.index(index)], round_.size, term))
+                self._own_stragglers.append(trees.pop(term).total())
+        used = [term[0] for term in self._next_turn if term in self._bucket_of]
+        return _Stragglers(places, self._transport.pack(self._own_stragglers), used)
+
+
+def _plan(transport: Collectives, layout: SumLayout) -> list[_Bucket]:
+    """Buckets in the order in which they are likely to fill: the last layer's first."""
+    capacity = _CPU_BUCKET_BYTES if transport.device.type == "cpu" else _GPU_BUCKET_BYTES
+    groups: list[list[Key]] = []
+    filling: dict[torch.dtype, list[Key]] = {}
+    filled = Counter[torch.dtype]()
+    for key, leaf in reversed(layout.dense.items()):
+        if leaf.nbytes >= capacity // 4:  # A large gradient goes alone, and so needs no copy.
+            groups.append([key])
+            continue
+        filling.setdefault(leaf.dtype, []).append(key)
+        filled[leaf.dtype] += leaf.nbytes
+        if filled[leaf.dtype] >= capacity:
+            groups.append(filling.pop(leaf.dtype))
+            del filled[leaf.dtype]
+    buckets = []
+    for keys in (*groups, *filling.values()):
+        bucket = _Bucket(TreeReduce(transport, layout.rounds) if layout.ordered else AllReduce(transport), keys)
+        for leaf in map(layout.dense.__getitem__, keys):  # Some kernels round by the alignment.
+            bucket.sizes += leaf.numel(), (aligned(leaf.nbytes) - leaf.nbytes) // leaf.itemsize * (len(keys) > 1)
+        buckets.append(bucket)
+    return buckets

@@ -12,17 +12,17 @@ from torchrelay._torch import private
 from torchrelay.parallel.comm import packing
 from torchrelay.parallel.comm.buckets import BucketSum
 from torchrelay.parallel.comm.packing import PackedTensors
-from torchrelay.parallel.comm.sliced import SlicedSum
-from torchrelay.parallel.comm.sums import GradientSum
-from torchrelay.parallel.comm.transport import SumLayout, Tensors, WorkerTransport
+from torchrelay.parallel.comm.sums import GradientSum, SumLayout
+from torchrelay.parallel.comm.transport import Tensors, WorkerTransport
 
 _MOST_INLINE = 8 << 10  # On the CPU, this much goes with the message that announces it, and saves a collective.
 _BROADCAST_BUCKET_BYTES = 32 << 20
 
 
 class Distributed(WorkerTransport):
-    def __init__(self, group: Any, device: torch.device, *, all_are_callers: bool) -> None:
+    def __init__(self, group: Any, device: torch.device, *, all_are_callers: bool, machine_size: int = 1) -> None:
         super().__init__(group.rank(), group.size(), device, all_are_callers=all_are_callers)
+        self.machine_size = machine_size
         self._group = group
         self._packed: list[tuple[PackedTensors, Tensor]] = []
 
@@ -96,18 +96,16 @@ class Distributed(WorkerTransport):
         incoming = sizes if self.rank == 0 else [0] * self.size
         return self.all_to_all(own, incoming, [len(own), *[0] * (self.size - 1)]).split(incoming)
 
-    def gather_stack(self, own: Tensor) -> Tensor:
-        """On the callers, every replica's one-dimensional tensor, end to end. All have one length."""
-        if self.all_are_callers:
-            return self._stack(own).view(-1)
-        return self.all_to_all(own, [len(own) * (self.rank == 0)] * self.size, [len(own), *[0] * (self.size - 1)])
-
     def all_to_all(self, sent: Tensor, incoming: list[int], outgoing: list[int]) -> Tensor:
-        """The sizes count elements. They travel as bytes, since a back end may lack their dtype."""
+        received, work = self.start_all_to_all(sent, incoming, outgoing)
+        work.wait()
+        return received
+
+    def start_all_to_all(self, sent: Tensor, incoming: list[int], outgoing: list[int]) -> tuple[Tensor, Any]:
+        """Returns what to wait on too. The sizes count elements, which go as bytes: a back end may lack their dtype."""
         received = sent.new_empty(sum(incoming))
         sizes = ([count * sent.itemsize for count in counts] for counts in (incoming, outgoing))
-        self._group.alltoall_base(received.view(torch.uint8), sent.view(torch.uint8), *sizes).wait()
-        return received
+        return received, self._group.alltoall_base(received.view(torch.uint8), sent.view(torch.uint8), *sizes)
 
     def inline(self, tensor: Tensor) -> bytes | None:
         return super().inline(tensor) if self.all_are_callers and self.device.type == "cpu" else None
@@ -116,7 +114,7 @@ class Distributed(WorkerTransport):
         return super().all_gather(tensor, inlined) if any(inlined) else self._stack(tensor)
 
     def gradient_sum(self, layout: SumLayout) -> GradientSum:
-        return (SlicedSum if layout.ordered else BucketSum)(self, layout)
+        return BucketSum(self, layout)
 
     def start_sum(self, tensor: Tensor) -> Any:
         """Begin to replace `tensor` on the callers by its sum over all replicas. Returns what to wait on."""

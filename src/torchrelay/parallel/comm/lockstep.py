@@ -65,7 +65,7 @@ class Link:
 
     def end_round(self, note: Any = None) -> list[Any]:
         """Add up the gradients of the shards that the replicas have just run, so that none has to keep them."""
-        notes = self.share("the end of a micro-batch", note)
+        notes = self.share("the end of a round of micro-batches", note)
         if self.transport.shares_memory:
             self.share("the sum of a round's gradients", None)  # The caller has now read the workers' outboxes.
             self.transport.reset()
@@ -80,10 +80,8 @@ class Link:
             note = work()
         except Exception as error:
             if self.broken is None and self.verdict is None:
-                self._close_gradients()
                 self._meet(_Post(end, final=True, failure=self._describe(error)), error)
             raise
-        self._close_gradients()
         while True:
             posts = self._meet(_Post(None if self.idle else end, note, final=True))
             leader = next((post for post in posts if post.place), posts[0])
@@ -103,16 +101,12 @@ class Link:
             self.broken = error
             raise
 
-    def _close_gradients(self) -> None:
-        if self.gradients is not None:
-            with self.committed():
-                self.gradients.close()
-
     def _meet(self, own: _Post, error: Exception | None = None) -> list[_Post]:
         if stopped := self.broken or self.verdict:  # The user's code caught it, and carried on.
             raise stopped
-        if self.gradients is not None and error is None:
-            own = own._replace(gradients=self.gradients.offer())
+        if self.gradients is not None:
+            with self.committed():
+                own = own._replace(gradients=self.gradients.offer())
         posts = [own._replace(failure=None)] * self.transport.size
         if self._exchange is not None:
             # A worker whose results lie in shared memory has no more to do, whatever others say, and frees its core.

@@ -11,12 +11,12 @@ from torch import Tensor
 from torchrelay._torch import private
 from torchrelay.parallel.comm import packing
 from torchrelay.parallel.comm.packing import PackedTensors, TensorSpan
-from torchrelay.parallel.comm.sums import GradientSum, Key, LocalSum
-from torchrelay.parallel.comm.transport import SumLayout, Tensors, WorkerTransport
+from torchrelay.parallel.comm.sums import GradientSum, Key, SumLayout, Term
+from torchrelay.parallel.comm.transport import Tensors, WorkerTransport
 
 _MOST_CACHED_VIEWS = 4096
 
-_Offer = list[tuple[Key, PackedTensors]]
+_Offer = list[tuple[Term, PackedTensors]]
 
 
 class Outbox:
@@ -96,59 +96,67 @@ class SharedMemory(WorkerTransport):
         return [self.read(rank, p, copy=True) if self.rank == 0 and rank else [] for rank, p in enumerate(everyones)]
 
     def gradient_sum(self, layout: SumLayout) -> GradientSum:
-        return (_CallerSum if self.rank == 0 else _WorkerSum)(self, ordered=layout.ordered)
+        return (_CallerSum if self.rank == 0 else _WorkerSum)(self, layout)
 
 
 class _WorkerSum(GradientSum):
-    """Copies each gradient out while it is still in the cache, and so frees its memory for the next one."""
+    """Copies each subtree's sum out while it is still in the cache, and so frees its memory for the next one."""
 
-    def __init__(self, transport: SharedMemory, *, ordered: bool) -> None:
+    def __init__(self, transport: SharedMemory, layout: SumLayout) -> None:
+        super().__init__(layout)
         self._transport = transport
-        self._offering = ordered
+        self._round = 0  # The outbox is emptied after each.
         self._pending: _Offer = []
 
-    def add(self, key: Key, gradient: Tensor) -> None:
-        self._pending.append((key, self._transport.pack([gradient])))
-
-    def close(self) -> None:
-        self._offering = True
-
     def offer(self) -> _Offer:
-        if not self._offering:
+        if self._round == len(self._trees) or self._ended < self._round_ends[self._round]:
             return []
-        offer, self._pending = self._pending, []
+        for term in list(self._trees[self._round]):
+            self._pack(term)
+        offer, self._pending, self._round = self._pending, [], self._round + 1
         return offer
 
     def totals(self) -> dict[Key, Tensor]:
         return {}
 
+    def _push(self, term: Term, turn: int, gradient: Tensor) -> None:
+        super()._push(term, turn, gradient)
+        if turn + 1 == self._round_ends[self._round]:
+            self._pack(term)
 
-class _CallerSum(LocalSum):
-    """The caller's shard is the first of each round, so it adds its own gradients, and then the workers' by rank."""
+    def _pack(self, term: Term) -> None:
+        self._pending.append((term, self._transport.pack([self._trees[self._round].pop(term).total()])))
 
-    def __init__(self, transport: SharedMemory, *, ordered: bool) -> None:
-        super().__init__(ordered=ordered)
-        self.streaming = ordered
+
+class _CallerSum(GradientSum):
+    """The caller's subtree is the first of each round, so it goes straight into the trees of the first round."""
+
+    def __init__(self, transport: SharedMemory, layout: SumLayout) -> None:
+        super().__init__(layout)
+        self.streaming = layout.ordered
         self._transport = transport
-        self._closed = False
-        self._offers: list[tuple[int, _Offer]] = []
-
-    def close(self) -> None:
-        self._closed = True
+        self._round = 0
+        self._offers: list[_Offer] = []
 
     def exchange(self, offers: list[_Offer]) -> None:
-        self._offers += list(enumerate(offers))[1:]
-        if self.streaming and not self._closed:  # The last ones wait for `totals`, which has all the cores.
-            self._add_offers()
+        self._offers = offers
+        # The last round waits for `totals`, which has all the cores.
+        if self._round + 1 < len(self._trees) and self._ended == self._round_ends[self._round]:
+            self._add_round()
+            self._round += 1
+            self._trees[self._round] = self._trees[self._round] or self._trees[0]
 
     def totals(self) -> dict[Key, Tensor]:
-        self._add_offers()
+        self._add_round()
         return super().totals()
 
-    def _add_offers(self) -> None:
-        for rank, offer in self._offers:
-            for key, packed in offer:
-                (gradient,) = self._transport.read(rank, packed, copy=False)
-                assert gradient is not None
-                self.accumulator.add(key, gradient, borrowed=True)
-        self._offers.clear()
+    def _add_round(self) -> None:
+        (start, _, size), trees, own = self._layout.rounds[self._round], self._trees[0], self._trees[self._round]
+        while own and own is not trees:  # Shards that run side by side have begun it early.
+            term, tree = own.popitem()
+            trees[term].add(start, size, tree.total())
+        for rank, offer in enumerate(self._offers[1:], 1):
+            for term, packed in offer:
+                (total,) = self._transport.read(rank, packed, copy=False)
+                assert total is not None
+                trees[term].add(start + rank * size, size, total, borrowed=True)

@@ -1,96 +1,89 @@
-"""How the shards' gradients become one.
+"""How the shards' gradients become one: each replica sums its own subtrees, and its transport adds the others'."""
 
-With a `micro_batch_size` the sum is *ordered*: each element's gradients are added from left to right, in the order of
-the shards, wherever those ran. Where shards meet during backward, that order holds between one collective and the
-next. So the bits do not depend on the number of replicas, and one running total is all that has to be kept.
-"""
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from torchrelay._torch import private
+from torchrelay.parallel.batch.plan import Round
+from torchrelay.parallel.comm.tree import Tree, plus
 
 # Names a tensor that all shards share: an integer for a trainable one, and anything else for a computed attribute.
 Key = Hashable
+# A key's gradients are summed apart if they are sparse, or come again in one shard, as under reentrant checkpointing.
+Term = tuple[Key, int]
+PLAIN, _SPARSE, _REPEATED = 0, 1, 2
+Trees = defaultdict[Term, Tree]
 
 
-class GradientSum(ABC):
-    """One replica's part in adding up the gradients of a backward pass."""
+class SumLayout(NamedTuple):
+    """What a replica knows of a sum before it begins. All but `own` is the same on every replica."""
+
+    dense: dict[Key, Tensor]  # the trainable tensors whose gradients are expected to be dense
+    rounds: Sequence[Round]
+    own: list[int]  # this replica's shards
+    ordered: bool  # The bits must not depend on the replicas.
+    is_steady: bool  # Every shard is expected to take part, and the replicas to meet only at the ends of the rounds.
+
+
+class GradientSum:
+    """One replica's part in adding up the gradients of a backward pass. This class serves a lone replica."""
 
     streaming = True  # Whether `add` wants each gradient as soon as it exists.
 
-    @abstractmethod
-    def add(self, key: Key, gradient: Tensor) -> None:
-        """Take one of this replica's gradients. A key comes once for each shard, or more under checkpointing."""
+    def __init__(self, layout: SumLayout) -> None:
+        self._layout = layout
+        self._trees = [Trees(Tree) for _ in layout.rounds]
+        starts = [round_.start for round_ in layout.rounds]
+        self._turns = {shard: turn for turn, shard in enumerate(layout.own)}
+        self._round_of = [bisect_right(starts, shard) - 1 for shard in layout.own]
+        # For each round, how many of this replica's shards have ended when it has.
+        self._round_ends = [bisect_right(self._round_of, index) for index in range(len(starts))]
+        self._ended = 0
+        self._next_turn: dict[Term, int] = {}
+        self._waiting: list[dict[Term, Tensor]] = [{} for _ in layout.own]  # until their shard ends
 
-    def close(self) -> None:  # noqa: B027
-        """No more gradients will come, whether the pass ended or failed."""
+    def add(self, key: Key, gradient: Tensor, shard: int) -> None:
+        """Shards that meet, as in batch norm, run side by side, so a gradient may come before an earlier shard's."""
+        turn, term = self._turns[shard], (key, _SPARSE if gradient.is_sparse else PLAIN)
+        waiting, expected = self._waiting[turn], self._next_turn.get(term, 0)
+        if expected > turn or term in waiting:
+            term = key, term[1] + _REPEATED
+            waiting[term] = plus(waiting[term], gradient) if term in waiting else gradient
+        elif turn in (expected, self._ended):
+            self._push(term, turn, gradient)
+        else:
+            waiting[term] = gradient
+
+    def end_shard(self) -> None:
+        """The next of this replica's shards has no more gradients."""
+        waiting = self._waiting[self._ended]
+        while waiting:
+            term, gradient = waiting.popitem()
+            self._push(term, self._ended, gradient)
+        self._ended += 1
 
     def offer(self) -> Any:
-        """What this replica says of its gradients whenever the replicas meet."""
+        """Before each meeting of the replicas, even after a failure: what this one says of its gradients."""
         return None
 
-    def exchange(self, offers: list[Any]) -> None:  # noqa: B027
+    def exchange(self, offers: list[Any]) -> None:
         """After each meeting at which all went well: move what the offers announce."""
 
-    @abstractmethod
     def totals(self) -> dict[Key, Tensor]:
         """After the last meeting: on a caller, the sum for each key that had a gradient on some shard."""
+        return merged({}, self._trees[0])
+
+    def _push(self, term: Term, turn: int, gradient: Tensor) -> None:
+        self._next_turn[term] = turn + 1
+        self._trees[self._round_of[turn]][term].add(self._layout.own[turn], 1, gradient)
 
 
-class Accumulator:
-    """Running totals on one process."""
-
-    def __init__(self, *, ordered: bool) -> None:
-        self._ordered = ordered
-        self._dense: dict[Key, Tensor] = {}
-        self._sparse: dict[Key, list[Tensor]] = {}
-        self._dtypes: dict[Key, torch.dtype] = {}
-
-    def add(self, key: Key, gradient: Tensor, *, borrowed: bool = False) -> None:
-        """`borrowed` says that the gradient's memory will soon be used for something else."""
-        if gradient.is_sparse:
-            self._sparse.setdefault(key, []).append(gradient)
-        elif (total := self._dense.get(key)) is None:
-            self._dtypes[key] = gradient.dtype
-            self._dense[key] = gradient.to(
-                total_dtype(gradient.dtype) if self._ordered else gradient.dtype, copy=borrowed
-            )
-        else:
-            self._dense[key] = total.add_(gradient) if is_own(total) else total + gradient
-
-    def totals(self) -> dict[Key, Tensor]:
-        totals = {key: self._dense.pop(key).to(dtype) for key, dtype in self._dtypes.items()}
-        for key, gradients in self._sparse.items():
-            indices, values = zip(*map(private.sparse_parts, gradients), strict=True)
-            parts = torch.cat(indices, 1), torch.cat(values), gradients[0].shape
-            total = torch.sparse_coo_tensor(*parts, device=values[0].device, check_invariants=False)
-            totals[key] = totals[key] + total if key in totals else total
-        return totals
-
-
-class LocalSum(GradientSum):
-    """The sum where one replica runs every shard."""
-
-    def __init__(self, *, ordered: bool) -> None:
-        self.accumulator = Accumulator(ordered=ordered)
-
-    def add(self, key: Key, gradient: Tensor) -> None:
-        self.accumulator.add(key, gradient)
-
-    def totals(self) -> dict[Key, Tensor]:
-        return self.accumulator.totals()
-
-
-def total_dtype(dtype: torch.dtype) -> torch.dtype:
-    """A 16-bit total would stop growing after a few hundred shards."""
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-
-
-def is_own(gradient: Tensor) -> bool:
-    """Whether `gradient` can be changed in place: autograd hands out views, and one tensor to several leaves."""
-    return private.is_unshared(gradient) and gradient.untyped_storage().nbytes() == gradient.nbytes
+def merged(totals: dict[Key, Tensor], trees: Mapping[Term, Tree]) -> dict[Key, Tensor]:
+    """Add each key's terms to `totals`, in one order, with the dense ones first."""
+    for key, kind in sorted(trees, key=lambda term: (term[1] & _SPARSE, term[1])):
+        total = trees[key, kind].total()
+        totals[key] = plus(totals[key], total) if key in totals else total
+    return totals

@@ -2,24 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchrelay._torch.tensors import bytes_of
 from torchrelay.parallel.comm.packing import PackedTensors
-from torchrelay.parallel.comm.sums import GradientSum, Key, LocalSum
+from torchrelay.parallel.comm.sums import GradientSum, SumLayout
 
 Tensors = list[Tensor | None]
-
-
-class SumLayout(NamedTuple):
-    """What every replica knows of a sum before it begins."""
-
-    dense: dict[Key, Tensor]  # the trainable tensors whose gradients are expected to be dense
-    ordered: bool
-    has_collectives: bool  # Others will come between the sum's own.
 
 
 class Transport(ABC):
@@ -102,4 +93,4 @@ class Local(Transport):
         return tensor[None]
 
     def gradient_sum(self, layout: SumLayout) -> GradientSum:
-        return LocalSum(ordered=layout.ordered)
+        return GradientSum(layout)

@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from torchrelay._errors import TorchrelayError
 from torchrelay._torch import private, rng
 from torchrelay._torch.module_state import gradients_set_aside, take_gradient
 from torchrelay.parallel.batch.combine import void
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.packing import PackedTensors, regrouped
 from torchrelay.parallel.comm.sums import GradientSum, Key
-from torchrelay.parallel.comm.transport import SumLayout, Tensors
+from torchrelay.parallel.comm.transport import Tensors
+from torchrelay.parallel.context import current
 from torchrelay.parallel.replica.graph import ReplicaGraph, ShardGraph
 from torchrelay.parallel.replica.modes import Modes, limited_threads
 from torchrelay.parallel.replica.scheduler import Scheduler, ShardJob
+from torchrelay.parallel.replica.walk import walk
 from torchrelay.parallel.turns import interruptible
 
 
@@ -30,6 +33,7 @@ class BackwardOptions(NamedTuple):
     keep_graph: bool
     modes: Modes  # With gradients enabled, the pass makes a graph of its own.
     rng_seeds: rng.Seeds
+    watched: frozenset[int] = frozenset()  # the outputs whose gradients the user looks at
 
 
 class ShardReport(NamedTuple):
@@ -63,9 +67,8 @@ def run(
     """Go back from the outputs of this replica's shards, given the gradients of each shard's."""
     transport, call = link.transport, graph.call
     outcome = Outcome(replace(graph, shards=[], runner=None))
-    link.gradients = total = transport.gradient_sum(
-        SumLayout(graph.dense(options.wanted), call.ordered, graph.has_collectives)
-    )
+    layout = graph.sum_layout(options.wanted, [s.index for s in graph.shards], is_steady=not graph.has_collectives)
+    link.gradients = total = transport.gradient_sum(layout)
     link.idle = not graph.shards
     own: dict[int, Tensors] = {}
 
@@ -92,12 +95,22 @@ def run(
 def collecting(leaves: dict[Key, Tensor], total: GradientSum, *, streaming: bool, node_hooks: bool) -> Iterator[None]:
     """Have the leaves' gradients go to `total`. Their `.grad` and hooks are for the whole batch's, later."""
     keys, tensors = list(leaves), list(leaves.values())
-    hand_over = (lambda index, gradient: total.add(keys[index], gradient)) if streaming else None
-    with _requiring_grad(tensors, True), gradients_set_aside(tensors, hand_over, node_hooks=node_hooks):
+
+    def hand_over(index: int, gradient: Tensor) -> None:
+        assert current.shard is not None
+        total.add(keys[index], gradient, current.shard.index)
+
+    on_gradient = hand_over if streaming else None
+    with _requiring_grad(tensors, True), gradients_set_aside(tensors, on_gradient, node_hooks=node_hooks):
         yield
-        for key, leaf in leaves.items():
-            if (gradient := take_gradient(leaf)) is not None:
-                total.add(key, gradient)
+
+
+def end_shard(leaves: dict[Key, Tensor], total: GradientSum, index: int) -> None:
+    """Inside `collecting`, after a shard's backward pass: hand over the gradients that have stayed in `.grad`."""
+    for key, leaf in leaves.items():
+        if leaf.grad is not None:
+            total.add(key, take_gradient(leaf), index)  # type: ignore[arg-type]
+    total.end_shard()
 
 
 @contextmanager
@@ -174,6 +187,7 @@ class _Pass:
             stack.enter_context(options.modes.applied())
             stack.enter_context(interruptible())
             gradients = self._gradients(shard, self._roots(shard, grad_outputs))
+        end_shard(self._leaves, self.total, shard.index)
         if options.modes.grad:
             made.outputs = list(gradients)
         self.made.shards.append(made)
@@ -191,6 +205,13 @@ class _Pass:
             if gradient is not None
             and (isinstance(output, GradientEdge) or (output is not None and output.requires_grad))
         ]
+        for watched in (outputs[position] for position in self.options.watched if position < len(outputs)):
+            node = getattr(watched, "grad_fn", None)
+            if node in walk([root for root, _ in roots if getattr(root, "grad_fn", node) is not node]).nodes:
+                raise TorchrelayError(
+                    "An output with a hook or retain_grad() is one from which forward computed another, and would "
+                    "miss the gradient that comes through that one. Parallelize the parts before and after it apart."
+                )
         if roots or not self.graph.has_collectives:
             return roots
         with torch.enable_grad():  # The loss has none of this shard's rows, but they are in the batch statistics.
@@ -220,7 +241,7 @@ class _Pass:
         with torch.no_grad():
             for key, gradient in zip(options.wanted, gradients, strict=False):
                 if gradient is not None:
-                    self.total.add(key, gradient.detach())
+                    self.total.add(key, gradient.detach(), shard.index)
         return gradients
 
 

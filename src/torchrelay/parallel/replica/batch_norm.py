@@ -38,9 +38,9 @@ def whole_batch_norm(
     dtype = torch.promote_types(x.dtype, torch.float32)
     with torch.no_grad():
         mean, variance, count = _statistics(shard, place, x, dtype)
-        if count == 1:
+        if count == 1 and not shard.is_probe:  # The check has only some of the batch's rows.
             raise ValueError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
-        if count and running_mean is not None and running_var is not None:
+        if count > 1 and running_mean is not None and running_var is not None:
             # Through .data, because torch's own kernel leaves the version counters alone too.
             running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
             running_var.data.lerp_((variance * (count / (count - 1))).to(running_var.dtype), momentum)

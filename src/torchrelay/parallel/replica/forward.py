@@ -19,7 +19,7 @@ from torchrelay.parallel.batch.split import ShardInput
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.packing import PackedTensors, regrouped
 from torchrelay.parallel.comm.sums import Key
-from torchrelay.parallel.comm.transport import SumLayout, Tensors
+from torchrelay.parallel.comm.transport import Tensors
 from torchrelay.parallel.context import CannotCut, RunningShard, no_grad_no_inference
 from torchrelay.parallel.replica import backward, hooks
 from torchrelay.parallel.replica.graph import Call, ReplicaGraph, ShardGraph
@@ -78,6 +78,7 @@ class Report(NamedTuple):
     shards: list[ShardReport]
     has_collectives: bool
     kept_at: str | None  # the collective because of which it could not recompute
+    shared_wrongly: bool  # Its shards had one state, and wrote more to it than batch norm does.
     metadata: Any
 
 
@@ -152,7 +153,7 @@ class _Pass:
         self._eager = self._recomputes and not call.needs_scale  # for as long as all shards allow it
         self._all_eager = True
         self._kept_at: str | None = None
-        self._collecting = False
+        self._collecting = self._shared_wrongly = False
         self._stack = ExitStack()
 
     def run(self) -> Report:
@@ -164,15 +165,17 @@ class _Pass:
             self._averaged = averaged_statistics(self._watch, sync_batch_norm=call.sync_batch_norm)
             graph.statistics = [self._watch.get(slot) for slot in self._averaged]
             if self._eager:
-                link.gradients = link.transport.gradient_sum(SumLayout(graph.dense(list(graph.shared)), True, True))
+                own = [shard.position for shard in task.shards]
+                layout = graph.sum_layout(list(graph.shared), own, is_steady=call.expects_eager)
+                link.gradients = link.transport.gradient_sum(layout)
             link.idle = not task.shards
             if task.shards:
                 self._run_shards()
-        own = self._outcome.shards
-        tensors = [tensor for shard in own for tensor in (shard.statistics, *shard.outputs, *shard.input_grads)]
+        results = self._outcome.shards
+        tensors = [tensor for shard in results for tensor in (shard.statistics, *shard.outputs, *shard.input_grads)]
         packed = link.transport.pack(tensors if link.transport.sends_results else [])
-        reports, metadata = [shard.report for shard in own], task.metadata(self._outcome.spec)
-        return Report(packed, reports, graph.has_collectives, self._kept_at, metadata)
+        reports, metadata = [shard.report for shard in results], task.metadata(self._outcome.spec)
+        return Report(packed, reports, graph.has_collectives, self._kept_at, self._shared_wrongly, metadata)
 
     def _run_shards(self) -> None:
         call, task, graph, transport = self._call, self._task, self._graph, self._link.transport
@@ -183,12 +186,20 @@ class _Pass:
         if transport.is_caller or self._recomputes or len(task.shards) > 1:
             graph.isolation = Isolation(self._watch, call.written, self._writes if call.trial else None)
         scheduler = Scheduler(self._link, graph, self._end_round, self._before_collective)
-        fork = graph.isolation.fork if graph.isolation else None
+        statistics = self._watch.statistics
+        is_known = call.may_share_state and call.sync_batch_norm and not (call.trial or self._averaged)
+        graph.shares_state = is_known and len(task.shards) > 1 and bool(call.written) and call.written <= statistics
+        moments = [self._watch.get(s) for s in call.written if graph.shares_state and s.name.startswith("running")]
+        versions = private.versions(moments)  # Batch norm itself leaves them alone.
+        fork = graph.isolation.fork if graph.isolation and not graph.shares_state else None
         jobs = [
             ShardJob(shard.position, shard.rows, partial(self._work, scheduler), fork if turn else None)
             for turn, shard in enumerate(task.shards)
         ]
         scheduler.run(jobs)
+        if graph.shares_state:
+            others = [s.report.restructured or s.report.writes.keys() - statistics for s in self._outcome.shards]
+            self._shared_wrongly = any(others) or private.versions(moments) != versions
         for shard, job in zip(graph.shards, jobs, strict=True):
             shard.state = shard.state or job.state
         if any(shard.outputs is None for shard in graph.shards):
@@ -232,7 +243,7 @@ class _Pass:
         is_new = output.path not in call.known_paths
         walked = walk(output.tensors) if needs_leaves or is_new else None
         needs_scale = bool(self._recomputes and is_new and walked and walked.may_use_float16)
-        loss = _eager_loss(output, call.rows) if self._eager and not needs_scale else None
+        loss = _eager_loss(output, call.rows) if self._eager and self._all_eager and not needs_scale else None
         self._all_eager &= loss is not None
         input_grads: Tensors = self._run_backward(scheduler, job, output, loss) if loss else [None] * len(output.inputs)
         report = ShardReport(
@@ -292,14 +303,14 @@ class _Pass:
         """Keep the shard's graph, or let it go. Returns the outputs without it."""
         shard = ShardGraph(job.index, job.rows)
         self._graph.shards.append(shard)
-        if self._recomputes and (is_spent or self._call.rounds > 1):
+        if self._recomputes and (is_spent or self._call.depth > 1):
             self._runner.expect(job.index, output.tensors)
             return [tensor.detach().clone() for tensor in output.tensors]  # A view would keep all of its base.
         shard.inputs, shard.outputs = output.inputs, list(output.tensors)
         job.keeps_state = any(tensor.requires_grad for tensor in output.tensors)
         if self._recomputes and self._graph.isolation:  # Like a recomputation, its backward pass must leave no trace.
             shard.state = self._graph.isolation.copy_of_current()
-        if self._call.rounds > 1 and not job.keeps_state:
+        if self._call.depth > 1 and not job.keeps_state:
             shard.outputs = [None] * len(output.tensors)
             return [tensor.clone() for tensor in output.tensors]
         return [tensor.detach() for tensor in output.tensors]
@@ -307,14 +318,12 @@ class _Pass:
     def _run_backward(self, scheduler: Scheduler, job: ShardJob, output: Output, loss: EagerLoss) -> Tensors:
         """Go back from the loss at once. Returns the inputs' gradients."""
         call, link = self._call, self._link
+        assert link.gradients is not None
+        if not self._collecting:
+            leaves, is_caller = self._graph.shared, link.transport.is_caller
+            self._stack.enter_context(backward.collecting(leaves, link.gradients, streaming=True, node_hooks=is_caller))
+            self._collecting = True
         if loss.grad_output:
-            if not self._collecting:
-                assert link.gradients is not None
-                leaves, is_caller = self._graph.shared, link.transport.is_caller
-                self._stack.enter_context(
-                    backward.collecting(leaves, link.gradients, streaming=True, node_hooks=is_caller)
-                )
-                self._collecting = True
             root = next(tensor for tensor in output.tensors if tensor.requires_grad)
             with ExitStack() as stack:
                 drawn = stack.enter_context(
@@ -325,6 +334,7 @@ class _Pass:
                 stack.enter_context(interruptible())
                 torch.autograd.backward(root, torch.full_like(root, loss.grad_output))
             output.drawn.update(drawn)
+        backward.end_shard(self._graph.shared, link.gradients, job.index)
         return [leaf if leaf is None else take_gradient(leaf) for leaf in output.inputs]
 
 

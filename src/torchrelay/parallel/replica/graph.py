@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from torchrelay._torch.rng import Seeds
-from torchrelay.parallel.comm.sums import Key
+from torchrelay.parallel.batch.plan import Round
+from torchrelay.parallel.comm.sums import Key, SumLayout
 from torchrelay.parallel.comm.transport import Tensors
 from torchrelay.parallel.replica.modes import Modes
 from torchrelay.parallel.state.isolation import Isolation, State
@@ -22,7 +23,7 @@ class Call(NamedTuple):
     rng_seeds: Seeds
     rows: int  # of the whole batch
     shards: int  # how many it has
-    rounds: int
+    rounds: tuple[Round, ...]
     threads: int | None = None
     ordered: bool = False  # There is a `micro_batch_size`, so the bits must not depend on the replicas.
     recompute: bool | None = False
@@ -37,6 +38,13 @@ class Call(NamedTuple):
     known_paths: frozenset[int] = frozenset()  # A shard that takes another describes its graph.
     muted: frozenset[str] = frozenset()  # the layers whose hooks only watch, and have seen this call already
     probe: int | None = None  # For the check: the shard whose random streams all shards get.
+    expects_eager: bool = False  # Last time every shard could go back from its loss at once.
+    may_share_state: bool = False  # Sharing it has never gone wrong.
+
+    @property
+    def depth(self) -> int:
+        """The most shards that any replica runs."""
+        return sum(len(round_.shards_of(0)) for round_ in self.rounds)
 
 
 @dataclass
@@ -60,9 +68,15 @@ class ReplicaGraph:
     layer_names: dict[int, str] = field(default_factory=dict)
     has_collectives: bool = False  # Forward ran collectives (batch norm), so backward will too.
     isolation: Isolation | None = None
+    # All shards run on the module's real state, and only the first moves batch norm's statistics. Swapping the state
+    # at every layer where shards meet would take time in the square of the layers.
+    shares_state: bool = False
     runner: Any = None  # the `Runner`, if some shard has to be recomputed
     frozen: list[Tensor] = field(default_factory=list)  # during forward, and so during a recomputation
     statistics: list[Tensor] = field(default_factory=list)  # running ones that are averaged over the shards
+
+    def sum_layout(self, keys: list[Key], own: list[int], *, is_steady: bool) -> SumLayout:
+        return SumLayout(self.dense(keys), self.call.rounds, own, self.call.ordered, is_steady)
 
     def dense(self, keys: list[Key]) -> dict[Key, Tensor]:
         """Computed attributes are left out, since an idle rank need not have them."""

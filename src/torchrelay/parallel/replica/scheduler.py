@@ -150,23 +150,26 @@ class Scheduler:
         self._before_collective = before_collective
         self._link = link
         self._graph = graph
-        self._rounds = rounds = graph.call.rounds
+        self._depth = graph.call.depth
         self._end_round = end_round
         self._jobs: list[ShardJob] = []
         self._real = self._in_force = ShardJob(-1, 0, print, None)
         self._answer: Gathered | None = None
         self._failure: Exception | None = None
-        self._adopt_settings = modes.thread_settings(link.transport.device) if rounds > 1 else None
+        self._adopt_settings = modes.thread_settings(link.transport.device) if self._depth > 1 else None
 
     def run(self, jobs: list[ShardJob]) -> None:
         self._jobs = jobs
         with devices.selected(self._link.transport.device), rng.preserved(), self.patch:
             try:
-                for round_, job in enumerate([*jobs, None][: self._rounds]):
-                    if round_:
+                later = {round_.start for round_ in self._graph.call.rounds[1:]}
+                for job in jobs:
+                    if later and job.index >= min(later):
+                        later.remove(min(later))
                         self._end_round()
-                    if job is not None:
-                        self._finish(job)
+                    self._finish(job)
+                if later:
+                    self._end_round()
             finally:
                 for job in jobs:
                     if job.thread is not None:
@@ -181,6 +184,7 @@ class Scheduler:
         call, gather = self._graph.call, partial(self._all_gather, job)
         is_probe, names = call.probe is not None, self._graph.layer_names
         running = RunningShard(job.index, job.rows, names, gather, is_probe, call.may_communicate, 0, in_backward)
+        running.moves_statistics = job is self._jobs[0] or not self._graph.shares_state
         try:
             current.shard, replica.rows = running, job.rows
             torch.clear_autocast_cache()  # Another shard's cast of a weight would tie the two graphs together.
@@ -227,19 +231,17 @@ class Scheduler:
             raise self._failure
         if job is not self._jobs[0]:
             raise mismatch(f"shard {self._jobs[0].index}", _END.place, f"shard {job.index}", request.place)
-        if self._rounds == 1:
+        if self._depth == 1:
             return self._gather([request])
         requests = [request]
         with no_grad_no_inference(), private.dispatch_modes_paused():
             generators = rng.get_states()
             try:
-                for other in [*self._jobs, None][1 : self._rounds]:
-                    self._end_round()
-                    if other is not None:
-                        requests.append(theirs := self._resume(other))
-                        if (theirs.place, theirs.form) != (request.place, request.form):
-                            places = request.describe(theirs), theirs.describe(request)
-                            raise mismatch(f"shard {job.index}", places[0], f"shard {other.index}", places[1])
+                for other in self._jobs[1:]:
+                    requests.append(theirs := self._resume(other))
+                    if (theirs.place, theirs.form) != (request.place, request.form):
+                        places = request.describe(theirs), theirs.describe(request)
+                        raise mismatch(f"shard {job.index}", places[0], f"shard {other.index}", places[1])
                 self._answer = self._gather(requests)
             finally:
                 self._put_in_force(job)
@@ -248,20 +250,27 @@ class Scheduler:
 
     def _gather(self, requests: list[_Request]) -> Gathered:
         place, tensor, _ = requests[0]
-        own_notes = [request.note for request in requests]
+        own_notes = [(job.index, request.note) for job, request in zip(self._jobs, requests, strict=True)]
         if tensor is None:
             stack, everyones = _NOTHING, self._link.share(place, own_notes)
-        elif self._rounds == 1:
+        elif self._depth == 1:
             stack, everyones = self._link.all_gather(place, tensor, own_notes)
         else:
-            own = [request.tensor for request in requests] + [tensor] * (self._rounds - len(requests))
+            own = [request.tensor for request in requests] + [tensor] * (self._depth - len(requests))
             stack, everyones = self._link.all_gather(place, torch.stack(own), own_notes)  # type: ignore[arg-type]
-            stack = stack.transpose(0, 1).flatten(0, 1)
-        dealt = [notes[r] if r < len(notes or ()) else None for r in range(self._rounds) for notes in everyones]
-        present = [index for index, note in enumerate(dealt) if note is not None]
-        if tensor is not None and len(present) < len(dealt):
-            stack = stack[: len(present)] if present[-1] == len(present) - 1 else stack[present]
-        return Gathered(stack, [dealt[index] for index in present])
+            stack = stack.flatten(0, 1)
+        _, rows, notes = zip(
+            *sorted(
+                (index, rank * self._depth + turn, note)
+                for rank, theirs in enumerate(everyones)
+                for turn, (index, note) in enumerate(theirs or ())
+            ),
+            strict=True,
+        )
+        if tensor is not None:  # Indexing by a list would copy that to the device, and wait for it.
+            is_in_order = rows == tuple(range(len(rows)))
+            stack = stack[: len(rows)] if is_in_order else torch.stack([stack[row] for row in rows])
+        return Gathered(stack, list(notes))
 
     def _resume(self, job: ShardJob) -> _Request:
         self._put_in_force(job)

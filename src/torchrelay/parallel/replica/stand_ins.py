@@ -29,6 +29,8 @@ def _batch_norm_layer(self: Any, input: Tensor) -> Tensor:
 def _noting_layer(shard: RunningShard, layer: Any, x: Tensor) -> Tensor:
     shard.batch_norm = layer
     try:
+        if not shard.moves_statistics:
+            return _in_training(x, None, None, layer.weight, layer.bias, 0.0, layer.eps)
         return stock(private.BatchNorm, "forward")(layer, x)
     finally:
         shard.batch_norm = None
@@ -77,7 +79,8 @@ def _in_training(x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, mo
     place = f"the batch norm in {layer_of(shard.batch_norm, mean, weight)}"
     is_layer = shard.batch_norm is not None or id(mean) in shard.layer_names or isinstance(weight, nn.Parameter)
     if is_layer or x.dim() == 2 or _spans_the_batch(shard, place, x):
-        return whole_batch_norm(shard, place, x, mean, variance, weight, bias, momentum, eps)
+        running = (mean, variance) if shard.moves_statistics else (None, None)
+        return whole_batch_norm(shard, place, x, *running, weight, bias, momentum, eps)
     return stock(torch, "batch_norm")(
         x, weight, bias, mean, variance, True, momentum, eps, torch.backends.cudnn.enabled
     )
@@ -134,6 +137,8 @@ def _pad_packed_sequence(data: Tensor, batch_sizes: Tensor, batch_first: bool, v
     return stock(*private.PAD_PACKED_SEQUENCE)(data, batch_sizes, batch_first, value, length)
 
 
+# After a graph break, `torch.compile` looks a method up again by its name.
+_batch_norm_layer.__name__ = _sync_batch_norm.__name__ = "forward"
 SYNC_BATCH_NORM = StandIn(nn.SyncBatchNorm, "forward", _sync_batch_norm)
 _ALWAYS = [
     SYNC_BATCH_NORM,

@@ -164,6 +164,7 @@ class Watch:
         """Equal on replicas that have put equal data anywhere but in a slot. It is all empty if they have put none."""
         data = self._look_at_data()
         now, before = (Counter(repr(x) for x in each if type(x) in trees.SCALARS) for each in (data, self._data))
+        before.update(repr(value) for table in self._dicts for key, value in table.items() if _is_compilers(key))
         opaque = zip(map(_fingerprint, self._opaque), self._contents[-len(self._opaque) :], strict=False)
         return (
             sorted((now - before).items()),
@@ -173,8 +174,12 @@ class Watch:
 
     def _arrivals(self, data: list[Any]) -> list[Any]:
         known = set(map(id, self._data))
-        filled = (holder.values() if isinstance(holder, dict) else holder for holder in self._empty if holder)
-        return [item for item in data if id(item) not in known] + list(map(list, filled))
+        filled = (
+            [v for k, v in holder.items() if not _is_compilers(k)] if isinstance(holder, dict) else list(holder)
+            for holder in self._empty
+            if holder
+        )
+        return [item for item in data if id(item) not in known] + list(filter(None, filled))
 
     def _sort_out(self, objects: list[Any], withheld: Mapping[int, Any]) -> None:
         found = {id(item): item for item in objects}
@@ -186,6 +191,12 @@ class Watch:
         # A library's globals, which one of its closures has brought along, are the library's business.
         namespaces = [key for key, item in found.items() if type(item) is dict and "__builtins__" in item]
         for key in chain(map(id, self._tables.values()), map(id, self.layers.values()), namespaces, withheld):
+            found.pop(key, None)
+        for key in (
+            id(each)
+            for item in filter(private.is_compiler, objects)
+            for each in (item, getattr(item, "__dict__", item))
+        ):
             found.pop(key, None)
         self._empty: list[Any] = []  # Mostly hook tables. One that fills is a deep change.
         self._dicts: list[dict[Any, Any]] = []
@@ -232,6 +243,11 @@ def fingerprint(values: Iterable[Any]) -> tuple[list[str], list[int]]:
     plain = [repr(item) for item in template.objects() if isinstance(item, (*trees.SCALARS, np.generic))]
     arrays = [_fingerprint(item) for item in template.objects() if isinstance(item, np.ndarray)]
     return sorted(plain), sorted(digests(tensors) + arrays)
+
+
+def _is_compilers(key: Any) -> bool:
+    """`torch.compile` leaves marks on the tensors that it meets, and only in the shard in which it first does."""
+    return isinstance(key, str) and key.startswith(private.COMPILER_MARK)
 
 
 def _is_record(value: Any) -> bool:

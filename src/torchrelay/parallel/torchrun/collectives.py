@@ -14,7 +14,7 @@ from torch import Tensor
 from torchrelay._errors import MismatchError, TorchrelayError
 from torchrelay._torch import private, trees
 from torchrelay._torch.tensors import digests, is_dense
-from torchrelay.parallel.context import current
+from torchrelay.parallel.context import OWN_GROUP, current
 from torchrelay.parallel.patching import Patch, StandIn, stock
 from torchrelay.parallel.replica.collectives import all_sum
 
@@ -35,9 +35,11 @@ def forget(engine: Any) -> None:
 
 def _stand_in(name: str) -> Callable[..., Any]:
     def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
+        if group.group_desc == OWN_GROUP:
+            return stock(dist.ProcessGroup, name)(group, *args, **kwargs)
         is_sum = name in ("allreduce", "reduce") and getattr(args[-1], "reduceOp", None) == dist.ReduceOp.SUM
         if (shard := current.shard) is None:
-            if _engines and not (current.is_linked or any(engine.is_bypassed() for engine in _engines)):
+            if _engines and not any(engine.is_bypassed() for engine in _engines):
                 if is_sum:
                     _refuse_copies(group, "adds up", trees.tensors_in(args[0]))
                 elif name in private.GATHERING_METHODS and len(args) > 1:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchrelay._errors import MismatchError, TorchrelayError
 from torchrelay._torch import rng, trees
 from torchrelay.parallel.autograd import ByShard, Gradients
+from torchrelay.parallel.batch.plan import deal
 from torchrelay.parallel.batch.split import Batch, ShardInput, Splitter
 from torchrelay.parallel.check import compare
 from torchrelay.parallel.comm.lockstep import Link
@@ -111,9 +112,8 @@ class JobDriver(Driver):
         def prepare() -> forward.Task:
             if self._failure is not None:
                 raise self._failure
-            return forward.Task(
-                program, [shard for shard in step.shards if shard.position % job.size == job.rank], metadata
-            )
+            own = step.shards if step.cut.batch is None else [step.shards[i] for i in step.cut.plan.shards_of(job.rank)]
+            return forward.Task(program, own, metadata)
 
         with job.linked(self.devices[0]) as link:
             if self.tracker.calls % _DRIFT_EVERY == 1 and step.verdict is None:
@@ -152,7 +152,7 @@ class JobDriver(Driver):
         first = outcome.shards[0].report.position
         rows, sizes = self._rows_of(step, range(first, first + 1))
         if not outcome.reports[self._job.rank].shards:
-            alone = forward.Outcome(ReplicaGraph(outcome.graph.call._replace(rounds=1, recompute=False)))
+            alone = forward.Outcome(ReplicaGraph(outcome.graph.call._replace(rounds=deal(1, 1), recompute=False)))
             task = forward.Task(self._program(step), rows.shards(sizes, [first]))
             with no_grad_no_inference():
                 forward.run(Link(Local(self.devices[0])), alone, lambda: task)

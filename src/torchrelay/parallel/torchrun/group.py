@@ -4,10 +4,12 @@ import atexit
 import json
 import os
 import pickle
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import groupby
 from typing import Any
 
 import cloudpickle
@@ -20,7 +22,7 @@ from torchrelay._torch import devices, private, rng
 from torchrelay.parallel.comm.distributed import Distributed
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.transport import Tensors
-from torchrelay.parallel.context import current, no_grad_no_inference
+from torchrelay.parallel.context import OWN_GROUP, no_grad_no_inference
 from torchrelay.parallel.torchrun.messages import open_messages
 from torchrelay.parallel.turns import pass_lock
 
@@ -39,6 +41,7 @@ class Job:
         self._groups: dict[str, Any] = {}
         self._broken: str | None = None
         self._warned_of_gloo = False
+        self._machine_size = self._ranks_on_each_machine()
         self.adopt_generators()
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -52,8 +55,10 @@ class Job:
         if self._broken:
             raise WorkerError(f"Rank {self.rank} has left the job, after {self._broken}. Restart the job.")
         with pass_lock, no_grad_no_inference():
-            link = Link(Distributed(self._group_for(device), device, all_are_callers=True), self._exchange, _dumps)
-            was_linked, current.is_linked = current.is_linked, True
+            transport = Distributed(
+                self._group_for(device), device, all_are_callers=True, machine_size=self._machine_size
+            )
+            link = Link(transport, self._exchange, _dumps)
             try:
                 yield link
             except Exception as error:
@@ -67,8 +72,6 @@ class Job:
                     f"{self._timeout.total_seconds():.0f} s: see its output. If only some ranks make this call, put it "
                     "inside `with torchrelay.local(module):`. If one rank needs longer, pass timeout= to parallelize."
                 ) from error
-            finally:
-                current.is_linked = was_linked
 
     def leave(self, reason: str) -> None:
         """Close our connections, so that the ranks that wait for this one fail at once."""
@@ -91,6 +94,12 @@ class Job:
         if extra is not None and extra_state is not None:
             extra.set_state(extra_state)
 
+    def _ranks_on_each_machine(self) -> int:
+        """1 if the machines have different counts, so that each rank is taken for a machine of its own."""
+        everyones = self._messages.exchange(f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}".encode())
+        counts = {len(list(ranks)) for _, ranks in groupby(everyones)}
+        return counts.pop() if len(counts) == 1 else 1
+
     def _group_for(self, device: torch.device) -> Any:
         backend = "nccl" if device.type == "cuda" and "nccl" in dist.get_backend_config() else "gloo"
         if device.type == "cuda" and backend == "gloo" and not self._warned_of_gloo:
@@ -100,7 +109,7 @@ class Job:
                 "NCCL. NCCL needs a GPU of its own for every rank: start no more ranks on a node than it has GPUs."
             )
         if backend not in self._groups:
-            self._groups[backend] = dist.new_group(backend=backend, timeout=self._timeout)
+            self._groups[backend] = dist.new_group(backend=backend, timeout=self._timeout, group_desc=OWN_GROUP)
         return self._groups[backend]
 
     def _exchange(self, own: bytes, listening: bool) -> list[bytes]:

@@ -15,6 +15,7 @@ from torch import distributed
 
 from torchrelay import _os
 from torchrelay.parallel.comm.channel import Channel, ChannelClosedError, receive_all
+from torchrelay.parallel.context import OWN_GROUP
 
 dist: Any = distributed  # Its stubs lack most of what is used here.
 
@@ -26,7 +27,7 @@ class GlooMessages:
     """Across any number of machines, in a process group of their own."""
 
     def __init__(self, timeout: timedelta) -> None:
-        self._group = dist.new_group(backend="gloo", timeout=timeout)
+        self._group = dist.new_group(backend="gloo", timeout=timeout, group_desc=OWN_GROUP)
         self._world, self._size = dist.group.WORLD, dist.get_world_size()
         self._local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", self._size))
         self._widths = deque([1024], maxlen=16)

@@ -11,6 +11,7 @@ import torch
 from torchrelay._errors import TorchrelayError
 from torchrelay._torch import private
 from torchrelay.parallel.autograd import ByShard, Gradients
+from torchrelay.parallel.batch.plan import shards_of
 from torchrelay.parallel.batch.split import Batch, ShardInput
 from torchrelay.parallel.check import compare
 from torchrelay.parallel.comm.lockstep import Link
@@ -60,7 +61,7 @@ class PoolDriver(Driver):
         mirror = self._mirror
         assert mirror is not None
         graphs, size = _PoolGraphs(self._team, mirror), len(self.devices)
-        own, *others = (step.shards[rank::size] for rank in range(size))
+        own, *others = _dealt(step.shards, size)
         with self._command(step, outcome.graph.call, None, graphs.key, others) as (link, outcome.graph.call):
             forward.run(link, outcome, lambda: forward.Task(self._program(step), own))
         graphs.graph = outcome.graph
@@ -127,7 +128,7 @@ class _PoolGraphs:
     def backward(self, options: backward.BackwardOptions, grad_outputs: ByShard) -> Gradients:
         team, mirror = self._team, self._mirror
         derivative = _PoolGraphs(team, mirror)
-        own, *others = [list(grad_outputs.values())[rank :: team.size] for rank in range(team.size)]
+        own, *others = _dealt(list(grad_outputs.values()), team.size)
         orders = [
             ([[g is not None and g.requires_grad for g in shard] for shard in shards], [g for s in shards for g in s])
             for shards in others
@@ -138,6 +139,10 @@ class _PoolGraphs:
             outcome = backward.run(link, options, self.graph, own)
         derivative.graph = outcome.graph
         return Gradients.of(outcome, derivative)
+
+
+def _dealt(by_shard: list[Any], replicas: int) -> list[list[Any]]:
+    return [[by_shard[index] for index in shards_of(rank, len(by_shard), replicas)] for rank in range(replicas)]
 
 
 def _order(shards: Sequence[ShardInput]) -> tuple[list[ShardArguments], Tensors]:
