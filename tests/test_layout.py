@@ -33,8 +33,8 @@ MAY_IMPORT = {
 # Within parallel/, a part imports only from the levels below its own.
 ENGINE_LEVELS = [
     {"context", "options", "origins", "patching"},
-    {"turns"},
-    {"batch", "comm", "state"},
+    {"turns", "batch"},
+    {"comm", "state"},
     {"replica", "combine"},
     {"autograd", "check"},
     {"driver"},

@@ -207,7 +207,7 @@ class _Pass:
         ]
         for watched in (outputs[position] for position in self.options.watched if position < len(outputs)):
             node = getattr(watched, "grad_fn", None)
-            if node in walk([root for root, _ in roots if getattr(root, "grad_fn", node) is not node]).nodes:
+            if node in walk([root for root, _ in roots if isinstance(root, Tensor) and root.grad_fn is not node]).nodes:
                 raise TorchrelayError(
                     "An output with a hook or retain_grad() is one from which forward computed another, and would "
                     "miss the gradient that comes through that one. Parallelize the parts before and after it apart."

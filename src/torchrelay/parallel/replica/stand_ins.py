@@ -79,8 +79,8 @@ def _in_training(x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, mo
     place = f"the batch norm in {layer_of(shard.batch_norm, mean, weight)}"
     is_layer = shard.batch_norm is not None or id(mean) in shard.layer_names or isinstance(weight, nn.Parameter)
     if is_layer or x.dim() == 2 or _spans_the_batch(shard, place, x):
-        running = (mean, variance) if shard.moves_statistics else (None, None)
-        return whole_batch_norm(shard, place, x, *running, weight, bias, momentum, eps)
+        mean, variance = (mean, variance) if shard.moves_statistics else (None, None)
+        return whole_batch_norm(shard, place, x, mean, variance, weight, bias, momentum, eps)
     return stock(torch, "batch_norm")(
         x, weight, bias, mean, variance, True, momentum, eps, torch.backends.cudnn.enabled
     )
