@@ -167,7 +167,7 @@ def test_emptying_a_table_silences_its_hooks():
         node.register_hook,
     ):
         register(lambda *_: seen.append("theirs"))
-    for table in (*private.gradient_hook_tables(leaf), *private.node_hook_tables(node)):
+    for table in (*private.gradient_hook_tables([leaf]), *private.node_hook_tables(node)):
         assert len(table) == 1
         table.clear()
     private.post_accumulate_hook_table(leaf)[-1] = lambda _: seen.append("ours")

@@ -139,10 +139,6 @@ class ModuleSnapshot:
         return any(old is None or not torch.equal(old, new) for old, new in pairs)
 
 
-def has_gradient_hooks(leaf: Tensor) -> bool:
-    return any(private.gradient_hook_tables(leaf))
-
-
 def take_gradient(leaf: Tensor) -> Tensor | None:
     gradient, leaf.grad = leaf.grad, None
     return gradient
@@ -178,17 +174,21 @@ def gradients_set_aside(
     """
 
     def hand_over(index: int, leaf: Tensor) -> None:
-        if on_gradient is not None and (gradient := take_gradient(leaf)) is not None:
+        if on_gradient is not None and (gradient := leaf.grad) is not None:
+            leaf.grad = None
             on_gradient(index, gradient)
 
     gradients = [take_gradient(leaf) for leaf in leaves]
+    ours: list[private.HookTable] = []
     try:
-        ours = [private.post_accumulate_hook_table(leaf) for leaf in leaves] if on_gradient else []
-        tables = [table for leaf in leaves for table in private.gradient_hook_tables(leaf)]
-        with emptied(tables + (accumulator_hook_tables(leaves) if node_hooks else [])):
-            for index, table in enumerate(ours):
+        with emptied(private.gradient_hook_tables(leaves) + (accumulator_hook_tables(leaves) if node_hooks else [])):
+            for index, leaf in enumerate(leaves) if on_gradient else ():
+                ours.append(table := private.post_accumulate_hook_table(leaf))
                 table[-1] = partial(hand_over, index)
             yield
     finally:
+        for table in ours:
+            if getattr(table.get(-1), "func", None) is hand_over:  # Otherwise it is that of a pass around this one.
+                del table[-1]
         for leaf, gradient in zip(leaves, gradients, strict=True):
             leaf.grad = gradient

@@ -2,9 +2,10 @@
 
 import functools
 import inspect
+import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -137,9 +138,15 @@ def storage_id(storage: UntypedStorage) -> int:
     return storage._cdata
 
 
+_VERSION = operator.attrgetter("_version")
+
+
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """The counters by which autograd notices a change in place."""
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    try:
+        return list(map(_VERSION, tensors))
+    except RuntimeError:  # An inference tensor has none.
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def set_versions(tensors: Sequence[Tensor], counts: Sequence[int]) -> None:
@@ -195,8 +202,12 @@ def softmax_backward(grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype,
 # Autograd
 
 
-def gradient_hook_tables(leaf: Tensor) -> list[HookTable]:
-    return [table for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table is not None]
+_GRADIENT_HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def gradient_hook_tables(tensors: Iterable[Tensor]) -> list[HookTable]:
+    """Those of the tensors' tables that have hooks in them."""
+    return list(filter(None, itertools.chain.from_iterable(map(_GRADIENT_HOOKS, tensors))))
 
 
 def post_accumulate_hook_table(leaf: Tensor) -> HookTable:

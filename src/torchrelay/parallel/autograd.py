@@ -16,7 +16,7 @@ from torch.autograd.graph import Node
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._torch import private, rng
-from torchrelay._torch.module_state import emptied, has_gradient_hooks
+from torchrelay._torch.module_state import emptied
 from torchrelay.parallel.comm.packing import regrouped
 from torchrelay.parallel.comm.sums import Key
 from torchrelay.parallel.comm.transport import Tensors
@@ -185,7 +185,9 @@ def _options(graph: ParallelGraph, ctx: Any) -> BackwardOptions:
 def _watched_outputs(graph: ParallelGraph, ctx: Any) -> frozenset[int]:
     """The positions, among a shard's outputs, of those whose gradients the user retains or has hooked."""
     results = (reference() for reference in graph.results)
-    pending: list[Any] = [r.grad_fn for r in results if r is not None and (r.retains_grad or has_gradient_hooks(r))]
+    pending: list[Any] = [
+        r.grad_fn for r in results if r is not None and (r.retains_grad or private.gradient_hook_tables([r]))
+    ]
     positions, found = [position for size in ctx.sizes for position in range(size)], set()
     while pending:
         node = pending.pop()

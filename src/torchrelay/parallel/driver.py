@@ -12,7 +12,6 @@ from torch import Tensor
 
 from torchrelay._errors import MismatchError, TorchrelayError, warn
 from torchrelay._torch import private, rng, trees
-from torchrelay._torch.module_state import has_gradient_hooks
 from torchrelay._torch.tensors import digests
 from torchrelay.parallel.autograd import ByShard, EagerGradients, Gradients, ParallelGraph, ReplicaGraphs, connect
 from torchrelay.parallel.batch import combine
@@ -203,7 +202,7 @@ class Driver(ABC):
             written=frozenset(tracker.written),
             trial=trial,
             audit=trial or tracker.calls % _AUDIT_EVERY == 0,
-            hooked=step.modes.grad and any(map(has_gradient_hooks, tracker.trainable())),
+            hooked=step.modes.grad and bool(private.gradient_hook_tables(tracker.trainable())),
             needs_scale=history.needs_scale,
             known_paths=history.paths,
             may_share_state=self._may_share_state,

@@ -1,6 +1,6 @@
 """The one place that replaces attributes of torch. `replica/stand_ins.py` has the replacements."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -44,13 +44,21 @@ class Patch:
 
     def remove(self) -> None:
         while self._replaced:
-            owner, name, own = self._replaced.pop()
-            delattr(owner, name) if own is _INHERITED else setattr(owner, name, own)
+            _put(*self._replaced.pop())
 
     @contextmanager
-    def lifted(self) -> Iterator[None]:
-        self.remove()
+    def lifted(self, wanted: Set[str | int]) -> Iterator[None]:
+        """Within the block, the attributes of these names, and of the owners of these ids, are as they were."""
+        chosen = [each for each in self._replaced if each.name in wanted or id(each.owner) in wanted]
+        lifted = [(each, vars(each.owner)[each.name]) for each in chosen]
         try:
+            for each, _ in lifted:
+                _put(*each)
             yield
         finally:
-            self.install()
+            for (owner, name, _), replacement in lifted:
+                setattr(owner, name, replacement)
+
+
+def _put(owner: Any, name: str, value: Any) -> None:
+    delattr(owner, name) if value is _INHERITED else setattr(owner, name, value)

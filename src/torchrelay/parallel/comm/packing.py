@@ -67,7 +67,10 @@ def unpack(
     packed: PackedTensors, view: Callable[[TensorSpan], Tensor], device: torch.device, *, copy: bool
 ) -> list[Tensor | None]:
     """The packed's tensors, on the CPU if they came from there and otherwise on `device`."""
-    dense = iter([view(span).to("cpu" if span.on_cpu else device, copy=copy) for span in packed.spans])
+    views = list(map(view, packed.spans))
+    if copy or device.type != "cpu":
+        views = [v.to("cpu" if span.on_cpu else device, copy=copy) for v, span in zip(views, packed.spans, strict=True)]
+    dense = iter(views)
     tensors: list[Tensor | None] = []
     for form in packed.forms:
         if form:

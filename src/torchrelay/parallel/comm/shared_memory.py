@@ -15,8 +15,9 @@ from torchrelay.parallel.comm.sums import GradientSum, Key, SumLayout, Term
 from torchrelay.parallel.comm.transport import Tensors, WorkerTransport
 
 _MOST_CACHED_VIEWS = 4096
+_SMALL_BYTES = 64 << 10  # Such gradients are packed together, at the end of their round.
 
-_Offer = list[tuple[Term, PackedTensors]]
+_Offer = list[tuple[list[Term], PackedTensors]]
 
 
 class Outbox:
@@ -71,8 +72,7 @@ class SharedMemory(WorkerTransport):
         packed, dense = packing.plan(tensors, self._used)
         outbox = self._outboxes[self.rank]
         outbox.reach(packed.stop)
-        for span, tensor in zip(packed.spans, dense, strict=True):
-            outbox.view(span).copy_(tensor)
+        private.copy_each(list(map(outbox.view, packed.spans)), dense)
         self._used = packed.stop
         return packed
 
@@ -111,8 +111,7 @@ class _WorkerSum(GradientSum):
     def offer(self) -> _Offer:
         if self._round == len(self._trees) or self._ended < self._round_ends[self._round]:
             return []
-        for term in list(self._trees[self._round]):
-            self._pack(term)
+        self._pack(list(self._trees[self._round]))
         offer, self._pending, self._round = self._pending, [], self._round + 1
         return offer
 
@@ -121,11 +120,12 @@ class _WorkerSum(GradientSum):
 
     def _push(self, term: Term, turn: int, gradient: Tensor) -> None:
         super()._push(term, turn, gradient)
-        if turn + 1 == self._round_ends[self._round]:
-            self._pack(term)
+        if turn + 1 == self._round_ends[self._round] and (gradient.is_sparse or gradient.nbytes > _SMALL_BYTES):
+            self._pack([term])
 
-    def _pack(self, term: Term) -> None:
-        self._pending.append((term, self._transport.pack([self._trees[self._round].pop(term).total()])))
+    def _pack(self, terms: list[Term]) -> None:
+        trees = self._trees[self._round]
+        self._pending.append((terms, self._transport.pack([trees.pop(term).total() for term in terms])))
 
 
 class _CallerSum(GradientSum):
@@ -156,7 +156,6 @@ class _CallerSum(GradientSum):
             term, tree = own.popitem()
             trees[term].add(start, size, tree.total())
         for rank, offer in enumerate(self._offers[1:], 1):
-            for term, packed in offer:
-                (total,) = self._transport.read(rank, packed, copy=False)
-                assert total is not None
-                trees[term].add(start + rank * size, size, total, borrowed=True)
+            for terms, packed in offer:
+                for term, total in zip(terms, self._transport.read(rank, packed, copy=False), strict=True):
+                    trees[term].add(start + rank * size, size, total, borrowed=True)  # type: ignore[arg-type]

@@ -83,7 +83,8 @@ class GradientSum:
 
 def merged(totals: dict[Key, Tensor], trees: Mapping[Term, Tree]) -> dict[Key, Tensor]:
     """Add each key's terms to `totals`, in one order, with the dense ones first."""
-    for key, kind in sorted(trees, key=lambda term: (term[1] & _SPARSE, term[1])):
-        total = trees[key, kind].total()
-        totals[key] = plus(totals[key], total) if key in totals else total
+    for wanted in PLAIN, _REPEATED, _SPARSE, _SPARSE + _REPEATED:
+        for (key, kind), tree in trees.items():
+            if kind == wanted:
+                totals[key] = plus(totals[key], tree.total()) if key in totals else tree.total()
     return totals

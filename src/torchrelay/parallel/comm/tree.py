@@ -5,7 +5,6 @@ gradient is left out. So a replica can sum a whole subtree by itself, and keeps 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,42 +13,36 @@ from torchrelay._torch import private
 from torchrelay.parallel.batch.plan import RADIX
 
 
-@dataclass(slots=True)
-class _Node:
-    start: int
-    size: int
-    total: Tensor  # of its children so far
-
-
 class Tree:
     """Sums one tensor's gradients. It takes subtrees from left to right, and may write to those it alone refers to."""
 
+    __slots__ = ("_open",)
+
     def __init__(self) -> None:
-        self._open: list[_Node] = []  # from the root downwards
+        self._open: list[tuple[int, int, Tensor]] = []  # From the root down: each node's stop, size and sum so far.
 
     def add(self, start: int, size: int, total: Tensor, *, borrowed: bool = False) -> None:
         """`total` is that of the `size` shards from `start` on. If it is `borrowed`, its memory will soon be reused."""
-        self._close(start)
-        self._join(start, size, total, borrowed)
-        self._close(start + size)
+        nodes, stop = self._open, start + size
+        while nodes and nodes[-1][0] <= start:  # Its last children had no gradient.
+            self._close()
+        size *= RADIX
+        if nodes and nodes[-1][1] == size:
+            nodes[-1] = nodes[-1][0], size, plus(nodes[-1][2], total)
+        else:
+            nodes.append((start - start % size + size, size, total.clone() if borrowed else total))
+        if nodes[-1][0] == stop:
+            self._close()
 
     def total(self) -> Tensor:
-        total = self._open.pop().total
+        total = self._open.pop()[2]
         while self._open:
-            total = plus(self._open.pop().total, total)
+            total = plus(self._open.pop()[2], total)
         return total
 
-    def _close(self, stop: int) -> None:
-        while self._open and (node := self._open[-1]).start + node.size <= stop:
-            self._open.pop()
-            self._join(node.start, node.size, node.total, False)
-
-    def _join(self, start: int, size: int, total: Tensor, borrowed: bool) -> None:
-        size *= RADIX
-        if self._open and (parent := self._open[-1]).size == size:
-            parent.total = plus(parent.total, total)
-        else:
-            self._open.append(_Node(start - start % size, size, total.clone() if borrowed else total))
+    def _close(self) -> None:
+        stop, size, total = self._open.pop()
+        self.add(stop - size, size, total)
 
 
 def partial_sums(shards: range, size: int) -> Iterator[tuple[range, int]]:

@@ -228,7 +228,7 @@ class _Pass:
         call, graph = self._call, self._graph
         active_hooks: dict[str, bool] = {}
         output = self._runner.run(scheduler, job, partial(self._hooks, active_hooks))
-        with scheduler.patch.lifted():
+        with scheduler.patch.lifted(self._watch.outside):
             changes = self._watch.changes()
             changes = changes._replace(
                 slots={k: v for k, v in changes.slots.items() if v is not self._detached.get(k, self)}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchrelay._torch import private, trees
-from torchrelay._torch.module_state import emptied, has_gradient_hooks
+from torchrelay._torch.module_state import emptied
 from torchrelay.parallel import origins
 from torchrelay.parallel.state.watch import Watch
 
@@ -28,7 +28,7 @@ def observed(watch: Watch, state: Callable[[], Any]) -> Iterator[dict[str, bool]
         tensors = trees.tensors_in(args[1:])
 
         def look() -> Any:
-            marks = [(t.requires_grad, t.retains_grad, has_gradient_hooks(t)) for t in tensors]
+            marks = [(t.requires_grad, t.retains_grad, bool(private.gradient_hook_tables([t]))) for t in tensors]
             return marks, private.versions(tensors), list(map(id, trees.extract(args[1:])[0].objects())), state()
 
         before, result = look(), hook(*args)

@@ -28,6 +28,7 @@ from torchrelay._torch.tensors import digests, is_dense
 PARAMETERS, BUFFERS, ATTRIBUTES = "parameters", "buffers", "attributes"
 
 _MISSING = object()
+_MOST_COPIED_BYTES = 1 << 20
 _FIXED = (*trees.SCALARS, tuple, frozenset, type, FunctionType, BuiltinFunctionType, ModuleType, CodeType)
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _OPAQUE = (np.ndarray, bytearray, array.array, Tensor, torch.Generator, random.Random, np.random.RandomState)
@@ -98,6 +99,8 @@ class Watch:
             if isinstance(table, dict)
         }
         self.variables = inventory.variables
+        # The classes and the variables' names that it watches. Some of those have stand-ins while a shard runs.
+        self.outside = {name for _, name in self.variables} | {id(item) for item in inventory.code}
         self._classes = [vars(item) for item in inventory.code if isinstance(item, type)]
         self._sort_out(_without_temporaries(inventory.objects), inventory.withheld)
         self._others += [item for item in inventory.code if isinstance(item, FunctionType)]
@@ -136,6 +139,11 @@ class Watch:
         in_slots = {id(tensor): slot.layer for slot, tensor in self.tensors.items()}
         loose = {Slot("", "", str(i)): t for i, t in enumerate(self._inventoried) if id(t) not in in_slots}
         self.all_tensors = self.tensors | loose
+        self.bulky = {
+            slot: tensor
+            for slot, tensor in self.all_tensors.items()
+            if isinstance(tensor, nn.Parameter) or slot.table == PARAMETERS or tensor.nbytes > _MOST_COPIED_BYTES
+        }
         self.tensor_ids = set(map(id, self.all_tensors.values()))
         self.layer_names = in_slots | {id(layer): name for name, layer in self.layers.items()}
 

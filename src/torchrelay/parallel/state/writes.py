@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._torch import private, trees
@@ -16,7 +16,6 @@ from torchrelay.parallel.context import CannotCut
 from torchrelay.parallel.patching import StandIn
 from torchrelay.parallel.state.watch import ELSEWHERE, PARAMETERS, Changes, Slot, Watch, fingerprint
 
-_MOST_COPIED_BYTES = 1 << 20
 _STOCK_DATA: Any = Tensor.data
 _watching: list["Writes"] = []
 
@@ -39,12 +38,7 @@ DATA: Any = _UnwatchedData()
 def presumed_constant(watch: Watch, written: Collection[Slot] = ()) -> dict[Slot, Tensor]:
     """Parameters and large tensors are too dear to copy for each shard, until `forward` has `written` to them."""
     known = {id(watch.all_tensors.get(slot)) for slot in written}
-    return {
-        slot: tensor
-        for slot, tensor in watch.all_tensors.items()
-        if (isinstance(tensor, nn.Parameter) or slot.table == PARAMETERS or tensor.nbytes > _MOST_COPIED_BYTES)
-        and id(tensor) not in known
-    }
+    return {slot: tensor for slot, tensor in watch.bulky.items() if id(tensor) not in known} if known else watch.bulky
 
 
 class Writes:

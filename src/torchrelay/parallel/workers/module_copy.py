@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchrelay._errors import TorchrelayError
-from torchrelay._torch.module_state import has_gradient_hooks
+from torchrelay._torch import private
 from torchrelay.parallel.state.watch import Watch
 from torchrelay.parallel.workers import patches, serialize
 from torchrelay.parallel.workers.arena import Arena
@@ -106,6 +106,6 @@ class Copy:
             tensor.detach_() if not tensor.is_leaf else tensor.requires_grad_(False)
             tensor.data = data
         tensor.requires_grad_(entry.requires_grad)
-        if entry.computed and not has_gradient_hooks(tensor):
+        if entry.computed and not private.gradient_hook_tables([tensor]):
             tensor.register_hook(_refuse_computed)
         return tensor
