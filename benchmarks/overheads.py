@@ -2,6 +2,7 @@
 
 The check's rows add up the first step, the two other checked steps that 1,000 have, and 997 plain ones, each kind timed
 on its own. The first step includes sending the module to a worker that is running already.
+In the tiny models the kernels cost next to nothing, so the difference is the engine's Python.
 Start-up runs from the launch of a script to the end of its first step. The compiled row has `torch.compile` around both
 models.
 """
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.harness import Row, in_turn, timed
 from benchmarks.trainer import machine, trainer
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import TINY, WORKLOADS
 
 _FIRST_STEP = """
 import os, torch
@@ -39,6 +40,11 @@ def rows():
                 ours()
             for row in ours.cost_of_checks(name):
                 yield Row(**vars(row) | {"case": prefix + row.case})
+    with trainer("relay", 1, threads=1) as ours, trainer("plain", 1, threads=1) as loop:
+        for name, count in zip(TINY, (1, 4, 4), strict=True):
+            costs = in_turn({"ours": ours(name, micro_batches=count), "loop": loop(name, micro_batches=count)}, 7)
+            case = f"{prefix}{name}, {count} micro-batch{'es' * (count > 1)} on 1"
+            yield Row(case, costs["ours"], "accumulation loop", costs["loop"])
     with tempfile.TemporaryDirectory() as folder:
         (script := Path(folder, "script.py")).write_text(_FIRST_STEP)
         torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"

@@ -115,13 +115,13 @@ def build_step(name, setup):
     from torch import distributed, nn
 
     import torchrelay as tr
-    from benchmarks.workloads import WORKLOADS, WithLoss, cross_entropy
+    from benchmarks.workloads import TINY, WORKLOADS, WithLoss, cross_entropy
 
     device, rank = machine()[0], int(os.environ.get("LOCAL_RANK", "0"))
     if device == "cuda":
         torch.cuda.set_device(rank)
     torch.manual_seed(0)
-    model, *batch = WORKLOADS[name]()
+    model, *batch = (WORKLOADS | TINY)[name]()
     factor = setup.batch_factor * max(1, setup.replicas // 2) * (8 if device == "cuda" else 1)
     x, y = (torch.cat([tensor] * factor).to(device) for tensor in batch)
     inside = setup.loss_inside or "loss inside" in name

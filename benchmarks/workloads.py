@@ -1,5 +1,6 @@
 """The models that the training benchmarks time. Each builder returns a model, and a batch of inputs and labels."""
 
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -111,4 +112,17 @@ WORKLOADS = {
     "GRUCell loop of 100 steps, batch 64": gru,
     "ResNet-18 with batch norm, batch 16 x 128 x 128": resnet18,
     "4-layer GPT, batch 16 x 128, loss inside": gpt,
+}
+
+
+def _tiny(layers, normed):
+    blocks = [[nn.Linear(8, 8), *([nn.BatchNorm1d(8)] if normed else []), nn.Tanh()] for _ in range(layers)]
+    return nn.Sequential(*(layer for block in blocks for layer in block)), torch.randn(16, 8), torch.randint(8, (16,))
+
+
+# Their kernels take next to no time, so that a step shows the cost of the Python around them.
+TINY = {
+    "100 tiny tensors": partial(_tiny, 50, normed=False),
+    "7 tiny batch norms": partial(_tiny, 7, normed=True),
+    "56 tiny batch norms": partial(_tiny, 56, normed=True),
 }

@@ -143,6 +143,33 @@ def test_a_loss_inside_is_not_recomputed(combine, forwards, capsys):
     assert capsys.readouterr().out.count("forward") == forwards
 
 
+@pytest.mark.parametrize(("recompute", "forwards"), [(None, 7), (True, 8)])
+def test_the_first_micro_batch_is_not_recomputed_and_no_more_is_held(recompute, forwards, capsys):
+    model, x = Lambda(lambda self, x: print("forward") or self.net(x), net=mlp()), torch.randn(8, 4)
+    one = Activations().during(lambda: model(x))
+    step(tr.parallelize(model, 1, micro_batch_size=2, recompute=recompute, check=False), x)
+    capsys.readouterr()
+    assert Activations().during(lambda: model(x)) == one
+    assert capsys.readouterr().out.count("forward") == forwards
+
+
+def test_the_bits_do_not_depend_on_what_earlier_calls_returned(float32):
+    def forward(self, x):
+        return (y := self.net(x)).square().sum(), y if x.min() > 0 else y.detach()
+
+    def gradients(*batches):
+        torch.manual_seed(0)
+        model = tr.parallelize(Lambda(forward, net=mlp()), 1, combine=("sum", 0), micro_batch_size=2, check=False)
+        for x in batches:
+            model.zero_grad()
+            (model(x)[0] / 3).backward()
+        return state(model)
+
+    x = torch.rand(8, 4)
+    same_bits.assert_same_bits(gradients(x, x, -x), gradients(-x))
+    same_bits.assert_same_bits(gradients(-x, -x, x), gradients(x))
+
+
 @pytest.mark.parametrize("devices", [1, 2])
 def test_an_eager_loss_can_be_scaled_retained_and_differentiated_in_part(devices):
     def run(wrap):

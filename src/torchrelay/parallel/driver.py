@@ -79,8 +79,8 @@ class Pass(NamedTuple):
     shared_writes: set[Slot]  # to memory that several replicas map
 
 
-class _SharedWrongly(MismatchError):
-    """Ends a pass whose shards have had one state of the module, and should have had one each."""
+class _Again(Exception):
+    """Ends a pass that took a short cut on the strength of the last one, and has turned out otherwise."""
 
 
 class Notices:
@@ -122,7 +122,7 @@ class Driver(ABC):
                     return self._conclude(step, outcome, done)
             except BaseException as error:
                 outcome.undo()
-                if not (self._stops_sharing(outcome.graph.call, error) or self._mends_rules(step, error)):
+                if not (self._took_short_cut(outcome.graph.call, error) or self._mends_rules(step, error)):
                     raise
             else:
                 reports = [shard.report for shard in outcome.shards]
@@ -205,6 +205,7 @@ class Driver(ABC):
             hooked=step.modes.grad and bool(private.gradient_hook_tables(tracker.trainable())),
             needs_scale=history.needs_scale,
             known_paths=history.paths,
+            keeps_first=history.was_recomputed and options.recompute is None and plan.depth > 1 and not trial,
             may_share_state=self._may_share_state,
             expects_eager=history.was_eager and not trial,
             muted=self._watchers() if step.rehearsal else frozenset(),
@@ -226,6 +227,8 @@ class Driver(ABC):
         for each in self._histories.values():
             each.note(done.changes)
         history.is_new, history.was_eager, step.changes = False, outcome.totals is not None, set()
+        could_be_eager = all(report.could_be_eager for report in outcome.reports)
+        history.was_recomputed = call.ordered and not (could_be_eager or outcome.graph.has_collectives)
         history.needs_scale |= any(report.needs_scale for report in reports)
         tracker.edits.clear()
         if step.rehearsal and step.rehearsal != _results(outcome):  # A hook that seemed only to watch has done more.
@@ -248,9 +251,10 @@ class Driver(ABC):
                 "applied the write. From the next call on they have copies. To be safe from the start, name its "
                 "layer in whole_batch=."
             )
-        if any(report.shared_wrongly for report in outcome.reports):
-            raise _SharedWrongly
-        self._may_share_state &= ELSEWHERE not in written
+        shared_wrongly = any(report.shared_wrongly for report in outcome.reports)
+        self._may_share_state &= not (shared_wrongly or ELSEWHERE in written)
+        if shared_wrongly or (call.keeps_first and could_be_eager):  # An eager pass has other bits.
+            raise _Again
         if call.shards == 1 and reports[0].stores_graph and self.options.check != "error":
             raise CannotCut("forward keeps a tensor with its graph in the module, where a later loss may use it.")
         if self.options.check == "warn" and (odd := [slot for slot in disputed if slot.table != BUFFERS]):
@@ -350,13 +354,13 @@ class Driver(ABC):
         self._act_on(verdict)
         history.record_check(suspect, reports)
 
-    def _stops_sharing(self, call: Call, error: BaseException) -> bool:
-        """Whether a failed pass may have failed because its shards had one state. It is then made again."""
+    def _took_short_cut(self, call: Call, error: BaseException) -> bool:
+        """Whether a pass took a short cut that may be why it failed. It is then made again without."""
         may_have_shared = call.may_share_state and call.depth > 1 and call.written and not call.trial
-        if not (may_have_shared and (type(error) in (_SharedWrongly, MismatchError) or FAILED_SHARD in vars(error))):
-            return False
-        self._may_share_state = False
-        return True
+        if may_have_shared and (type(error) is MismatchError or FAILED_SHARD in vars(error)):
+            self._may_share_state = False
+            return True
+        return isinstance(error, _Again)
 
     def _mends_rules(self, step: Step, error: BaseException) -> bool:
         """Whether new `combine` rules will mend a failed pass. Raises `CannotCut` if the cut is to blame."""

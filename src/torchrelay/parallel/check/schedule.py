@@ -24,6 +24,7 @@ class History:
     calls: int = 0
     is_new: bool = True  # No pass has ended well yet.
     was_eager: bool = False  # In the last pass, every shard went back from its loss at once.
+    was_recomputed: bool = False  # The last pass could not, and its shards did not meet.
     rules: dict[str, Any] = field(default_factory=dict)  # the `combine` rules that have been inferred
     arguments: dict[str, Any] = field(default_factory=dict)  # the last values of those that are plain
     paths: frozenset[int] = frozenset()  # that shards have taken

@@ -79,6 +79,7 @@ class Report(NamedTuple):
     has_collectives: bool
     kept_at: str | None  # the collective because of which it could not recompute
     shared_wrongly: bool  # Its shards had one state, and wrote more to it than batch norm does.
+    could_be_eager: bool
     metadata: Any
 
 
@@ -150,7 +151,9 @@ class _Pass:
         self._link, self._call, self._task, self._outcome = link, call, task, outcome
         self._graph, self._watch = outcome.graph, task.program.watch
         self._recomputes = call.recompute is not False and call.modes.grad
-        self._eager = self._recomputes and not call.needs_scale  # for as long as all shards allow it
+        self._keeps_first = self._recomputes and call.keeps_first
+        # For as long as all shards allow it, each goes back from its loss at once.
+        self._eager = self._recomputes and not (call.needs_scale or self._keeps_first)
         self._all_eager = True
         self._kept_at: str | None = None
         self._collecting = self._shared_wrongly = False
@@ -175,7 +178,9 @@ class _Pass:
         tensors = [tensor for shard in results for tensor in (shard.statistics, *shard.outputs, *shard.input_grads)]
         packed = link.transport.pack(tensors if link.transport.sends_results else [])
         reports, metadata = [shard.report for shard in results], task.metadata(self._outcome.spec)
-        return Report(packed, reports, graph.has_collectives, self._kept_at, self._shared_wrongly, metadata)
+        return Report(
+            packed, reports, graph.has_collectives, self._kept_at, self._shared_wrongly, self._all_eager, metadata
+        )
 
     def _run_shards(self) -> None:
         call, task, graph, transport = self._call, self._task, self._graph, self._link.transport
@@ -196,12 +201,13 @@ class _Pass:
             ShardJob(shard.position, shard.rows, partial(self._work, scheduler), fork if turn else None)
             for turn, shard in enumerate(task.shards)
         ]
-        scheduler.run(jobs)
+        scheduler.run(jobs := [*jobs[1:], jobs[0]] if self._keeps_first else jobs)
         if graph.shares_state:
             others = [s.report.restructured or s.report.writes.keys() - statistics for s in self._outcome.shards]
             self._shared_wrongly = any(others) or private.versions(moments) != versions
         for shard, job in zip(graph.shards, jobs, strict=True):
             shard.state = shard.state or job.state
+        graph.shards.sort(key=lambda shard: shard.index)
         if any(shard.outputs is None for shard in graph.shards):
             self._runner.keep_inputs()
             graph.runner = self._runner
@@ -235,7 +241,7 @@ class _Pass:
             )
             writes = self._writes.fingerprints(changes, grad=call.modes.grad)
         stored = _with_graphs(changes) if changes.slots or changes.deep else {}
-        if not self._outcome.shards:
+        if job.index == self._task.shards[0].position:
             self._outcome.spec, self._outcome.stored = output.spec, stored
         in_place = writes.keys() - changes.slots.keys() - call.written
         late = in_place & presumed_constant(self._watch, call.written).keys() if in_place and not call.trial else ()
@@ -243,8 +249,10 @@ class _Pass:
         is_new = output.path not in call.known_paths
         walked = walk(output.tensors) if needs_leaves or is_new else None
         needs_scale = bool(self._recomputes and is_new and walked and walked.may_use_float16)
-        loss = _eager_loss(output, call.rows) if self._eager and self._all_eager and not needs_scale else None
+        may_be_eager = self._recomputes and self._all_eager and not (needs_scale or call.needs_scale)
+        loss = _eager_loss(output, call.rows) if may_be_eager else None
         self._all_eager &= loss is not None
+        loss = loss if self._eager else None
         input_grads: Tensors = self._run_backward(scheduler, job, output, loss) if loss else [None] * len(output.inputs)
         report = ShardReport(
             position=job.index,
@@ -303,7 +311,8 @@ class _Pass:
         """Keep the shard's graph, or let it go. Returns the outputs without it."""
         shard = ShardGraph(job.index, job.rows)
         self._graph.shards.append(shard)
-        if self._recomputes and (is_spent or self._call.depth > 1):
+        is_kept = self._call.depth == 1 or (self._keeps_first and job.index == self._task.shards[0].position)
+        if self._recomputes and (is_spent or not is_kept):
             self._runner.expect(job.index, output.tensors)
             return [tensor.detach().clone() for tensor in output.tensors]  # A view would keep all of its base.
         shard.inputs, shard.outputs = output.inputs, list(output.tensors)

@@ -39,6 +39,8 @@ class Call(NamedTuple):
     muted: frozenset[str] = frozenset()  # the layers whose hooks only watch, and have seen this call already
     probe: int | None = None  # For the check: the shard whose random streams all shards get.
     expects_eager: bool = False  # Last time every shard could go back from its loss at once.
+    # A replica runs its first shard last, and keeps its activations: backward starts there, and saves a recomputation.
+    keeps_first: bool = False
     may_share_state: bool = False  # Sharing it has never gone wrong.
 
     @property
