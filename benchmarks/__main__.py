@@ -1,4 +1,4 @@
-"""Runs the benchmarks named on the command line, and updates docs/benchmarks.md.
+"""Runs the benchmarks named on the command line, and updates docs/benchmarks.md and the README's figures.
 
 With no name it runs those that depend on the machine's devices, and with `all` every one.
 """
@@ -36,6 +36,6 @@ if len(names) > 1:
 else:
     benchmark, rows = importlib.import_module(f"benchmarks.{names[0]}"), []
     for row in benchmark.rows():
-        print(page.table_line(row), flush=True)
+        print(page.printed_line(row), flush=True)
         rows.append(row)
     page.record(names[0], benchmark, rows)

@@ -1,7 +1,7 @@
-"""The `checkpoint` benchmark's 1 GB, saved to MinIO on loopback and loaded from it. `minio` must be on the path.
+"""The `checkpoint` benchmark's 1 GB on MinIO over loopback, and through a relay that adds 30 ms to each request.
 
-The peers are `torch.save` and `torch.load` on a file of s3fs with its default settings. The last two rows add 30 ms to
-each request, by a relay in a third process, and compare that with our own time straight to the server.
+`minio` must be on the path. The peers are `torch.save` and `torch.load` on a file of s3fs with its default settings.
+The relay is a third process, and its rows are compared with our own time straight to the server.
 """
 
 import contextlib

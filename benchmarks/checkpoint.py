@@ -1,9 +1,10 @@
-"""`save` and `load` on 1 GB of float32 weights and Adam state, shaped like a transformer's.
+"""1 GB of float32 weights and Adam state, loaded from the page cache. The peers verify no checksum. Memory includes the
+state itself.
 
-The peers are `torch.save` followed by `fsync`, and `torch.load` followed by both `load_state_dict` calls, which verify
-no checksum. Loads read a file that is in the page cache, into an optimizer that has not stepped yet, as a resumed
-script does. Memory is the state's own size, which is the limit, plus the most that the process held beside it during
-the call over what it held before.
+The state is shaped like a transformer's. The peers are `torch.save` followed by `fsync`, and `torch.load` followed by
+both `load_state_dict` calls. Loads go into an optimizer that has not stepped yet, as in a resumed script. Memory is the
+state's own size, which is the limit, plus the most that the process held beside it during the call over what it held
+before.
 """
 
 import ctypes

@@ -1,4 +1,4 @@
-"""A step of transformers' Trainer: a Llama of 4 layers and width 256, with AdamW, on 32 rows of 64 tokens.
+"""A step of a Llama of 4 layers and width 256, on 32 rows of 64 tokens and 2 devices.
 
 The peer is the stock Trainer in a job of two ranks, on gloo over loopback with one thread each, and with
 `ddp_find_unused_parameters=False`. It holds 16 rows a device, or 4 with gradient accumulation. Ours has

@@ -1,7 +1,8 @@
-"""`torchrelay.DataLoader` against torch's: a shuffled epoch of 10,240 RGB images of 32x32 pixels, in batches of 128,
-with the workers' start included. "Plain" converts an image to floats. "Augmented" also pads, crops, flips and
-normalises it, with numbers from torch's generator, or from torch's, NumPy's and Python's, which makes us seed all three
-for each sample.
+"""A shuffled epoch of 10,240 images of 32x32 pixels, with the workers' start.
+
+The batches have 128 RGB images. "Plain" converts an image to floats. "Augmented" also pads, crops, flips and normalises
+it, with numbers from torch's generator, or from torch's, NumPy's and Python's, which makes us seed all three for each
+sample.
 """
 
 import random

@@ -1,10 +1,10 @@
-"""`micro_batch_size` against a hand-written accumulation loop with the same micro-batches, on one replica and on two.
+"""`micro_batch_size` against an accumulation loop, under DDP's `no_sync` on two replicas. With the loss outside the
+module ours recomputes, and the loop would be wrong for a loss that relates samples. Memory is the peak's growth, at 32
+micro-batches. The last peer is sentence-transformers' cached loss.
 
-On two, the loop runs under DistributedDataParallel with `no_sync`. With the loss outside the module ours recomputes,
-and the loop would give wrong gradients for a loss that relates samples. On the CPU every replica has one thread, the
-loop's too. Memory is the growth of the peak resident size (on a GPU, of the allocated peak) of the first process over
-two steps, at 32 micro-batches. The last row ranks 256 pairs of short sentences with all-MiniLM-L6-v2 in batches of
-32, against sentence-transformers' cached loss, each with all the cores.
+On the CPU every replica has one thread, the loop's too. Memory is the resident size (on a GPU, the allocated size) of
+the first process over two steps. The last row ranks 256 pairs of short sentences with all-MiniLM-L6-v2 in batches of
+32, each side with all the cores.
 """
 
 import copy

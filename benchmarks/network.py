@@ -1,8 +1,8 @@
-"""A training step with `micro_batch_size` on two machines, against DistributedDataParallel with `no_sync`.
+"""A step with `micro_batch_size` and `sharded=True` against DDP with `no_sync`, on two network namespaces whose link
+`tc` holds to its rate. The MLP's gradients are 25 MB, and the encoder's 14 MB.
 
-The machines are network namespaces with one rank and one thread each, on gloo, and `tc` holds the link between them to
-its rate. Both sides have the same micro-batches, and the loss inside the module. Ours has `sharded=True`. The MLP's
-gradients are 25 MB, and the encoder's 14 MB.
+Each namespace has one rank with one thread, on gloo. Both sides have the same micro-batches, and the loss inside the
+module.
 """
 
 import sys

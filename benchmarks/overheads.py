@@ -1,10 +1,10 @@
-"""What the engine costs beside the steps themselves, on 2 replicas (or on one GPU).
+"""What the engine costs beside the kernels: the check, start-up, and its Python, which is nearly all of a tiny model's
+step.
 
-The check's rows add up the first step, the two other checked steps that 1,000 have, and 997 plain ones, each kind timed
-on its own. The first step includes sending the module to a worker that is running already.
-In the tiny models the kernels cost next to nothing, so the difference is the engine's Python.
-Start-up runs from the launch of a script to the end of its first step. The compiled row has `torch.compile` around both
-models.
+It runs on 2 replicas, or on one GPU. The check's rows add up the first step, the two other checked steps that 1,000
+have, and 997 plain ones, each kind timed on its own. The first step includes sending the module to a worker that is
+running already. Start-up runs from the launch of a script to the end of its first step. The compiled row has
+`torch.compile` around both models.
 """
 
 import subprocess

@@ -1,4 +1,8 @@
-"""Writes results into docs/benchmarks.md, the one place that holds them."""
+"""Writes results into docs/benchmarks.md, which holds them, and copies the README's figures from there.
+
+The page gets the first paragraph of a benchmark's docstring, the rows that a user would decide by, and each group's
+mean. The command prints every row.
+"""
 
 import inspect
 import os
@@ -8,46 +12,64 @@ import statistics
 from importlib.metadata import version
 from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
-_HEADER = "| Case | Ours | Limit | Peer | Peer's cost | Ratio | Range |\n| --- | --: | --: | --- | --: | --: | --: |"
-_MOST_ROWS = 24  # A longer table keeps only the worst row of each group. The command prints them all.
+from benchmarks import headlines
+
+PAGE = headlines.PAGE
+_HEADER = "| Case | Ours | Peer | Ratio (range) |\n| --- | --: | --- | --: |"
+# The rows that the page keeps, as a pattern to find in "case | peer". Any other benchmark keeps all of its rows.
+_SHOWN = {
+    "training": r"^(?!.*not synchronised).* replicas: .*\| DDP|plain module",
+    "micro_batches": r"on 2|ranking|CUDA .* on 1",
+    "network": r"^1 Gb/s: (MLP|encoder, 4)|^10 Gb/s: MLP, 4",
+    "overheads": r"transformer|100 tiny|56 tiny|Start-up|Compiled",
+    "loader": r"^augmented,|three generators, 0",
+    "streams": r"^JSONL(?!.*buffer)|resume",
+    "release": r"^release, 3 GB Adam checkpoint( \||:)|^release.*bfloat16.*imports|^(average|merge)(?!.*imports)",
+    "checkpoint": r"^(?!save.*memory)",
+    "fsdp": r"^(?!save.*memory)",
+    "bucket_fsdp": r"^(?!.*away)",
+    "torch7": r"400 MB|maskzero",
+    "sync": r"^push",
+    "softmax": r"(?!)",  # only the means
+    "tune": r"training",
+}
 _SCALES = {"s": (("s", 1), ("ms", 1e-3), ("µs", 1e-6)), "B": (("MiB", 2**20),)}
 
 
 def table_line(row):
-    limit = _cost(row.limit, row.unit) if row.limit else ""
-    ours, peer, ratios = _cost(row.ours, row.unit), _cost(row.peer, row.unit), row.ratios
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else "one round"
-    return f"| {row.case} | {ours} | {limit} | {row.peer_name} | {peer} | {row.ratio:.2f} | {spread} |"
+    spread = f"{min(row.ratios):.2f}-{max(row.ratios):.2f}" if len(row.ratios) > 1 else "once"
+    ours, peer = _cost(row.ours, row.unit), _cost(row.peer, row.unit)
+    return f"| {row.case} | {ours} | {row.peer_name}: {peer} | {row.ratio:.2f} ({spread}) |"
+
+
+def printed_line(row):
+    return table_line(row) + (f" limit: {_cost(row.limit, row.unit)}" if row.limit else "")
 
 
 def record(name, benchmark, rows):
     """Replace the benchmark's section. Rows from a GPU have their own, which a machine without one leaves alone."""
     on_gpu = [row for row in rows if row.case.startswith("CUDA ")]
-    introduction = f"{inspect.getdoc(benchmark)}\n\n`make bench ONLY={name}`, on {_processor()}."
-    _replace(name, introduction, [row for row in rows if row not in on_gpu])
+    summary = inspect.getdoc(benchmark).partition("\n\n")[0]
+    introduction = f"{summary}\n\n[`{name}`](../benchmarks/{name}.py), on {_processor()}."
+    _replace(name, name, introduction, [row for row in rows if row not in on_gpu])
     if on_gpu:
         import torch
 
-        _replace(
-            f"{name} on a GPU",
-            f"On {torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {version('torch')}:",
-            on_gpu,
-        )
+        machine = f"On {torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {version('torch')}:"
+        _replace(name, f"{name} on a GPU", machine, on_gpu)
+    headlines.README.write_text(headlines.current_readme())
 
 
-def _replace(section, introduction, rows):
+def _replace(name, section, introduction, rows):
     groups = {row.group: [other.ratio for other in rows if other.group == row.group] for row in rows if row.group}
-    shown = [row for row in rows if len(rows) <= _MOST_ROWS or not row.group or row.ratio == min(groups[row.group])]
-    parts = [introduction, "\n".join([_HEADER, *map(table_line, shown)])]
-    if len(shown) < len(rows):
-        parts.append("The table has the worst row of each group.")
-    if means := [f"{group} {statistics.geometric_mean(ratios):.2f}" for group, ratios in groups.items()]:
-        parts.append(f"Geometric means: {'; '.join(means)}.")
-    opening, closing = f"<!-- {section} -->", f"<!-- /{section} -->"
-    before, _, rest = PAGE.read_text().partition(opening)
-    _, _, after = rest.partition(closing)
-    PAGE.write_text("\n\n".join([before + opening, *parts, closing + after]))
+    shown = [row for row in rows if re.search(_SHOWN.get(name, ""), f"{row.case} | {row.peer_name}")]
+    parts = [introduction]
+    if shown:
+        parts.append("\n".join([_HEADER, *map(table_line, shown)]))
+    if groups:
+        means = [f"| {key} | {statistics.geometric_mean(each):.2f} ({min(each):.2f}) |" for key, each in groups.items()]
+        parts.append("\n".join(["| All cases | Mean ratio (worst) |\n| --- | --: |", *means]))
+    PAGE.write_text(headlines.with_section(PAGE.read_text(), section, "\n\n".join(parts)))
 
 
 def _cost(values, unit):
@@ -63,4 +85,4 @@ def _processor():
     model = found[1] if found else platform.machine()
     # A virtual machine gives one name to several generations, whose kernels differ much in speed.
     model += ", AVX-512" if "avx512f" in details else ", AVX2" if "avx2" in details else ""
-    return f"{cores} cores ({model}), Python {platform.python_version()}, torch {version('torch')}"
+    return f"{cores} cores ({model}), torch {version('torch')}"

@@ -1,14 +1,13 @@
-"""Releasing, casting, averaging, merging and inspecting checkpoints.
+"""Each side is a new process that reads from the page cache. The peer uses `torch.load(mmap=True)` and does not sync
+its output, while ours verifies checksums and syncs. An Adam checkpoint is a third weights. "Less its imports" takes
+nothing off our time.
 
-Every contender is a new process, timed with its start-up, and reads its source from the page cache. The peer is
-`torch.load(mmap=True, weights_only=True)` followed by `safetensors.torch.save_file`; for shards it uses `load_file`,
-and for a distributed checkpoint it runs `dcp_to_torch_save` first. It averages with a running sum in float64, and
-merges with PEFT's `merge_and_unload` and `save_pretrained`. The peer does not sync its output, while ours verifies
-checksums and syncs. "Less its imports" leaves the peer's imports out of its time, and nothing out of ours. The
-limit is a copy of as many bytes into reserved blocks, and a sync, also in a new Python process. An Adam checkpoint is a
-third weights and two thirds optimizer state. Memory is the process's peak resident size. The other layouts are one
-large tensor, a transposed one, safetensors shards, a distributed checkpoint and 10,000 small tensors. Before each
-run, 2 GB of memory is touched and freed, so that the order of the contenders does not matter.
+The peer writes with `safetensors.torch.save_file`. For shards it uses `load_file`, and for a distributed checkpoint it
+runs `dcp_to_torch_save` first. It averages with a running sum in float64, and merges with PEFT's `merge_and_unload` and
+`save_pretrained`. The limit is a copy of as many bytes into reserved blocks, and a sync, also in a new Python process.
+Memory is the process's peak resident size. The other layouts are one large tensor, a transposed one, safetensors
+shards, a distributed checkpoint and 10,000 small tensors. Before each run, 2 GB of memory is touched and freed, so that
+the order of the contenders does not matter.
 """
 
 import compileall

@@ -1,10 +1,12 @@
-"""`spatial_softmax` against `torch.softmax` and `torch.log_softmax` on dimension 1, in float32 at PyTorch's default
-thread count. In a masked input, a third of the classes are `-inf`. Every call allocates its result, as in a model. A
-backward row times `torch.autograd.grad` alone, with one gradient, in the input's memory format, for both. The limit
-is one pass over as much memory, into an existing tensor: a copy forward, and a product of two tensors backward. On the
-CPU the largest shape's result is fresh memory at each call, so those rows include the page faults that we avoid by
-asking for huge pages. On a GPU, ours is the layer that `tune` would try: Triton's kernel for channel-first input, and
-PyTorch's for the rest. Rows in bfloat16 are added there.
+"""`spatial_softmax` against `torch.softmax` and `torch.log_softmax`, in float32, on six shapes of image and two of
+matrix.
+
+Both work on dimension 1, at PyTorch's default thread count. In a masked input, a third of the classes are `-inf`. Every
+call allocates its result, as in a model. A backward row times `torch.autograd.grad` alone, with one gradient, in the
+input's memory format, for both. The limit is one pass over as much memory, into an existing tensor: a copy forward, and
+a product of two tensors backward. On the CPU the largest shape's result is fresh memory at each call, so those rows
+vary most, and include the page faults that we avoid by asking for huge pages. On a GPU, ours is the layer that `tune`
+would try: Triton's kernel for channel-first input, and PyTorch's for the rest. Rows in bfloat16 are added there.
 """
 
 import functools

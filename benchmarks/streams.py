@@ -1,7 +1,8 @@
-"""`torchrelay.DataLoader` on streams. An epoch is timed against torch's loader on the same stream, in batches of 32,
-with the workers' start included. "Lines" parses JSON lines in plain Python. "JSONL" and "Parquet" are streams of
-`datasets` on 4 shards, tokenised and packed into blocks of 128 tokens. Under `torchrun`, both loaders go through
-`shard`. A resume is timed up to its first batch, and memory is the process's peak. Both have a buffer of 10,000 rows.
+"""An epoch of a stream of `datasets` on 4 shards, tokenised and packed. A resume is timed up to its first batch.
+
+Batches have 32 rows, and the workers' start is included. "Lines" parses JSON lines in plain Python. "JSONL" and
+"Parquet" are packed into blocks of 128 tokens. Under `torchrun`, both loaders go through `shard`. Memory is the
+process's peak. That row and the resume have a buffer of 10,000 rows.
 """
 
 import json

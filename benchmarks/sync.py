@@ -1,6 +1,6 @@
-"""`ModelSync.push` and `pull`, against `load_state_dict` on a `share_memory()` model under a `multiprocessing.Lock`.
+"""A model of 100 tensors, against one in `share_memory()` under a `multiprocessing.Lock`.
 
-The models are stacks of 50 float32 linear layers, so 100 tensors, of 1 MB and of 100 MB in all. The peer's push is
+The models are stacks of 50 float32 linear layers, of 1 MB and of 100 MB in all. The peer's push is
 `shared.load_state_dict(weights)` and its pull the reverse, with both state dicts built beforehand. The limit is one
 contiguous copy of as many bytes between two existing buffers, by NumPy or by PyTorch, whichever is faster in that
 round. An unchanged pull is `pull(model, newer_than=version)`; the peer has no version, and copies. No other worker is

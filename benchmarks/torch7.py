@@ -1,15 +1,16 @@
-"""Reading, releasing and running Torch7 files.
+"""Loading a model is timed with reading every weight, since a mapped file costs nothing until then. The LSTM has 512
+units, and its peer masks nothing.
 
-The peer is the `torchfile` package. The model has 400 MB of float weights in 100 layers. Loading it is timed together
-with summing every weight, because a mapped file costs nothing until it is read. The tables map 200,000 words to their
-numbers, the numbers to the words, and the numbers to records of two fields. Files are in the page cache.
+The peer is the `torchfile` package, and files are in the page cache. The model has 400 MB of float weights in 100
+layers. The tables map 200,000 words to their numbers, the numbers to the words, and the numbers to records of two
+fields.
 
 The release runs in a new process, on that model as a GPU would have saved it, with gradients as large again. Its peak
 resident memory is set against `torchfile` merely loading the same file, since no other tool can release it without a
 GPU.
 
-The LSTM is an `nn.SeqLSTM` of 512 units, on 32 sequences of 100 steps, forward and backward. The sequences are padded
-in front by up to 10 steps. The peer is a `torch.nn.LSTM` of that size, which masks nothing.
+The LSTM is an `nn.SeqLSTM` on 32 sequences of 100 steps, forward and backward. The sequences are padded in front by up
+to 10 steps.
 """
 
 import tempfile

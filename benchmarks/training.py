@@ -1,11 +1,12 @@
-"""A training step (forward, cross-entropy, backward, fused AdamW) in float32, with the engine's check on.
+"""A float32 step with fused AdamW, the check included, against DistributedDataParallel (DDP) on the same global batch.
+Our batch norm sees the whole batch and DDP's does not; the means that are "like for like" use `sync_batch_norm=False`.
 
 Ours is `parallelize(model, devices=N)`, and then `sharded=True` in a job of N ranks on loopback. N is the number of
 GPUs, or else of cores up to 16; the batches are as named for 2 CPU replicas, and grow with N. The peers have the same
-global batch, optimizer and allocator settings: DistributedDataParallel with one thread a rank, whose batch norm
-exchanges nothing, and one process with all the cores. The limit is N independent processes of one thread, each with its
-share of the batch and of the optimizer's work, at the same time. A round's cost is the median of its
-steps. The engine checks three steps in 1,000, so the checked steps are timed apart and added in that proportion.
+optimizer and allocator settings. DDP has one thread a rank, and one process has all the cores. The limit is N
+independent processes of one thread, each with its share of the batch and of the optimizer's work, at the same time. A
+round's cost is the median of its steps. The engine checks three steps in 1,000, so the checked steps are timed apart
+and added in that proportion.
 """
 
 from contextlib import ExitStack

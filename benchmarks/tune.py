@@ -1,8 +1,9 @@
-"""A model after `tune` against an untuned copy, on the input that it was tuned with, in float32. A training step is a
-forward pass, a cross-entropy loss and a backward pass; inference is a forward pass without gradients. The segmentation
-network is a two-level U-Net that ends in a log-softmax over 21 classes, on 128x128 images. The residual network has
-ResNet-18's layout at half its width, on 64x64 images. The batch is 4 and 16 on the CPU, and 32 times that on a GPU,
-where each copy runs on its own thread, because PyTorch keeps cuDNN's choice of algorithms for each thread.
+"""A U-Net that ends in a log-softmax, and a ResNet-18 of half the width, in float32, against untuned copies.
+
+Each runs on the input that it was tuned with. A training step is a forward pass, a cross-entropy loss and a backward
+pass; inference is a forward pass without gradients. The U-Net has two levels and 21 classes, on 128x128 images. The
+ResNet takes 64x64 images. The batch is 4 and 16 on the CPU, and 32 times that on a GPU, where each copy runs on its own
+thread, because PyTorch keeps cuDNN's choice of algorithms for each thread.
 """
 
 import copy
@@ -67,7 +68,7 @@ def rows():
                 x = torch.randn(batch * (32 if device == "cuda" else 1), 3, side, side, device=device)
                 costs = compare(build().to(device).train(training), x)
                 case = f"{device.upper()} {name}, {'training step' if training else 'inference'}"
-                yield Row(case, costs["tuned"], "untuned", costs["untuned"], group=device.upper())
+                yield Row(case, costs["tuned"], "untuned", costs["untuned"])
 
 
 def compare(untuned, x):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import torchrelay as tr
+from benchmarks import headlines
 from tests.support.api import core_names, example_of, integration_names
 from torchrelay.cli import main
 from torchrelay.formats import detect
@@ -85,6 +86,10 @@ def test_the_readme_shows_what_the_commands_print(new_user):
     parts = str(tr.inspect("run", depth=1)).split("\n\n")[1]
     release = str(tr.release("run", "model.safetensors")).partition("  size")[0]  # The header's size may vary.
     assert parts in text_of(ROOT / "README.md") and release in text_of(ROOT / "README.md")
+
+
+def test_the_readmes_figures_are_the_benchmarks():
+    assert text_of(ROOT / "README.md") == headlines.current_readme(), "run python -m benchmarks.headlines"
 
 
 def test_the_contributors_format_works(tmp_path, monkeypatch):
