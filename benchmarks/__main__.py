@@ -15,6 +15,7 @@ NAMES = [
     "network",
     "overheads",
     "integrations",
+    "generation",
     "loader",
     "streams",
     "release",

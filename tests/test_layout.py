@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "sync": {"_torch", "torch"},
     "softmax": {"_torch", "torch"},
     "tuning": {"softmax", "_torch", "torch"},
-    "integrations": {"parallel", "_torch", "torch"},  # The trainers use the public API, and the adapters the engine's.
+    "integrations": {"checkpoint", "data", "parallel", "_torch", "torch"},
     "ops": {"softmax", "tuning"},
 }
 # Within parallel/, a part imports only from the levels below its own.
@@ -38,7 +38,7 @@ ENGINE_LEVELS = [
     {"replica", "combine"},
     {"autograd", "check"},
     {"driver"},
-    {"workers", "torchrun", "ladder"},
+    {"workers", "torchrun", "ladder", "methods"},
     {"engine"},
     {"api"},
     {"verification"},

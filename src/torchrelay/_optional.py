@@ -1,7 +1,9 @@
 """Turns a missing optional dependency into an error that says what to install."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 from torchrelay._errors import MissingExtraError
 
@@ -32,3 +34,13 @@ def needs_extra(feature: str) -> Iterator[None]:
             f"{feature} needs the package {package!r}, which is not installed. Install torchrelay with its "
             f"{extra!r} extra: in a checkout, pip install '.[{extra}]'"
         ) from None
+
+
+def refuse_older(feature: str, **floors: str) -> None:
+    """For a feature that leans on a library's inner workings, and would go wrong in silence with older ones."""
+    for package, floor in floors.items():
+        found = import_module(package).__version__
+        if [*map(int, re.findall(r"\d+", found)[:2])] < [*map(int, floor.split("."))]:
+            raise MissingExtraError(
+                f"{feature} needs {package} {floor} or later, and this is {found}: pip install '{package}>={floor}'"
+            )

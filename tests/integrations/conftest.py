@@ -1,3 +1,4 @@
+import gc
 import warnings
 
 import pytest
@@ -12,3 +13,11 @@ def strict():
     with warnings.catch_warnings():
         warnings.simplefilter("error", tr.TorchrelayWarning)
         yield
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A Trainer collects garbage several times a run, which would go through all that has been imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

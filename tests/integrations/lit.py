@@ -1,5 +1,7 @@
 """LightningModules for the tests."""
 
+import os
+
 import lightning
 import torch
 import torchmetrics
@@ -42,6 +44,22 @@ class Classifier(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
 
 
+class Scheduled(Classifier):
+    """Its rate halves after every validation but the first."""
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch):
+        return sum(map(super().training_step, batch.values() if isinstance(batch, dict) else [batch]))
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches  # This starts the loader.
+        optimizer = super().configure_optimizers()
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.9)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "held_out"}}
+
+
 class Adversaries(lightning.LightningModule):
     def __init__(self):
         super().__init__()
@@ -78,3 +96,40 @@ def with_dropout(folder, devices, resume=None):
     run = trainer(RelayStrategy(devices, micro_batch_size=2), max_epochs=3, enable_checkpointing=True, callbacks=saving)
     run.fit(model, loader(shuffle=True), loader(), ckpt_path=resume, weights_only=True)
     return model.state_dict(), run.validate(model, loader(), verbose=False)
+
+
+class Noise(torch.utils.data.Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return torch.randn(4), index % 3
+
+
+class Contrastive(Classifier):
+    """It gathers its negatives, as for DistributedDataParallel, and makes a metric in a hook."""
+
+    def training_step(self, batch):
+        queries, keys = self(batch[0]), self.all_gather(self(batch[0].flip(1)), sync_grads=True).reshape(-1, 3)
+        return functional.cross_entropy(queries @ keys.T, torch.arange(len(keys)) + self.global_rank * len(keys))
+
+    def on_fit_start(self):
+        self.made = [torchmetrics.SumMetric()]
+
+    def on_validation_batch_end(self, _, batch, *__):
+        self.made[0].update(len(batch[0]))
+
+
+def with_habits_of_ddp(strategy):
+    """The weights, and the rows that metrics have counted: in a hook, in a callback, and when asked after the fit."""
+    lightning.seed_everything(0, workers=True, verbose=False)
+    model, own, counts = Contrastive(), torchmetrics.SumMetric(), []
+    callback = lightning.pytorch.callbacks.LambdaCallback(
+        on_validation_batch_end=lambda _, __, ___, batch, *____: own.update(len(batch[0])),
+        on_train_end=lambda *_: counts.extend([int(model.made[0].compute()), int(own.compute())]),
+    )
+    noise = torch.utils.data.DataLoader(Noise(), 6, num_workers=1)
+    trainer(strategy, callbacks=callback, num_sanity_val_steps=0).fit(model, noise, loader())
+    del os.environ["PL_SEED_WORKERS"], os.environ["PL_GLOBAL_SEED"]
+    own.update(0)
+    return model.state_dict(), [*counts, int(own.compute())]

@@ -90,8 +90,18 @@ BUILDERS = clip, detr, experts, bamba, llava, llava_with_more_images, qwen2_vl
 
 class Counting(torch.nn.Linear):
     def forward(self, x):
-        os.environ["LAST_ROWS"] = str(len(x))  # The engine would take a global for the module's state.
+        os.environ["LAST_ROWS"] = str(x.shape[self.dim])  # The engine would take a global for the module's state.
         return super().forward(x)
+
+
+def count_rows(module, dim=0):
+    """Have a module's last linear layer tell `last_rows` of its calls in this process."""
+    layer = [each for each in module.modules() if type(each) is torch.nn.Linear][-1]
+    layer.__class__, layer.dim = Counting, dim
+
+
+def last_rows():
+    return int(os.environ.pop("LAST_ROWS"))
 
 
 @contextmanager
@@ -106,7 +116,7 @@ def results(build, *devices, **options):
     """The outputs, gradients and buffers of a second step, and the rows that the sound layer last had here."""
     torch.manual_seed(0)
     model, batch, sound = build()
-    next(x for x in model.get_submodule(sound).modules() if type(x) is torch.nn.Linear).__class__ = Counting
+    count_rows(model.get_submodule(sound))
     if devices:
         tr.parallelize(model, *devices, **options)
     for _ in range(2):
@@ -116,4 +126,4 @@ def results(build, *devices, **options):
         output.loss.backward()
     outputs = {name: value for name, value in output.items() if isinstance(value, torch.Tensor)}
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    return (outputs, gradients, dict(model.named_buffers())), int(os.environ.pop("LAST_ROWS"))
+    return (outputs, gradients, dict(model.named_buffers())), last_rows()

@@ -135,6 +135,52 @@ def test_generate(head, family, settings):
     assert torch.equal(*tokens)
 
 
+def ending_early(head, family):
+    """A model whose rows end after different numbers of tokens, and prompts that are padded on the left."""
+    model = tiny.model(head, family, initializer_range=1.0).eval()
+    prompts = {name: value.flip(1) for name, value in tiny.text().items()} | {"max_new_tokens": 6}
+    model.generation_config.eos_token_id = model.generate(**prompts)[:2, -5].tolist()
+    return model, prompts
+
+
+@pytest.mark.parametrize(("head", "family"), [("CausalLM", "llama"), ("Seq2SeqLM", "t5")])
+def test_generate_on_every_device(head, family):
+    model, prompts = ending_early(head, family)
+    mixing.count_rows(model)
+    ours = tr.parallelize(copy.deepcopy(model), 2, micro_batch_size=2, methods=["generate"])
+    for settings in {}, {"num_beams": 2, "num_return_sequences": 2}:
+        found, rows = ours.generate(**prompts, **settings), mixing.last_rows()
+        assert torch.equal(found, model.generate(**prompts, **settings)) and rows <= 2 * settings.get("num_beams", 1)
+    assert model.generate(**{k: v[:2] for k, v in prompts.items() if k != "max_new_tokens"}).shape[1] < found.shape[1]
+    samples = []
+    for candidate in ours, ours, tr.parallelize(model, 1, micro_batch_size=2, methods="generate"):
+        torch.manual_seed(len(samples) > 0)
+        samples.append(candidate.generate(**prompts, do_sample=True, temperature=20.0))
+    assert torch.equal(samples[1], samples[2]) and not torch.equal(samples[0], samples[1])
+
+
+def test_a_setting_of_generate_that_knows_a_rows_place_gets_the_whole_batch():
+    model, prompts = ending_early("CausalLM", "llama")
+    prompts["prefix_allowed_tokens_fn"] = lambda row, _: [row + 3]
+    expected = model.generate(**prompts)
+    with pytest.warns(tr.TorchrelayWarning, match="one device.*prefix_allowed_tokens_fn"):
+        assert torch.equal(
+            tr.parallelize(model, 1, micro_batch_size=2, methods="generate").generate(**prompts), expected
+        )
+
+
+@pytest.mark.parametrize("use_cache", [False, True], ids=["apart", "attending across"])
+def test_a_padding_free_batch_is_cut_between_documents(use_cache):
+    import transformers
+
+    rows = [{"input_ids": row[row > 0]} for row in tiny.text()["input_ids"]]
+    batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(rows)
+    mixing.count_rows(model := tiny.model("CausalLM", "llama", use_cache=use_cache), dim=1)
+    with mixing.repairing() if use_cache else nullcontext():
+        assert_same(model, batch, devices=2)(**batch)
+    assert use_cache or mixing.last_rows() <= 10
+
+
 def test_a_decoding_loop_gets_its_cache_or_an_error():
     model, ids = tiny.model("CausalLM", "llama").eval(), tiny.text()["input_ids"]
     expected = model(ids).logits[:, -1:]

@@ -82,16 +82,20 @@ def test_lora_with_checkpointing_and_save_model(tmp_path):
 
 
 def test_a_module_that_is_not_of_transformers(tmp_path):
-    class Tagger(torch.nn.Embedding):
-        def forward(self, input_ids, labels):
-            logits = super().forward(input_ids)
-            return {"loss": torch.nn.functional.cross_entropy(logits.mT, labels), "logits": logits}
+    assert_as_stock(lambda devices: runs.trainer(tmp_path, devices, runs.Tagger()))
 
-    def build(devices):
-        torch.manual_seed(0)
-        return runs.trainer(tmp_path, devices, Tagger(tiny.VOCABULARY, tiny.VOCABULARY))
 
-    assert_as_stock(build)
+def test_the_arguments_are_the_users_again_and_a_step_is_held_to_its_size(tmp_path):
+    trainer = runs.trainer(tmp_path, 1, runs.Tagger(), gradient_accumulation_steps=3)
+    assert trainer.train().global_step == 6
+    assert (trainer.args.per_device_train_batch_size, trainer.args.gradient_accumulation_steps) == (runs.MICRO, 3)
+    loader = torch.utils.data.DataLoader(
+        [{"input_ids": row["input_ids"], "labels": row["labels"]} for row in runs.rows()], 4
+    )
+    for own in loader, list(loader):
+        trainer.get_train_dataloader = lambda own=own: own
+        with pytest.raises(tr.UsageError, match="4 rows a step, and not on global_batch_size=6"):
+            trainer.train()
 
 
 def test_a_head_that_needs_the_whole_batch(tmp_path):
@@ -111,64 +115,16 @@ def test_predict_with_generate(tmp_path):
         output = trainer.predict(trainer.eval_dataset)
         return output.predictions, output.metrics["test_loss"]
 
-    torch.testing.assert_close(predict(1), predict(None), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(predict(2), predict(None), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("step", [4, 6], ids=["in mid-epoch", "between epochs"])
-def test_resuming_on_another_count_keeps_the_bits(tmp_path, step):
-    whole, resumed = runs.with_dropout(tmp_path / "two", 2), runs.with_dropout(tmp_path / "one", 1)
-    whole.train()
-    resumed.train(str(tmp_path / f"two/checkpoint-{step}"))
-    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
-    assert runs.history(resumed)[:-1] == runs.history(whole)[:-1]
+def test_resuming_on_another_count_keeps_the_bits(tmp_path):
+    (whole := runs.with_dropout(tmp_path / "two", 2)).train()
+    for step in 4, 6:  # in mid-epoch, and between epochs
+        (resumed := runs.with_dropout(tmp_path / f"from-{step}", 1)).train(str(tmp_path / f"two/checkpoint-{step}"))
+        torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+        assert runs.history(resumed)[:-1] == runs.history(whole)[:-1]
     assert whole.evaluate()["eval_loss"] == whole.state.best_metric
-
-
-def masked_at_random(rows):
-    batch = torch.utils.data.default_collate(rows)
-    return batch | {"labels": batch["input_ids"].where(torch.rand(batch["input_ids"].shape) < 0.7, -100)}
-
-
-def test_random_order_and_masks_are_the_stock_trainers_and_survive_a_resume(tmp_path):
-    def build(devices, folder="whole"):
-        settings = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "epoch"}
-        given = {"data_collator": masked_at_random}
-        return runs.trainer(
-            tmp_path / folder, devices, given=given, train_sampling_strategy="group_by_length", **settings
-        )
-
-    whole = trained(build(1))
-    torch.testing.assert_close(whole, trained(build(None, "stock")), rtol=1e-4, atol=1e-4)
-    for step in 1, 2, 3:  # at the start of an epoch, before its last batch, and at its end
-        resumed = build(1, f"from-{step}")
-        resumed.train(str(tmp_path / f"whole/checkpoint-{step}"))
-        torch.testing.assert_close(resumed.model.state_dict(), whole[0], rtol=0, atol=0)
-
-
-def test_the_mixin_serves_trl(tmp_path):
-    import datasets
-    import tokenizers
-    import transformers
-    import trl
-
-    from torchrelay.integrations.transformers import RelayMixin
-
-    class SFTTrainer(RelayMixin, trl.SFTTrainer):
-        pass
-
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(tiny.VOCABULARY)}, "3"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2")
-    data = datasets.Dataset.from_list([{"input_ids": row["input_ids"][row["input_ids"] > 0]} for row in runs.rows()])
-
-    def build(devices):
-        settings = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
-        settings |= {"optim": "sgd", "learning_rate": 0.3, "max_steps": 3, "logging_steps": 1}
-        args = trl.SFTConfig(str(tmp_path), per_device_train_batch_size=2 if devices else 6, **settings)
-        given = {"train_dataset": data, "eval_dataset": data, "processing_class": tokenizer}
-        given |= {"global_batch_size": 6, "devices": devices} if devices else {}
-        return (SFTTrainer if devices else trl.SFTTrainer)(tiny.model("CausalLM", "llama"), args, **given)
-
-    assert_as_stock(build, devices=2)
 
 
 @pytest.mark.parametrize("bf16", [False, True])
@@ -203,12 +159,15 @@ def test_settings_that_are_refused(tmp_path, name, value, message):
 
 def test_the_libraries_are_optional():
     code = """
-import sys, pytest, torchrelay as tr, torchrelay.integrations
+import sys, types, pytest, torchrelay as tr, torchrelay.integrations
 tr.parallelize
 for name in "transformers", "lightning":
     assert name not in sys.modules
     sys.modules[name] = None
     with pytest.raises(tr.TorchrelayError, match=rf"pip install '.\\[{name}\\]'"):
+        __import__(f"torchrelay.integrations.{name}")
+    sys.modules[name] = types.SimpleNamespace(__version__="2.5.9")
+    with pytest.raises(tr.TorchrelayError, match=rf"{name} .* or later, and this is 2.5.9"):
         __import__(f"torchrelay.integrations.{name}")
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -26,7 +26,7 @@ _repairs = WeakIdKeyDictionary()
 class Adapter:
     """Fits the modules of one library to the engine. It must not refer to the module."""
 
-    local_methods: tuple[str, ...] = ()  # those that call `forward` in a way that cannot be cut into shards
+    local_methods: tuple[str, ...] = ()  # Those run on one device, unless they are among the user's `methods`.
 
     def __init__(self, module: nn.Module, *, sharded: bool) -> None:
         pass
@@ -44,6 +44,17 @@ class Adapter:
     def on_replica(self, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         """What the replicas run in place of `forward`. It travels to the workers with the module."""
         return forward
+
+    def method_rules(
+        self, module: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], split: Any, combine: Any
+    ) -> tuple[Any, Any]:
+        """In the caller: the rules for a call of one of `methods`. Raises `CannotCut` if there are none."""
+        return split, combine
+
+    @staticmethod
+    def run_method(name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """How a replica calls one of `methods`."""
+        return method(*args, **kwargs)
 
 
 def names_adapter(combine: Any) -> bool:
@@ -82,9 +93,11 @@ class ModuleRef:
 
     def plain_forward(self) -> Callable[..., Any]:
         """What each replica runs."""
-        forward = self.own_forward()
+        forward = own = self.own_forward()
         for adapter in self.adapters:
             forward = adapter.on_replica(self(), forward)
+        if forward is not own:
+            vars(forward)["__wrapped__"] = own  # A worker's `generate` goes by the signature of `forward`.
         return forward
 
     def own_forward(self) -> Callable[..., Any]:
@@ -127,7 +140,7 @@ class _Attachment:
         self.ours["forward"] = _described_as(module().forward, forward)
         for name in (name for adapter in module.adapters for name in adapter.local_methods):
             if callable(getattr(type(module()), name, None)):
-                self.ours[name] = _described_as(getattr(module(), name), functools.partial(_call_locally, module, name))
+                self.ours[name] = _described_as(getattr(module(), name), functools.partial(_call_method, module, name))
         self.theirs = {name: vars(module())[name] for name in self.ours if name in vars(module())}
 
 
@@ -226,12 +239,13 @@ def _call_plain(reference: ModuleRef, name: str, *args: Any) -> Any:
         return copy.deepcopy(module, *args) if name == "__deepcopy__" else getattr(module, name)(*args)
 
 
-def _call_locally(reference: ModuleRef, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _call_method(reference: ModuleRef, name: str, /, *args: Any, **kwargs: Any) -> Any:
     module = reference()
     if (attachment := vars(module).get(_KEY)) is None:  # Somebody has kept the method.
         return getattr(type(module), name)(module, *args, **kwargs)
     method = attachment.theirs.get(name) or getattr(type(module), name).__get__(module)
-    return _call_paused(attachment.engine, method, *args, **kwargs)
+    alone = functools.partial(_call_paused, attachment.engine, method, *args, **kwargs)
+    return attachment.engine.call_method(name, args, kwargs, alone)
 
 
 def _call_paused(engine: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -30,6 +30,8 @@ class Stream:
     shuffle_buffer: int
     worker_init_fn: Callable[[int], None] | None
     finish: Callable[[list[Any], str, int, bool], Any]  # makes a batch of rows, and is called as a `Collator` is
+    most_rows: int = _MOST_ROWS  # of a window, unless one block has more
+    is_worker: bool = True  # False leaves `get_worker_info` empty, for a lone reader.
 
     @property
     def block(self) -> int:
@@ -37,7 +39,7 @@ class Stream:
         return max(-(-self.shuffle_buffer // self.batch_size), 1) * self.batch_size
 
     def source(self, seed: int, epoch: int, index: int) -> Source:
-        return Source(self.dataset, index, self.readers, seed, epoch, self.worker_init_fn)
+        return Source(self.dataset, index, self.readers, seed, epoch, self.worker_init_fn, self.is_worker)
 
     def first_rows(self, seed: int, epoch: int, count: int) -> Digest:
         source = self.source(seed, epoch, 0)
@@ -162,7 +164,7 @@ class Reader:
         """Read the next window's rows, and tell whether the stream has ended."""
         mark, source = self._mark, self._source
         row_bytes = Digest(*mark.last).size // mark.checked + 1 if mark.checked else 1
-        most = min(_MOST_ROWS, _MOST_BYTES // row_bytes, int(mark.rows * _MOST_OF_ROWS_READ))
+        most = min(self._stream.most_rows, _MOST_BYTES // row_bytes, int(mark.rows * _MOST_OF_ROWS_READ))
         size = max(most // self._stream.block, 1) * self._stream.block
         with source.turn():
             rows = list(islice(source.rows, max(size - CHECKED_ROWS, 0)))

@@ -43,11 +43,19 @@ class Source:
     """
 
     def __init__(
-        self, dataset: Any, index: int, count: int, seed: int, epoch: int, worker_init_fn: Callable[[int], None] | None
+        self,
+        dataset: Any,
+        index: int,
+        count: int,
+        seed: int,
+        epoch: int,
+        worker_init_fn: Callable[[int], None] | None,
+        is_worker: bool,
     ) -> None:
         self._dataset = dataset = _copy_of(dataset)
         stream, search = f"{seed} {epoch} reader", Search(dataset)
         self.info = ReaderInfo(index, count, xxhash.xxh3_64_intdigest(stream.encode()) // 4 + index, dataset)
+        self._shown = self.info if is_worker else None
         self.why_no_state = _why_no_state(dataset, search)
         # The library seeds its own generators. A stream of the user's may shuffle with one and then take its part of
         # the result, so there every reader must draw the same.
@@ -68,7 +76,7 @@ class Source:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        with self._held.preserved(), private.as_loader_worker(self.info), huggingface.without_threads():
+        with self._held.preserved(), private.as_loader_worker(self._shown), huggingface.without_threads():
             self._generators.set_states(self._states)
             yield
             self._states = self._generators.states()

@@ -5,7 +5,8 @@ It knows the names of arguments and outputs, and no model family. It never impor
 
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torchrelay._errors import UsageError
 from torchrelay._torch import trees
 from torchrelay._torch.attachment import Adapter
+from torchrelay.integrations import _packed
 from torchrelay.parallel.batch import combine
 from torchrelay.parallel.batch.combine import Join, Mean
 from torchrelay.parallel.context import CannotCut, current
@@ -22,6 +24,9 @@ _WHOLE = ("cache_position", "logits_to_keep", "num_items_in_batch", "cu_seq_lens
 _SPANS = ("start_positions", "end_positions")
 # With `None` in a cache's place, a decoding loop would go on without its past.
 _NO_CACHE = "This cache was left on the replicas. Pass use_cache=True to get one, from a call on one device."
+# With these settings of `generate`, a row's results depend on the other rows, or on when they end.
+_OF_ONE_DEVICE = "return_dict_in_generate", "stop_strings", "max_time", "prompt_lookup_num_tokens"
+_CHECKED_TOKENS = 4  # The check stops `generate` after so many.
 
 
 class TransformersAdapter(Adapter):
@@ -30,7 +35,7 @@ class TransformersAdapter(Adapter):
     def __init__(self, module: nn.Module, *, sharded: bool) -> None:
         self._parameters = inspect.signature(module.forward).parameters
         self._names = tuple(name for name, p in self._parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD)
-        self._sharded = sharded
+        self._sharded, self._cuts_rows = sharded, False
 
     def split_rules(self, given: Any) -> Any:
         if given != 0 and not isinstance(given, Mapping):
@@ -38,6 +43,8 @@ class TransformersAdapter(Adapter):
         takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
         whole = {name: None for name in _WHOLE if takes_any or name in self._parameters}
         lists = [name for name, p in self._parameters.items() if "label" in name and "list[" in str(p.annotation)]
+        self._cuts_rows = takes_any and not self._sharded
+        lists += [_packed.DOCUMENTS] * takes_any
         return whole | dict.fromkeys(lists, "items") | dict(given or {})
 
     def combine_rules(self, given: Any) -> "_Rules":
@@ -57,7 +64,55 @@ class TransformersAdapter(Adapter):
         positions, rows = kwargs.get("position_ids"), next((len(x) for x in inputs if isinstance(x, Tensor)), None)
         if isinstance(positions, Tensor) and positions.dim() == 2 and len(positions) == 1 and rows is not None:
             kwargs = kwargs | {"position_ids": positions.expand(rows, -1)}
-        return kwargs
+        return _packed.as_documents(kwargs) if self._cuts_rows and not args else kwargs
+
+    def on_replica(self, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(_packed.run, forward)
+
+    def method_rules(
+        self, module: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], split: Any, combine: Any
+    ) -> tuple[Any, Any]:
+        if "_original_forward" in vars(module) and not any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+            raise CannotCut("Accelerate's mixed precision reaches no worker. Call it inside accelerator.autocast().")
+        configs = [kwargs.get("generation_config"), getattr(module, "generation_config", None)]
+        if name != "generate" or configs[1] is None:
+            return split, combine
+
+        def setting(key: str) -> Any:
+            values = (getattr(config, key, None) for config in configs)
+            return kwargs[key] if key in kwargs else next((value for value in values if value is not None), None)
+
+        others = {key: value for key, value in kwargs.items() if not isinstance(value, Tensor) or "token_id" in key}
+        objects = [key for key, value in others.items() if key != "generation_config" and not _is_data(value)]
+        objects += ["a second positional argument"] * len(args[1:])
+        if reasons := objects + list(filter(setting, _OF_ONE_DEVICE)):
+            raise CannotCut(f"With {reasons[0]}, a row's results may depend on the others, or on its place among them.")
+        pad, ends = setting("pad_token_id"), setting("eos_token_id")
+        if ends is not None and (pad is None or (not pad and (setting("num_beams") or 1) > 1)):  # as transformers does
+            pad = torch.as_tensor(ends).flatten()[0]
+        return dict.fromkeys(others), combine or Join(0, pad=None if pad is None else int(pad))
+
+    @staticmethod
+    def run_method(name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if name == "generate" and "generation_config" in inspect.signature(method).parameters | kwargs:
+            assert current.shard is not None
+            kwargs |= {"stopping_criteria": [_Soon()]} if current.shard.is_probe else {}
+        return method(*args, **kwargs)
+
+
+class _Soon:
+    """A stopping criterion that ends all rows after a few tokens."""
+
+    tokens = 0
+
+    def __call__(self, ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        self.tokens += 1
+        return torch.full((len(ids),), self.tokens >= _CHECKED_TOKENS, device=ids.device)
+
+
+def _is_data(value: Any) -> bool:
+    """As opposed to a streamer, a tokenizer, a cache, a model or a function of the user's."""
+    return all(type(leaf) in trees.SCALARS for leaf in trees.extract(value)[0].objects())
 
 
 def _is_cache(value: Any) -> bool:
@@ -98,6 +153,8 @@ class _Rules:
                 rules[key] = None
             elif str(key).endswith("router_logits"):  # A row for each token.
                 rules[key] = Join(0)
+            elif _packed.DOCUMENTS in kwargs and any(tensor.dim() > 1 for tensor in trees.tensors_in(value)):
+                rules[key] = Join(1)
         return rules
 
 

@@ -1,6 +1,7 @@
 """A Lightning strategy with one device's results on any number of devices."""
 
 import functools
+import gc
 import inspect
 import os
 import warnings
@@ -9,22 +10,28 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torchrelay as tr
-from torchrelay._optional import needs_extra
+from torchrelay._optional import needs_extra, refuse_older
 
 with needs_extra(__name__):
     import torch
+
+    refuse_older(__name__, lightning="2.6")
+    from lightning.fabric.utilities.data import _auto_add_worker_init_fn
     from lightning.pytorch import Trainer
     from lightning.pytorch.strategies import SingleDeviceStrategy
+    from lightning.pytorch.trainer.states import TrainerFn
     from lightning.pytorch.utilities.types import STEP_OUTPUT
     from torch import distributed, nn
     from torchmetrics import Metric
 
-    from torchrelay.integrations._shared import Devices, chosen, generator_states, in_job
+    from torchrelay.integrations._lightning_fit import Fit
+    from torchrelay.integrations._shared import Devices, changed, chosen, in_job
+    from torchrelay.parallel.patching import Patch, StandIn
+    from torchrelay.parallel.torchrun.group import current_job
 
 __all__ = ["RelayStrategy"]
 
 _T = TypeVar("_T")
-_GENERATORS = "torchrelay_generators"  # in a checkpoint
 
 
 class RelayStrategy(SingleDeviceStrategy):
@@ -64,8 +71,12 @@ class RelayStrategy(SingleDeviceStrategy):
         self.modules = modules
         self.parallel_devices: list[torch.device] = []  # The trainer fills this in from its own `devices`.
         if _is_launched():
-            self.global_rank, self.local_rank = int(os.environ["RANK"]), int(os.environ.get("LOCAL_RANK", 0))
+            ranks = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK", "GROUP_RANK"))
+            self.global_rank, self.local_rank, self.node_rank = ranks
+        self._writes = self.global_rank == 0
+        self._own_gpu: torch.device | None = None
         self._undo = ExitStack()
+        self._fit: Fit | None = None
         self._calls = 0
         self._warned: set[str] = set()
 
@@ -74,25 +85,41 @@ class RelayStrategy(SingleDeviceStrategy):
         if not isinstance(self.devices, int | str) and self.devices and not _is_launched():
             return torch.device(self.devices[0])
         devices = self.parallel_devices or [torch.device("cpu")]
-        return devices[self.local_rank % len(devices)]
+        return self._own_gpu or devices[self.local_rank % len(devices)]
+
+    def setup_environment(self) -> None:
+        """`prepare_data` needs the job's barrier before there is a model to parallelize."""
+        job = current_job(self.options.get("timeout")) if _is_launched() else None
+        if job and job.own_gpu and self.root_device.type == "cuda":  # The batches and the model go to the same GPU.
+            has_one_for_each = len(self.parallel_devices) >= int(os.environ.get("LOCAL_WORLD_SIZE", job.size))
+            self._own_gpu = job.own_gpu = self.root_device if has_one_for_each else job.own_gpu
+        super().setup_environment()
 
     def setup(self, trainer: Trainer) -> None:
-        super().setup(trainer)
         assert self.lightning_module is not None
+        self._undo.close()
+        if trainer.state.fn == TrainerFn.FITTING:  # `configure_optimizers` may ask for the loader.
+            self._fit = Fit(trainer)
+            self._undo.enter_context(self._fit.attached())
+        super().setup(trainer)
         devices = self.devices
         if devices == "auto" and self.parallel_devices not in ([], [torch.device("cpu")]):
             devices = self.parallel_devices
-        self._undo.close()
         for module in chosen(self.lightning_module, self.modules):
             tr.parallelize(module, devices, **self.options)
             self._undo.callback(tr.unparallelize, module)
             self._undo.enter_context(self._counting_calls(module))
         if in_job():
-            self._undo.enter_context(_unsynchronised_metrics(self.lightning_module))
+            self._undo.enter_context(_unsynchronised_metrics())
 
     def teardown(self) -> None:
         self._undo.close()
         super().teardown()
+
+    def process_dataloader(self, dataloader: object) -> object:
+        assert self.lightning_module is not None
+        _auto_add_worker_init_fn(dataloader, 0)  # Every rank must draw the same augmentations.
+        return self._fit.wrap(dataloader) if self._fit and self.lightning_module.trainer.training else dataloader
 
     # The steps
 
@@ -111,7 +138,8 @@ class RelayStrategy(SingleDeviceStrategy):
     def _checked(self, step: Callable[..., _T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _T:
         """Run a step, and warn if no step of its kind has reached a parallelized module."""
         before, name = self._calls, step.__name__
-        output = step(*args, **kwargs)
+        with changed(self, global_rank=0):  # A step finds its rows among the gathered ones by this.
+            output = step(*args, **kwargs)
         assert self.lightning_module is not None
         is_skipped = output is None and name == "training_step" and self.lightning_module.automatic_optimization
         if self._calls == before and not is_skipped and name not in self._warned:
@@ -142,28 +170,28 @@ class RelayStrategy(SingleDeviceStrategy):
         finally:
             module.forward = parallel
 
-    # Checkpoints carry the generators, so that dropout and shuffling go on as they would have.
+    # Checkpoints carry the generators and the loaders' places, so that a run goes on as it would have.
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        if "optimizer_states" in checkpoint:
-            checkpoint = checkpoint | {_GENERATORS: generator_states()}
+        if "optimizer_states" in checkpoint and self._fit is not None:
+            self._fit.add_to(checkpoint)
         super().save_checkpoint(checkpoint, *args, **kwargs)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         super().load_optimizer_state_dict(checkpoint)
-        if _GENERATORS in checkpoint:
-            tr.RandomState().load_state_dict(checkpoint[_GENERATORS])
+        if self._fit is not None:
+            self._fit.load(checkpoint)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self._fit is not None:
+            self._fit.start()
 
     # Under torchrun every rank has the same results, so nothing is reduced. One writes, and the others follow it.
 
     @property
     def is_global_zero(self) -> bool:
-        return self.global_rank == 0
-
-    def setup_environment(self) -> None:
-        super().setup_environment()
-        if _is_launched():  # `prepare_data` needs its barrier before there is a model to parallelize.
-            tr.unparallelize(tr.parallelize(nn.Identity(), timeout=self.options.get("timeout")))
+        return self._writes
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         if in_job():
@@ -185,11 +213,13 @@ def _is_launched() -> bool:
 
 
 @contextmanager
-def _unsynchronised_metrics(module: nn.Module) -> Iterator[None]:
+def _unsynchronised_metrics() -> Iterator[None]:
     """torchmetrics adds up the ranks' states whenever there is a process group, but each rank has seen every row."""
-    for metric in module.modules():
-        if isinstance(metric, Metric):
-            metric.sync_on_compute, metric.distributed_available_fn = False, bool
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "It is recommended to use `self.log.*sync_dist=True")
-        yield
+    try:
+        with Patch([StandIn(Metric, "sync", lambda *_, **__: None)]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "It is recommended to use `self.log.*sync_dist=True")
+            yield
+    finally:  # Those that hold rows may be computed later.
+        for metric in gc.get_objects():
+            if issubclass(type(metric), Metric) and vars(metric).get("_update_count"):
+                metric.sync_on_compute, metric.distributed_available_fn = False, bool

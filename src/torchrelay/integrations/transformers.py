@@ -1,45 +1,46 @@
 """transformers' `Trainer`, with one device's results on any number of devices."""
 
 import numbers
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torchrelay as tr
-from torchrelay._optional import needs_extra
+from torchrelay._optional import needs_extra, refuse_older
 
 with needs_extra(__name__):
     import torch
     import transformers
+
+    refuse_older(__name__, transformers="5.27", accelerate="1.16")
     from accelerate import DistributedType  # type: ignore[import-untyped, unused-ignore]
     from torch import distributed, nn
-    from torch.utils.data import BatchSampler
-    from transformers.trainer_pt_utils import find_batch_size
-    from transformers.trainer_utils import seed_worker
 
-    from torchrelay.integrations._replay import ReplayedBatches
-    from torchrelay.integrations._shared import Devices, chosen, in_job
+    from torchrelay.integrations import _subclasses
+    from torchrelay.integrations._shared import Devices, changed, chosen, in_job
+    from torchrelay.integrations._trainer_run import Run
+    from torchrelay.parallel.torchrun.group import current_job
 
 __all__ = ["RelayMixin", "Seq2SeqTrainer", "Trainer"]
 
 _Base = transformers.Trainer if TYPE_CHECKING else object
-_LOADER_STATES = "rng_state_loader.pth"
 
 
 class RelayMixin(_Base):  # type: ignore[misc, valid-type]
     """Makes a subclass of `transformers.Trainer` see all devices as one. Put it first among the bases.
 
-    The loop, the callbacks and `compute_loss` see whole batches. The model is parallelized while the trainer trains,
-    evaluates or predicts, and is a plain model before and after.
+    While the trainer is built, trains, evaluates or predicts, its `args` are those of one device with the whole batch.
+    So the loop, the callbacks and `compute_loss` see whole batches. The model, and any reference, reward or teacher
+    model that the trainer holds, is parallelized for as long, and is a plain model before and after.
 
     Args:
         global_batch_size: The rows of one optimizer step, on all devices together. They are cut into micro-batches of
             `per_device_train_batch_size`, so gradient accumulation is needless.
         devices: As for `parallelize`. Under `torchrun` the ranks are the devices.
-        modules: The names of the children to parallelize in place of the model, for a head that must see the whole
-            batch, such as `["vision_model", "text_model"]` for CLIP.
+        modules: The names of the children to parallelize in place of the model, for a loss that calls them and not
+            the model.
         parallel_options: More arguments for `parallelize`, such as `combine` or `sync_batch_norm`.
 
     Example:
@@ -53,9 +54,7 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
     devices: Devices
     parallel_modules: str | Sequence[str] | None
     parallel_options: dict[str, Any]
-    _is_relaying: bool
     _loss_only: "_LossOnly"
-    _train_batch_size: int
 
     def __init__(
         self,
@@ -72,76 +71,54 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
         self.global_batch_size, self.devices = int(size), devices
         self.parallel_modules = modules
         self.parallel_options = dict(parallel_options or {})
-        if taken := self.parallel_options.keys() & {"devices", "micro_batch_size", "sharded"}:
-            raise tr.UsageError(
-                f"The trainer sets {min(taken)} itself, so leave it out of parallel_options. It has devices=, and "
-                "per_device_train_batch_size is the micro-batch size."
-            )
-        self._is_relaying = False
+        if self.parallel_options.get("sharded"):
+            raise tr.UsageError("The trainer's loop sees the whole batch on every rank, so leave sharded=True out.")
+        _subclasses.refuse_unfit(self)
+        self._micro_batch_size: int | None = None  # set while `args` has the whole batch's size
+        self._relayed: list[nn.Module] = []
         self._loss_only = _LossOnly()
-        self._batches: ReplayedBatches | None = None
-        self._last_saved: tuple[int, str] | None = None  # a step, and the folder with its generators
-        super().__init__(*args, **kwargs)
-        self._train_batch_size = self.global_batch_size
+        self._run: Run | None = None
+        given = next((x for x in (*args, *kwargs.values()) if isinstance(x, transformers.TrainingArguments)), None)
+        if given is None:
+            given = _subclasses.default_arguments(self, super().__init__)
+            args, kwargs = ((args[0], given, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"args": given})
+        with self._as_one_device(given) as own_values:
+            super().__init__(*args, **kwargs)
+        vars(self.args).update(own_values)  # A subclass may have made other arguments of the given ones.
         if self.is_model_parallel:
             raise tr.UsageError("device_map has spread the model over devices, but each replica needs all of it.")
 
     def create_accelerator_and_postprocess(self) -> None:
-        args = self.args
-        _refuse_sharding(DeepSpeed=args.deepspeed, FSDP=args.fsdp, parallelism_config=args.parallelism_config)
-        args._n_gpu = min(args.n_gpu, 1)  # or Trainer would wrap the model in DataParallel
         super().create_accelerator_and_postprocess()
         _refuse_sharding(DeepSpeed=self.is_deepspeed_enabled, FSDP=self.is_fsdp_enabled)
-        if args.gradient_accumulation_steps > 1:
+
+    # What the stock code sees
+
+    @contextmanager
+    def _as_one_device(self, args: Any) -> Iterator[dict[str, Any]]:
+        """Within the block, `args` are those of the stock trainer on one device. Gives the values that they had."""
+        if self._micro_batch_size is not None:
+            yield {}
+            return
+        _refuse_sharding(DeepSpeed=args.deepspeed, FSDP=args.fsdp, parallelism_config=args.parallelism_config)
+        size, micro, steps = self.global_batch_size, args.per_device_train_batch_size, args.gradient_accumulation_steps
+        if steps > 1 and steps * micro != size:
             raise tr.UsageError(
-                f"gradient_accumulation_steps={args.gradient_accumulation_steps} is needless: global_batch_size is the "
-                "whole batch of a step, and per_device_train_batch_size limits the memory. Leave it out."
+                f"gradient_accumulation_steps={steps} of {micro} rows is not global_batch_size={size}, which is the "
+                "whole batch of a step. Leave gradient_accumulation_steps out."
             )
         if args.auto_find_batch_size:
             raise tr.UsageError(
                 "auto_find_batch_size would change the global batch. Leave it out, and lower "
                 "per_device_train_batch_size if memory runs out."
             )
-
-    # Every loop runs on a parallelized model.
-
-    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with self._relaying():
-            return super()._inner_training_loop(*args, **kwargs)
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with self._relaying():
-            return super().evaluate(*args, **kwargs)
-
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with self._relaying():
-            return super().predict(*args, **kwargs)
-
-    @contextmanager
-    def _relaying(self) -> Iterator[None]:
-        if self._is_relaying:
-            yield
-            return
-        model, size = self.model, self.args.per_device_train_batch_size
-        with ExitStack() as stack:
-            self._unprepare()
-            stack.callback(tr.unparallelize, model)
-            for module in chosen(model, self.parallel_modules):
-                is_stock = any(isinstance(layer, transformers.PreTrainedModel) for layer in module.modules())
-                rules = self._loss_only if is_stock and module is model else "transformers"
-                options: dict[str, Any] = {"combine": rules, **self.parallel_options}
-                tr.parallelize(module, self.devices, micro_batch_size=size, **options)
-            stack.callback(self._unprepare)
-            stack.enter_context(_changed(self, _is_relaying=True))
-            stack.enter_context(self._as_one_process())
-            yield
-
-    def _unprepare(self) -> None:
-        """Take off Accelerate's wrappers, which belong around the parallelized `forward`. Trainer puts them back."""
-        self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
-        self.model.__dict__.pop("_is_accelerate_prepared", None)
-        self.accelerator._models.clear()
-        self.model_wrapped = self.model
+        values = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 1, "enable_jit_checkpoint": False}
+        values |= _subclasses.batch_arguments(args, size)
+        args._n_gpu = min(args.n_gpu, 1)  # or Trainer would wrap the model in DataParallel
+        self._is_preemptible = args.enable_jit_checkpoint
+        own_values = {name: getattr(args, name) for name in values}
+        with changed(args, **values), changed(self, _micro_batch_size=micro):
+            yield own_values
 
     @contextmanager
     def _as_one_process(self) -> Iterator[None]:
@@ -149,51 +126,105 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
         with ExitStack() as stack:
             if in_job():
                 alone = {"distributed_type": DistributedType.NO, "num_processes": 1}
-                for state in self.args.distributed_state, self.accelerator.state:
-                    # Without a GPU or use_cpu, Accelerate has not noticed the job.
-                    ranks = dict.fromkeys(("process_index", "local_process_index"), distributed.get_rank())
-                    stack.enter_context(_changed(state, **alone, **(ranks if state.num_processes == 1 else {})))
-                stack.enter_context(_changed(self.accelerator.dataloader_config, dispatch_batches=False))
+                state = self.args.distributed_state
+                # Without a GPU or use_cpu, Accelerate has not noticed the job.
+                ranks = dict.fromkeys(("process_index", "local_process_index"), distributed.get_rank())
+                stack.enter_context(changed(state, **alone, **(ranks if state.num_processes == 1 else {})))
+                stack.enter_context(changed(self.accelerator.state, **alone))
+                # Subclasses find their rows among the gathered ones by the accelerator's index.
+                stack.callback(setattr, self.accelerator, "__class__", kind := type(self.accelerator))
+                self.accelerator.__class__ = type(kind.__name__, (kind,), {"process_index": 0})
+            stack.enter_context(changed(self.accelerator.dataloader_config, dispatch_batches=False))
             yield
 
-    # The batch
-
-    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        with _changed(self.args, per_device_train_batch_size=self.global_batch_size):
-            return super()._get_train_sampler(*args, **kwargs)
-
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
-        """It compares the batch size with the checkpoint's."""
-        with _changed(self.args, per_device_train_batch_size=self.global_batch_size):
-            return super()._init_training_state(*args, **kwargs)
-
     def get_train_dataloader(self) -> Any:
-        loader = super().get_train_dataloader()
-        inner = getattr(loader, "base_dataloader", loader)
-        if isinstance(seeding := getattr(inner, "worker_init_fn", None), partial) and seeding.func is seed_worker:
-            inner.worker_init_fn = partial(seeding, rank=0)  # Every rank must draw the same augmentations.
-        self._batches = self._last_saved = None
-        if type(getattr(inner, "batch_sampler", None)) is BatchSampler:
-            self._batches = ReplayedBatches(inner.batch_sampler, loads_here=not inner.num_workers)
-            vars(inner)["batch_sampler"] = self._batches
-        return loader
+        with self._as_one_device(self.args), self._as_one_process():
+            return super().get_train_dataloader()
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+    # Every loop runs on parallelized models.
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         owners = {base for base in type(self).__mro__ if vars(base).keys() & {"compute_loss", "training_step"}}
-        self._loss_only.applies = owners == {RelayMixin, transformers.Trainer} and not self.compute_loss_func
-        return super().training_step(*args, **kwargs)
+        self._loss_only.applies = owners == {transformers.Trainer} and not self.compute_loss_func
+        with self._relaying():
+            if job := current_job():
+                job.adopt_generators()  # TRL has seeded each rank by its index.
+            run = Run(self, self.global_batch_size, self._relayed, kwargs.get("resume_from_checkpoint"))
+            with changed(self, _run=run), run.attached(is_preemptible=self._is_preemptible):
+                return super()._inner_training_loop(*args, **kwargs)
 
-    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        is_one_shard = (find_batch_size(inputs) or 0) <= self.args.per_device_train_batch_size
-        with tr.local(self.model) if is_one_shard else nullcontext():
-            return super().prediction_step(model, inputs, *args, **kwargs)
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._evaluating():
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._evaluating():
+            return super().predict(*args, **kwargs)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        with self._relaying(), changed(self._loss_only, applies=False), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*does all its work on one of", tr.TorchrelayWarning)
+            with _subclasses.evaluating_on_every_rank():
+                yield
+
+    @contextmanager
+    def _relaying(self) -> Iterator[None]:
+        if self._relayed:
+            yield
+            return
+        with ExitStack() as stack:
+            stack.enter_context(self._as_one_device(self.args))
+            self._unprepare()
+            own = chosen(self.model, self.parallel_modules) if self.parallel_modules else _subclasses.trained(self)
+            stack.callback(tr.unparallelize, self.model)
+            for module in own:
+                is_stock = any(isinstance(layer, transformers.PreTrainedModel) for layer in module.modules())
+                rules = self._loss_only if is_stock and module is self.model else "transformers"
+                methods = ["generate"] if is_stock and hasattr(type(module), "generate") else []
+                self._parallelize(module, {"combine": rules, "methods": methods, **self.parallel_options})
+                if methods and self.accelerator.native_amp:  # The workers know nothing of Accelerate's wrapper.
+                    vars(module)["generate"] = partial(_with_autocast, self.accelerator, module.generate)
+            stack.callback(self._unprepare)
+            others = _subclasses.other_models(self)
+            for module in others:
+                stack.enter_context(self._relaying_other(module))
+            stack.enter_context(changed(self, _relayed=own + others))
+            stack.enter_context(self._as_one_process())
+            yield
+
+    def _parallelize(self, module: nn.Module, options: dict[str, Any]) -> None:
+        options = {"devices": self.devices, "micro_batch_size": self._micro_batch_size} | options
+        tr.parallelize(module, **options)
+
+    @contextmanager
+    def _relaying_other(self, model: nn.Module) -> Iterator[None]:
+        """Parallelize a reference, reward or teacher model, beneath Accelerate's mixed precision."""
+        was_prepared = _unwrap(model)
+        prepare = partial(self.accelerator.prepare_model, model, device_placement=False, evaluation_mode=True)
+        shared = self.parallel_options.keys() & {"devices", "micro_batch_size", "timeout", "check"}
+        with ExitStack() as stack:
+            if was_prepared:
+                stack.callback(prepare)
+            self._parallelize(model, {name: self.parallel_options[name] for name in shared})
+            stack.callback(tr.unparallelize, model)
+            if was_prepared:
+                prepare()
+                stack.callback(_unwrap, model)
+            yield
+
+    def _unprepare(self) -> None:
+        """Take off Accelerate's wrappers, which belong around the parallelized `forward`. Trainer puts them back."""
+        _unwrap(self.model)
+        self.accelerator._models.clear()
+        self.model_wrapped = self.model
 
     # Checkpoints are those of one device. The other ranks wait for the one that writes, before they look for them.
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        with self._as_one_process():
+        with self._as_one_process(), tr.local(self.model):  # A model card may run the model, on one rank.
             super().save_model(output_dir, _internal_call)
-        if _internal_call and self._is_relaying and in_job():
+        if _internal_call and self._relayed and in_job():
             distributed.barrier()
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -204,27 +235,8 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
     def _save_rng_state(self, output_dir: str) -> None:
         if self.args.should_save:
             super()._save_rng_state(output_dir)
-            self._last_saved = self.state.global_step, output_dir
-            if self._batches is not None and not float(self.state.epoch or 0).is_integer():
-                torch.save(self._batches.noted, Path(output_dir, _LOADER_STATES))
-
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        """An evaluation at the end of an epoch draws random numbers after its last step has been saved."""
-        step, folder = self._last_saved or (None, "")
-        super()._maybe_log_save_evaluate(*args, **kwargs)
-        if step == self.state.global_step and float(self.state.epoch or 0).is_integer() and Path(folder).is_dir():
-            self._save_rng_state(folder)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is None or self._batches is None or self.args.ignore_data_skip:
-            return
-        if (path := Path(checkpoint, _LOADER_STATES)).exists():
-            self._batches.resume(torch.load(path, weights_only=True), partial(super()._load_rng_state, checkpoint))
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        if self._batches is None or not self._batches.has_caught_up:
-            super()._load_rng_state(checkpoint)
+            if self._run is not None:
+                self._run.save(output_dir)
 
 
 class Trainer(RelayMixin, transformers.Trainer):
@@ -243,11 +255,11 @@ class Trainer(RelayMixin, transformers.Trainer):
 
 
 class Seq2SeqTrainer(RelayMixin, transformers.Seq2SeqTrainer):
-    """`transformers.Seq2SeqTrainer`, changed as `Trainer` is. `predict_with_generate` decodes on one device."""
+    """`transformers.Seq2SeqTrainer`, changed as `Trainer` is. `predict_with_generate` decodes on every device."""
 
 
 class _LossOnly:
-    """A `combine` function. With nothing but the loss to return, each micro-batch goes backward at once."""
+    """A `combine` function. Without the logits to return, a step holds one micro-batch's, and recomputes nothing."""
 
     applies = False
 
@@ -266,11 +278,16 @@ def _refuse_sharding(**settings: object) -> None:
             )
 
 
-@contextmanager
-def _changed(owner: object, **values: object) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in values}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        vars(owner).update(before)
+def _with_autocast(accelerator: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with accelerator.autocast():
+        return method(*args, **kwargs)
+
+
+def _unwrap(model: nn.Module) -> bool:
+    """Undo Accelerate's `prepare`, and tell whether it had been done. Its own way also drops TRL's fused head."""
+    attributes = vars(model)
+    if (forward := attributes.pop("_original_forward", None)) is not None:
+        attributes["forward"] = forward
+        if getattr(forward, "__func__", None) is type(model).forward:
+            del attributes["forward"]
+    return bool(attributes.pop("_is_accelerate_prepared", False))

@@ -28,6 +28,7 @@ def parallelize(
     sync_batch_norm: bool = True,
     check: CheckPolicy = "auto",
     whole_batch: Collection[str | type[nn.Module]] = (),
+    methods: Collection[str] = (),
     timeout: float | None = None,
 ) -> _Module:
     """Run `module`'s `forward` on several replicas, with one device's outputs, gradients and buffers.
@@ -55,6 +56,8 @@ def parallelize(
             that same call, by giving the layers at fault the whole batch. "error" raises, and "warn" goes on with
             samples that mix within each shard. `False` turns the check off.
         whole_batch: The names or classes of layers that get the whole batch's rows. The check adds to them.
+        methods: More methods to cut and spread as `forward` is, such as "generate" or "encode". Results of unequal
+            length are padded as one device pads them. A dict gives each method its `combine` rules.
         timeout: The seconds to wait for another replica before giving up. By default a worker is waited for without
             end, and a rank for as long as the process group says.
 
@@ -74,6 +77,7 @@ def parallelize(
         sync_batch_norm=sync_batch_norm,
         check=check,
         whole_batch=whole_batch,
+        methods=methods,
         timeout=timeout,
     )
     attachment.retire(module)

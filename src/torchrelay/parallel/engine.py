@@ -20,11 +20,12 @@ from torchrelay._torch.devices import require, visible
 from torchrelay._torch.tensors import ALIGNMENT, is_dense
 from torchrelay.parallel.batch import combine, guess
 from torchrelay.parallel.batch.plan import ShardPlan
-from torchrelay.parallel.batch.split import Splitter
+from torchrelay.parallel.batch.split import Batch, Splitter
 from torchrelay.parallel.check.verdict import Disagreement, SamplesMix
 from torchrelay.parallel.context import CannotCut, current, logger
 from torchrelay.parallel.driver import Cut, Driver, LocalDriver, Notices, Request
 from torchrelay.parallel.ladder import Repairs, form_of
+from torchrelay.parallel.methods import Methods
 from torchrelay.parallel.options import Options
 from torchrelay.parallel.patching import Patch
 from torchrelay.parallel.replica.modes import limit_threads_in_backward, limited_threads
@@ -47,7 +48,9 @@ Devices = tuple[torch.device, ...]
 def attach(module: nn.Module, options: Options, parent: "Engine | None" = None, name: str = "") -> "Engine":
     """Put an engine on `module`: for the user, or on the layer `name` of a module that gets the whole batch."""
     may_drop_outputs = type(options.combine) is not int and not attachment.names_adapter(options.combine)
-    reference = ModuleRef(module, adapters := attachment.adapters_for(module, options.combine, sharded=options.sharded))
+    adapters = attachment.adapters_for(module, options.combine, sharded=options.sharded)
+    adapters += [Methods(module, options.methods, adapters)] if options.methods else []
+    reference = ModuleRef(module, adapters)
     split, rules = options.split, 0 if attachment.names_adapter(options.combine) else options.combine
     combine.check_rules(rules)
     for adapter in adapters:
@@ -60,7 +63,7 @@ def attach(module: nn.Module, options: Options, parent: "Engine | None" = None, 
 def _attach_layer(layer: nn.Module, parent: "Engine", name: str) -> "Engine":
     """The layer's rules are guesses, so it is checked even if the user has turned the check off."""
     options = replace(parent.root.options, split=0, combine=0, sharded=False, whole_batch=(), is_layer=True)
-    return attach(layer, replace(options, check=options.check or "auto"), parent, name)
+    return attach(layer, replace(options, check=options.check or "auto", methods=()), parent, name)
 
 
 class Engine:
@@ -137,6 +140,32 @@ class Engine:
             if self.options.sharded:
                 feed.note_draws()
         return self._descend(Request(args, kwargs, forward, compiler, self._saved_tensor_hooks()), devices)
+
+    def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], alone: Callable[[], Any]) -> Any:
+        """`alone` makes the call on one device, which with `sharded=True` has only its own rows."""
+        is_local = name not in self.options.methods or self.options.sharded or current.shard is not None
+        if is_local or self.is_bypassed() or self._why_plain():
+            return alone()
+        self._note_use()
+        module, size, devices = self.module(), self.options.micro_batch_size, self._devices(args, kwargs)
+        if len(devices) == 1 and self.job is None and size is None:
+            return alone()
+
+        def spread(batch: Batch, form: str) -> Any:
+            plan = ShardPlan(batch.rows, self.job.size if self.job else len(devices), size)
+            cut, (args, kwargs) = Cut(f"{form} {form_of(module, plan, batch)}", plan, batch), batch.value()
+            if cut.form in self.repairs.refuted.get(f"{name}()", ()):
+                raise CannotCut("An earlier call has shown that it must.")
+            try:
+                return self._run_cut(Request(args, kwargs, self.module.plain_forward(), None, None), cut, devices)
+            except SamplesMix as error:
+                if self.options.check == "error":
+                    raise MismatchError(str(error)) from None
+                self.repairs.refuted.setdefault(f"{name}()", set()).add(cut.form)
+                raise
+
+        methods: Any = self.module.adapters[-1]
+        return methods.call(module, name, args, kwargs, spread=spread, alone=alone, notices=self.notices)
 
     def _descend(self, request: Request, devices: Devices) -> Any:
         """Take the first step of the ladder that works."""

@@ -1,6 +1,6 @@
 """The options of `parallelize`, checked once."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,6 +25,7 @@ class Options:
     sync_batch_norm: bool
     check: CheckPolicy
     whole_batch: Any
+    methods: Any
     timeout: float | None
     is_layer: bool = False  # The engine itself has parallelized this layer, of a module that gets the whole batch.
 
@@ -51,6 +52,10 @@ class Options:
         if not all(isinstance(x, str) or (isinstance(x, type) and issubclass(x, torch.nn.Module)) for x in layers):
             raise UsageError(f"whole_batch={self.whole_batch!r} is not a list of layers' names or classes.")
         object.__setattr__(self, "whole_batch", tuple(layers))
+        names = [self.methods] if isinstance(self.methods, str) else self.methods
+        if not (isinstance(names, Collection) and all(isinstance(name, str) for name in names)):
+            raise UsageError(f"methods={self.methods!r} is not a list of methods' names.")
+        object.__setattr__(self, "methods", dict(names) if isinstance(names, Mapping) else dict.fromkeys(names, 0))
         if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
             raise UsageError(f"timeout={self.timeout!r} is not a positive number of seconds, or None.")
 
