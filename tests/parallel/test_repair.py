@@ -285,6 +285,14 @@ def test_ctrl_c_anywhere_in_a_pass_leaves_the_next_step_right(owner, monkeypatch
         signal.signal(signal.SIGINT, before)
 
 
+@pytest.mark.slow
+def test_a_compiled_forward_that_fails_on_a_shard():
+    plain, x = Lambda(lambda self, x: self.net(x).topk(7, 0).values, net=mlp()), torch.randn(8, 4)
+    (model := tr.parallelize(copy.deepcopy(plain), 1, micro_batch_size=4)).compile(backend="eager")
+    with repaired():
+        torch.testing.assert_close(step(model, x), step(plain, x))
+
+
 LOCAL = threading.local()
 
 

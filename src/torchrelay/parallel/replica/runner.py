@@ -67,7 +67,7 @@ class Runner:
         try:
             return self._run(scheduler, job, around)
         except Exception as error:
-            if type(error) in _ERRORS_OF_A_CUT:
+            if type(error) in _ERRORS_OF_A_CUT or private.is_compiler(error):  # It meets them first, and wraps them.
                 vars(error).setdefault(FAILED_SHARD, job.index)
             raise
 
