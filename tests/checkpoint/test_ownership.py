@@ -22,7 +22,7 @@ def test_a_run_that_has_not_resumed_cannot_save_over_another(tmp_path, step):
     old.resume()
     for each in 10, 20, 30:
         old.save(each, owner="old")
-    with pytest.raises(tr.TorchrelayError, match=r"another run, up to step 30.*overwrite=True"):
+    with pytest.raises(tr.TorchrelayError, match=r"another run, up to step 30.*Call resume first"):
         tr.Checkpoints(tmp_path, background=True).save(step, owner="new")
     assert [tr.load(path)["owner"] for path in old.paths] == ["old"] * 3
 

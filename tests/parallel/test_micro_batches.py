@@ -278,9 +278,7 @@ def test_without_sync_each_shard_has_its_own_statistics(devices, size):
 
 def test_batch_norm_warns_once_that_memory_is_not_saved():
     model, x = tr.parallelize(normed(), 1, micro_batch_size=2), torch.randn(6, 4)
-    with pytest.warns(
-        tr.TorchrelayWarning, match="layer '1'.*sync_batch_norm=False.*save_on_cpu.*recompute=False"
-    ) as w:
+    with pytest.warns(tr.TorchrelayWarning, match="layer '1'.*sync_batch_norm=False.*recompute=False") as w:
         model(x), model(x)
     assert len(w) == 1 and w[0].filename == __file__
     with warnings.catch_warnings():

@@ -74,7 +74,7 @@ class Ownership:
         if foreign and not self._overwrite:
             raise TorchrelayError(
                 f"{self._folder} holds the checkpoints of another run, up to step {foreign[0]}, so nothing was saved. "
-                "Call resume first to continue that run, use another folder, or pass overwrite=True to replace it."
+                "Call resume first to continue that run. A new run needs a folder of its own."
             )
         later = [other for other in found if other > step and is_own(step_path(self._folder, other))]
         if later and not self._overwrite:

@@ -165,6 +165,6 @@ def _is_list_of(samples: Any, rows: Sequence[Any]) -> bool:
 def _not_repeatable(what: str) -> UsageError:
     return UsageError(
         f"{what}, so the run could not be repeated or resumed. It draws from a generator that the loader cannot seed, "
-        "such as a new np.random.default_rng(), or depends on its earlier calls. Draw from the global generators or "
-        "from one that is kept as an attribute. For data that need not repeat, use torch.utils.data.DataLoader."
+        "such as a new np.random.default_rng(), or depends on its earlier calls. Draw from a global generator, or "
+        "one that is kept as an attribute."
     )

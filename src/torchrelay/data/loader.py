@@ -78,7 +78,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
             readers = max(min(shards, _MOST_READERS), 1) if isinstance(shards, int) else 1
         self.readers = None if readers is None else whole_number("readers", readers, least=1)
         if not self.in_order:
-            raise UsageError("in_order=False makes the order depend on the workers' timing, so it cannot be resumed.")
+            raise UsageError("With in_order=False the order depends on timing, and cannot be resumed. Leave it out.")
         self._seed_was_drawn = seed is None
         if seed is None:
             seed = int(torch.randint(2**63 - 1, (), generator=self.generator, device="cpu"))

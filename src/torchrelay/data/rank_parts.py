@@ -77,7 +77,7 @@ class PartLoader:
             raise UsageError(
                 f"{layout.flat[0]} has not one row for each sample, so shard cannot cut it. If only a loss outside the "
                 "module uses it, pass collate='whole', and every rank gets all of it. If the module does, pad it to a "
-                "row for each sample, or have each rank collate its own samples: collate='rank'."
+                "row for each sample."
             )
         return layout
 

@@ -295,11 +295,14 @@ class Driver(ABC):
     def _notice_kept_activations(self, step: Step, outcome: Outcome) -> None:
         place = next(filter(None, (report.kept_at for report in outcome.reports)), None)
         if place and step.cut.plan.count > 1 and step.request.saved_tensor_hooks is None:
+            remedy = (
+                "Call the module inside torch.autograd.graph.save_on_cpu() to keep them in host memory."
+                if place.startswith("all_sum") or not self.options.sync_batch_norm
+                else "For batch norm, pass sync_batch_norm=False to normalise each by its own statistics."
+            )
             self.notices.once(
                 f"micro_batch_size saves no memory in this module: at {place} each micro-batch waits for all the "
-                "others, so all keep their activations. Pass sync_batch_norm=False to normalise each by its own "
-                "statistics, call the module inside torch.autograd.graph.save_on_cpu(), or pass recompute=False to "
-                "accept this.",
+                f"others, so all keep their activations. {remedy} recompute=False accepts the cost.",
                 key="kept activations",
             )
 

@@ -296,8 +296,7 @@ def _merge(pieces: Sequence[Piece], values: Sequence[Any]) -> Any:
             return values[0]
         raise CannotCut(
             f"{path} holds integers that differ between shards, such as labels, and a mean would make floats of them. "
-            "Use 'sum' for a count, and a dimension or 'items' for each sample's results. If the output differs "
-            "between training and evaluation, pass a function from the output to the rules as `combine`."
+            + ("Use 'sum' for a count." if values[0].ndim == 0 else "Join each sample's results with a dimension.")
         )
     if rule == "mean":
         total = sum(piece.weight for piece in pieces)
@@ -330,8 +329,7 @@ def _join(path: str, values: Sequence[Tensor], dim: int, pad: float | None) -> T
         raise CannotCut(
             f"{path} has the shapes {shapes} on the replicas, which do not join on dimension {dim}. Each has padded "
             "to its own longest sample. Pad to the input's length instead, as with pad_packed_sequence(..., "
-            "total_length=...). Only if no layer looks at the padding, as batch norm does, you may pass "
-            f"{_line(path, f'Join({dim}, pad=0)')} with the value that the output has there."
+            "total_length=...)."
         )
     largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
     padded = []

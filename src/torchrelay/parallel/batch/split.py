@@ -119,12 +119,7 @@ class Batch:
         first, rows = sized[0]
         for leaf, size in sized:
             if size != rows:
-                raise CannotCut(
-                    f"{first.path} has {rows} rows, but {leaf.path} has {size}. Name the batch dimension of each in "
-                    "`split`. If one is the same for all samples, or is ctc_loss's flat targets, send it whole: "
-                    f"split={{{_argument(leaf)!r}: None}}. If it holds other values of the samples end to end, pad it "
-                    f"to a row a sample, or pass a list with split={{{_argument(leaf)!r}: 'items'}}."
-                )
+                raise CannotCut(f"{first.path} has {rows} rows, but {leaf.path} has {size}. {_remedy(leaf, rows)}")
         return rows
 
 
@@ -338,6 +333,14 @@ def _tensors_inside(value: Any) -> Iterator[Tensor]:
             fresh = {id(child): child for child in inner if id(child) not in seen}
             seen.update(fresh)
             pending += fresh.values()
+
+
+def _remedy(leaf: Leaf, rows: int) -> str:
+    """What to do about an argument that has not the batch's `rows`."""
+    name, shape = _argument(leaf), list(getattr(leaf.value, "shape", ()))
+    if rows in shape:
+        return f"If dimension {shape.index(rows)} is its batch, pass split={{{name!r}: {shape.index(rows)}}}."
+    return f"If it is the same for all samples, or is ctc_loss's flat targets, send it whole: split={{{name!r}: None}}."
 
 
 def _argument(leaf: Leaf) -> str:

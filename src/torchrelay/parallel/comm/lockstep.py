@@ -149,12 +149,13 @@ def _revive(kind: type[Exception], args: tuple[Any, ...]) -> Exception:
 
 
 def mismatch(who: str, place: str, other: str, other_place: str) -> MismatchError:
-    return MismatchError(
-        f"Collective mismatch: {who} reached {place}, while {other} reached {other_place}. Every shard must run the "
-        "same batch-norm layers and all_sum calls in the same order, with the same shapes. Name the layer that makes "
-        "the choice in whole_batch=. Under torchrun, put a call that only one rank makes inside "
-        "`with torchrelay.local(module):`."
+    remedy = (
+        "Every shard must run the same batch-norm layers and all_sum calls in the same order, with the same shapes. "
+        "Name the layer that makes the choice in whole_batch=."
+        if "(exchange" in place + other_place
+        else "Every rank must make the same calls. Put one that only some make inside `with torchrelay.local(module):`."
     )
+    return MismatchError(f"Collective mismatch: {who} reached {place}, while {other} reached {other_place}. {remedy}")
 
 
 def _judge(posts: list[_Post]) -> Exception | None:

@@ -219,8 +219,7 @@ class _Pass:
             if self._call.recompute:
                 raise TorchrelayError(
                     f"recompute=True holds one micro-batch's activations at a time, but at {place} each has to wait "
-                    "for all the others. Pass sync_batch_norm=False to normalise each by its own statistics, or "
-                    "recompute=False to keep all the activations."
+                    "for all the others. Pass recompute=False to keep all the activations."
                 )
             self._recomputes = self._eager = False
             self._kept_at = place

@@ -79,8 +79,7 @@ def _refuse_copies(group: Any, verb: str, tensors: list[Tensor]) -> None:
         raise MismatchError(
             f"A torch.distributed collective {verb} a tensor of shape {tuple(tensors[0].shape)} that is the same on "
             "every rank. Each rank has the whole batch's outputs, loss and gradients already, so this would count "
-            "every row once for each rank. Leave it out; for a torchmetrics metric, pass sync_on_compute=False. If you "
-            "do mean it, put it inside `with torchrelay.local(module):`."
+            "every row once for each rank. Leave it out; for a torchmetrics metric, pass sync_on_compute=False."
         )
 
 

@@ -175,8 +175,7 @@ class JobDriver(Driver):
             remedy = (
                 "The batches come from shard(loader), so pass sharded=True to parallelize."
                 if feed.plan is not None and not self.options.is_layer
-                else "Give every rank the same whole batch (no DistributedSampler, no seed that depends on the rank, "
-                "and one seed for layers outside the module). Under a trainer, use the one in torchrelay.integrations."
+                else "Give every rank the same whole batch, with no DistributedSampler and no seed of its own."
             )
             raise MismatchError(f"Rank {found[0]} passed a different batch than rank 0. {remedy}")
 

@@ -68,9 +68,8 @@ class Job:
                 if not is_lost:
                     raise
                 raise WorkerError(
-                    f"Rank {self.rank} lost touch with another rank, which has failed, or has not come within "
-                    f"{self._timeout.total_seconds():.0f} s: see its output. If only some ranks make this call, put it "
-                    "inside `with torchrelay.local(module):`. If one rank needs longer, pass timeout= to parallelize."
+                    f"Rank {self.rank} lost touch with another rank, which has ended, or has not come within "
+                    f"{self._timeout.total_seconds():.0f} s, the job's timeout. See that rank's output."
                 ) from error
 
     def leave(self, reason: str) -> None:

@@ -54,7 +54,9 @@ def _adopt_weights(job: Job, module: nn.Module, device: torch.device) -> None:
         everyones = link.share("parallelize", forms)
         for rank, theirs in enumerate(everyones):
             if odd := sorted(map(str, set(theirs) ^ set(everyones[0]))):
-                raise MismatchError(f"Rank {rank} built another model than rank 0: only one of them has {odd[0]}.")
+                raise MismatchError(
+                    f"Rank {rank} built another model than rank 0: only one of them has {odd[0]}. Build it alike."
+                )
         pending = list(named.values())
         while pending:
             sizes = accumulate(tensor.nbytes for tensor in pending)
