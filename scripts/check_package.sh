@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the packages, and uses them as a new user would: in fresh environments, outside the checkout.
+# Builds the packages, and uses them as a new user would: in a fresh environment, outside the checkout.
 # The install from git takes the last commit.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -23,7 +23,7 @@ layer = torch.nn.Linear(4, 3)
 torch.save({"model": torch.nn.DataParallel(layer).state_dict(), "epoch": 3}, "inputs/pytorch.pt")
 torch7.save("inputs/lua.t7", torch7.Object("nn.Linear", {k: value.numpy() for k, value in layer.state_dict().items()}))
 PYTHON
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 
 install() {
@@ -42,28 +42,24 @@ try_commands() {
     torchrelay diff pytorch_release.safetensors lua_release.t7
 }
 
-check() (
-    name=$1 url=$2
-    cp -r inputs "$name"
-    cd "$name"
-    "$python" -m venv environment
-    PATH=$PWD/environment/bin:$PATH
+# One environment serves both origins, so that torch is installed once.
+cd inputs
+"$python" -m venv environment
+PATH=$PWD/environment/bin:$PATH
+urls=("file://$wheel" "git+file://localhost$root")  # Older versions of pip want a host in the second.
 
-    echo "== From $name, with no extra"
-    install "torchrelay @ $url"
-    try_commands
-
-    for extra in torch onnx transformers lightning examples; do
-        echo "== From $name, with the $extra extra"
-        install "torchrelay[$extra] @ $url"
-        python try_extra.py "$extra"
-        # Go back to the torch extra's packages, so that no extra can lean on what another has installed.
-        pip list --format=freeze | cut -d= -f1 >"$extra.txt"
-        grep -vxFf torch.txt "$extra.txt" >added.txt || continue
-        pip uninstall --quiet --yes --requirement added.txt
+for extra in "" torch softmax onnx transformers lightning examples; do
+    for url in "${urls[@]}"; do
+        echo "== From ${url%%:*}, with the extra '$extra'"
+        pip uninstall --quiet --yes torchrelay 2>/dev/null
+        install "torchrelay${extra:+[$extra]} @ $url"
+        rm -rf work && mkdir work && cp ./*.{py,pt,t7} work
+        (cd work && if [ -z "$extra" ]; then try_commands; else python try_extra.py "$extra"; fi)
     done
-)
-
-check wheel "file://$wheel"
-check git "git+file://localhost$root"  # Older versions of pip want a host in this URL.
+    # Go back to the torch extra's packages, so that no extra can lean on what another has installed.
+    [ -n "$extra" ] || continue
+    pip list --format=freeze | cut -d= -f1 >"$extra.txt"
+    grep -vxFf torch.txt "$extra.txt" >added.txt || continue
+    pip uninstall --quiet --yes --requirement added.txt
+done
 echo "== All passed"

@@ -12,12 +12,20 @@ import torchrelay as tr
 
 
 def try_torch():
-    """This reaches each of the extra's packages: cloudpickle, numba and safetensors."""
-    model, x = tr.parallelize(nn.Linear(4, 3), devices=2), torch.randn(2, 5, 16, 16)
+    """This reaches the extra's other packages, cloudpickle and safetensors, and the softmax's way without numba."""
+    model, x = tr.parallelize(nn.Linear(4, 3), devices=2), torch.randn(2, 5, 128, 128)
     tr.load("pytorch.pt", model=model)
     assert tr.verify(model, torch.randn(5, 4)).ok
-    torch.testing.assert_close(tr.spatial_softmax(x), x.softmax(1))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.testing.assert_close(tr.spatial_softmax(x), x.softmax(1))
+    assert "pip install numba" in str(caught[0].message)
     print(tr.torch7.convert("lua.t7", "converted/", input_shape=(2, 4)))
+
+
+def try_softmax():
+    x = torch.randn(2, 5, 128, 128)
+    torch.testing.assert_close(tr.spatial_softmax(x), x.softmax(1))
+    assert "numba" in sys.modules
 
 
 def try_onnx():

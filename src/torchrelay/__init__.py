@@ -41,7 +41,7 @@ if _typing.TYPE_CHECKING:
     from torchrelay.tuning import TuneReport, tune
     from torchrelay.weights import DiffReport, InspectReport, ReleaseReport, average, diff, inspect, release
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AsyncOptimizer",

@@ -10,7 +10,6 @@ from torchrelay._errors import MissingExtraError
 _EXTRAS = {
     "torch": "torch",
     "cloudpickle": "torch",
-    "numba": "torch",
     "onnx": "onnx",
     "onnxscript": "onnx",
     "onnxruntime": "onnx",

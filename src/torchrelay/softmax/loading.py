@@ -32,4 +32,6 @@ def gpu_kernels() -> ModuleType | None:
 
 def _warn_of_fallback(library: str, error: Exception) -> None:
     cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-    warn(f"The spatial softmax uses PyTorch's slower kernel, because {library} cannot be loaded ({cause}).")
+    is_absent = isinstance(error, ModuleNotFoundError) and error.name == library.lower()
+    remedy = f"For ours, pip install {library.lower()}." if is_absent else "Repair that installation."
+    warn(f"The spatial softmax uses PyTorch's slower kernel, because {library} cannot be loaded ({cause}). {remedy}")
