@@ -1,4 +1,4 @@
-"""What `make docs` adds to the Markdown in docs/: pages from elsewhere in the repository, and the command's help."""
+"""What `make docs` adds to the Markdown in docs/: pages from elsewhere in the repository, and whole docstrings."""
 
 import os
 import re
@@ -6,10 +6,7 @@ import textwrap
 from pathlib import Path
 
 import griffe
-from click.testing import CliRunner
 from mkdocs.structure.files import File, InclusionLevel
-
-from torchrelay.cli import main
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
@@ -36,15 +33,15 @@ def on_page_markdown(markdown, page, **_):
         target = (folder / match[0]).resolve()
         return PAGES.get(target) or os.path.relpath(target, DOCS)
 
-    markdown = re.sub(r"(?<=\]\()[\w./-]+(?=[#)])", link, markdown)
-    return re.sub(r"^\$ torchrelay (.*--help)$", with_help, markdown, flags=re.MULTILINE)
+    if page.file.src_uri == "reference.md":
+        markdown = re.sub(r"^- \[`([\w.]+).*", whole_entry, markdown, flags=re.MULTILINE)
+    return re.sub(r"(?<=\]\()[\w./-]+(?=[#)])", link, markdown)
 
 
-def with_help(match):
-    result = CliRunner().invoke(main, match[1], prog_name="torchrelay", terminal_width=110, catch_exceptions=False)
-    if result.exit_code:
-        raise ValueError(f"{match[0]}: {result.output}")
-    return f"{match[0]}\n{result.output.rstrip()}"
+def whole_entry(line):
+    """Reports list their attributes in their docstrings, and the frameworks' classes have only overrides."""
+    hides_members = re.search(r"(?<!Tune)Report$|^integrations", line[1])
+    return f"\n::: torchrelay.{line[1]}\n" + "    options: {members: false}\n" * bool(hides_members)
 
 
 class Reference(griffe.Extension):

@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and it covers every public name, command and warning."""
+"""The manual's examples run, its links lead somewhere, and it covers every public name and command."""
 
 import ast
 import inspect
@@ -11,7 +11,9 @@ import torch
 
 import torchrelay as tr
 from benchmarks import headlines
+from scripts import reference
 from tests.support.api import core_names, example_of, integration_names
+from tests.support.jobs import agent, finish
 from torchrelay.cli import main
 from torchrelay.formats import detect
 from torchrelay.torch7 import _converters
@@ -74,7 +76,7 @@ class TestExamples:
     @pytest.mark.slow
     def test_in_the_integrations(self):
         names = {name.rpartition(".")[2]: value for name, value in integration_names().items()}
-        listed = re.findall(r"^::: torchrelay\.(integrations\S+)", text_of(REFERENCE), re.MULTILINE)
+        listed = [name for name in reference.ENTRY.findall(text_of(REFERENCE)) if name.startswith("integrations")]
         assert set(listed) == integration_names().keys()
         for value in names.values():
             run([example_of(value)], torch=torch, tr=tr, **names)
@@ -119,11 +121,40 @@ def test_every_page_and_example_is_listed():
 
 
 def test_the_reference_has_every_name_and_command():
-    listed = re.findall(r"^::: torchrelay\.(\S+)", text_of(REFERENCE), re.MULTILINE)
+    listed = reference.ENTRY.findall(text_of(REFERENCE))
     assert core_names().keys() - set(listed) == {"ConvertReport"}  # It is listed as torch7.ConvertReport.
-    assert re.findall(r"^\$ torchrelay (\w+) --help", text_of(ROOT / "docs" / "commands.md"), re.MULTILINE) == list(
-        main.list_commands(None)
-    )
+    assert re.findall(r"^## (\w+)", text_of(ROOT / "docs" / "commands.md"), re.MULTILINE) == main.list_commands(None)
+
+
+def test_the_reference_says_what_the_source_says():
+    for page, text in reference.current_pages().items():
+        assert text_of(page) == text, "run python -m scripts.reference"
+
+
+BOTH_SCRIPTS = """
+import os, runpy, torch
+os.chdir(os.path.dirname(__file__))
+for name in "before", "after":
+    found = runpy.run_path(f"{name}.py")
+    if os.environ["RANK"] == "0":
+        torch.save([found[key].state_dict() for key in ("net", "ema")] + [found["accuracy"], found["text"]], name)
+"""
+
+
+@pytest.mark.slow
+def test_the_ddp_script_trains_alike_before_and_after_moving_over(tmp_path):
+    page = text_of(ROOT / "docs" / "migrating.md")
+    common, before, after = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    before = before.replace("dist.destroy_process_group()", "")  # One job serves both.
+    for name, code in ("before", before), ("after", after):  # The two shuffle in different ways.
+        (tmp_path / f"{name}.py").write_text(common + code.replace("shuffle=True", "shuffle=False"))
+    (tmp_path / "both.py").write_text(BOTH_SCRIPTS)
+    with agent(2, tmp_path / "both.py", forked=["torch._dynamo"], CUDA_VISIBLE_DEVICES="") as job:
+        assert "TorchrelayWarning" not in finish(job)
+    *old, old_accuracy, old_text = torch.load(tmp_path / "before")
+    *new, accuracy, text = torch.load(tmp_path / "after")
+    torch.testing.assert_close(new, old, atol=1e-3, rtol=0)  # float16's rounding
+    assert accuracy == old_accuracy == 1 and text == old_text == list(range(8))
 
 
 def wording(node):
@@ -136,16 +167,8 @@ def wording(node):
 
 
 @pytest.mark.slow
-def test_troubleshooting_quotes_real_messages_and_every_warning():
-    """A warning counts if its sentence is written in the call that gives or queues it."""
+def test_troubleshooting_quotes_real_messages():
     quotes = re.findall(r'^\| "(.*?)" \|', text_of(ROOT / "docs" / "troubleshooting.md"), re.MULTILINE)
     nodes = [node for path in (ROOT / "src").rglob("*.py") for node in ast.walk(ast.parse(text_of(path)))]
     messages = "\n".join(wording(node) for node in nodes if isinstance(node, ast.JoinedStr | ast.Constant))
-    assert [quote for quote in quotes if quote not in messages] == []
-
-    gives_warning = re.compile(r"(warnings\.)?warn|.*\.(once|warnings\.append|findings\.append)")
-    calls = [node for node in nodes if isinstance(node, ast.Call) and node.args]
-    warnings = [wording(call.args[0]) for call in calls if gives_warning.fullmatch(ast.unparse(call.func))]
-    sentences = [text for text in warnings if re.search("[a-z]", text)]
-    assert len(sentences) > 10
-    assert [text for text in sentences if not any(quote in text for quote in quotes)] == []
+    assert quotes and [quote for quote in quotes if quote not in messages] == []

@@ -69,7 +69,8 @@ def convert(
     Args:
         source: A Torch7 file.
         output: An `.onnx` file, or a folder for `model.py` and `model.safetensors`.
-        input_shape: The input's shape with its batch dimension, or a list of shapes for a table. ONNX needs it.
+        input_shape: The input's shape with its batch dimension, or a list of shapes for a table. ONNX needs it. Its
+            batch is the first dimension, or the second if the first is a recurrent layer's time.
         select: The dotted key of the network, as `load_module` takes it.
         force: Replace an existing output, once the new one is complete.
 

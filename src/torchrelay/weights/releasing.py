@@ -40,12 +40,14 @@ def release(
 ) -> ReleaseReport:
     """Write a checkpoint's weights under bare names, without its training state. No code from the file is run.
 
-    Globs match whole bare names, before any renaming. One that matches nothing is an error.
+    Globs match whole bare names, before any renaming. One that matches nothing is an error, and so are two names that
+    would become one. The selected key is recorded in the metadata, as `torchrelay.select`.
 
     Args:
         source: A checkpoint's file, folder or URL, of any supported format.
         output: A `.safetensors` or `.pt` file, or a folder. By default `NAME_release.safetensors`, beside the source;
-            a `save_pretrained` folder gives a folder, and a Torch7 file gives `NAME_release.t7`.
+            a `save_pretrained` folder gives a folder, and a Torch7 file gives `NAME_release.t7`. For a source that can
+            only be read, such as `hf://`, it goes into the current folder.
         select: The dotted key of the weights, where the source holds several sets.
         best: Of the folder of a `Checkpoints` or a Trainer, take the best checkpoint and not the newest.
         dtype: "float64", "float32", "float16" or "bfloat16", or that `torch.dtype`, for the floating tensors.

@@ -40,9 +40,11 @@ def load(path: StrPath) -> Any:
         path: A binary or ascii file, perhaps gzipped.
 
     Returns:
-        A table is a list if its keys are 1..n, and otherwise a dict. A tensor is a NumPy array that maps the file;
-        changing it leaves the file alone. An instance of a Lua class is an `Object`. A file with several values, one
-        after another, gives `Several`.
+        A whole number is an int, and a string that is not UTF-8 is bytes. A table is a list if its keys are 1..n, and
+        otherwise a dict, as the empty one is; `Key` stands for a key that a dict cannot hold. A tensor is a NumPy array
+        whose `base` is its `Storage`. It maps the file: changing it leaves the file alone, but nobody may overwrite the
+        file in place while you hold it. An instance of a Lua class is an `Object`, a function is a `Function`, and the
+        tds classes have their own. A file with several values, one after another, gives `Several`.
 
     Raises:
         FormatError: It is not a Torch7 file, or it is damaged (`DamagedFileError`).

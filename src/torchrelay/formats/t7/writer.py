@@ -22,7 +22,7 @@ def save(path: StrPath, value: object, *, mode: str = "binary", long_size: int =
     Args:
         path: The file to write or replace.
         value: Numbers, strings, lists, dicts and NumPy arrays, or anything that `load` returns. Cycles and sharing
-            are kept.
+            are kept. As in Torch7, a view of a loaded tensor is saved with its whole storage, and its `.copy()` is not.
         mode: "binary" or "ascii".
         long_size: 8, or 4 for Torch7 on Windows and on 32-bit systems.
 
