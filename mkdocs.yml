@@ -9,6 +9,7 @@ nav:
       - A first run: training.md
       - A batch larger than memory: micro-batches.md
       - How it works: how-it-works.md
+      - GPUs: gpus.md
       - Checkpoints: checkpoints.md
       - Jobs that get pre-empted: preemption.md
       - Streams: streams.md

@@ -17,6 +17,7 @@ from typing import Any
 _MADV_HUGEPAGE = 14
 _MAP_FIXED = 0x10  # on Linux and macOS alike; the mmap module lacks it
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MOST_HEAP_BYTES = 32 << 20  # of one block. glibc allows no more.
 _OMP_PAUSE_SOFT = 1
 _PF_FORKNOEXEC = 0x40
 _SPIN_SECONDS = 0.02
@@ -97,12 +98,16 @@ def private_file_mappings() -> list[range]:
 
 
 @functools.cache
-def keep_freed_memory() -> None:
-    """Have glibc reuse freed tensors' pages. It would return them after each step, and fault them in on the next."""
+def keep_freed_memory(parts: int = 1) -> None:
+    """Have glibc reuse freed tensors' pages. It would return them after each step, and fault them in on the next.
+
+    Large tensors are mapped afresh, though. With `parts`, so are those that are large if so many are taken together:
+    the holes between them on the heap would add half as much again.
+    """
     chosen_by_user = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if not chosen_by_user and (mallopt := _function("mallopt")):
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
+        mallopt(_M_MMAP_THRESHOLD, max(_MOST_HEAP_BYTES // parts, 128 << 10))
 
 
 def leak(value: object) -> None:

@@ -87,7 +87,7 @@ def loader(shuffle=False):
 
 def trainer(strategy, **settings):
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    return lightning.Trainer(strategy=strategy, accelerator="cpu", **{"max_epochs": 2} | quiet | settings)
+    return lightning.Trainer(strategy=strategy, **{"accelerator": "cpu", "max_epochs": 2} | quiet | settings)
 
 
 def with_dropout(folder, devices, resume=None):

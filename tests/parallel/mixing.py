@@ -140,7 +140,7 @@ class padding_before_batch_norm(nn.Module):
         self.rnn, self.norm = nn.GRU(1, 3, batch_first=True), nn.BatchNorm1d(3)
 
     def forward(self, h, y):
-        packed = pack_padded_sequence(h[..., None], y + 1, batch_first=True, enforce_sorted=False)
+        packed = pack_padded_sequence(h[..., None], y.cpu() + 1, batch_first=True, enforce_sorted=False)
         return self.norm(pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0].mT)[..., 0]
 
 

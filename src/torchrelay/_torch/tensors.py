@@ -98,7 +98,7 @@ def relative_distances(found: Tensor, expected: Tensor, floor: float = 0.0) -> l
     same = (found == expected) | (found.isnan() & expected.isnan())
     distances = (widened(found) - widened(expected)).masked_fill(same, 0).norm(dim=1).nan_to_num(torch.inf, torch.inf)
     norms = widened(expected).abs().nan_to_num(0, 0, 0).norm(dim=1)
-    return (distances / norms.clamp(min=max(floor, torch.finfo(norms.dtype).tiny))).tolist()
+    return Readback(distances / norms.clamp(min=max(floor, torch.finfo(norms.dtype).tiny))).get().tolist()
 
 
 def finite_norm(tensor: Tensor) -> float:

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchrelay._errors import DamagedFileError, MismatchError, TorchrelayError, UsageError
 from torchrelay._fs import Location, StrPath, Url, as_location
 from torchrelay._text import counted
+from torchrelay._torch import aborts
 from torchrelay._torch.optimizers import innermost, is_optimizer
 from torchrelay.checkpoint import dtensor, foresight, lone_saves, members, objects, ownership, ranks
 from torchrelay.checkpoint.items import optimizer, optimizer_target, record, scheduler, stateful
@@ -206,6 +207,8 @@ def _restore(contents: Contents, request: Request, call: ranks.Call, verify: Ite
         contents.check_expansion(_tensors(states))
         values = {n: plan.transfer.value(state, (n,), examples.get(n), examples.get(n)) for n, state in states.items()}
         plan.carry_out(verify)
+    if modules:
+        aborts.note_loaded_weights()
     values = members.gathered(values, source.items)
     return Loaded(values, [*plan.missing, *plan.misfits], [*plan.unexpected, *plan.misfits], left_out)
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from torchrelay import _fs
 from torchrelay._errors import MismatchError, TorchrelayError
 from torchrelay._fs import Location, StrPath, Url, as_location
+from torchrelay._torch import aborts
 from torchrelay.checkpoint import dtensor, members, own_part, ranks
 from torchrelay.checkpoint.capture import Snapshot
 from torchrelay.checkpoint.items import zero
@@ -101,6 +102,7 @@ class PendingSave:
         details = {name: {"member": [*place]} for name, place in places.items()}
         is_sharded = dtensor.any_among(items.values())
         with call.together() if is_sharded else call.reporting_failure(_SUMMARY, _SAVED, zero.TOPIC):
+            aborts.refuse_spoilt_weights(waits=True)
             with zero.consolidated(items, call) as at_hand:
                 # Every rank takes part, because a state_dict may be a collective call.
                 self._snapshot = snapshot = Snapshot(at_hand, details)

@@ -51,6 +51,7 @@ def gather(value: _Value, *, combine: Any = 0) -> _Value:
             if feed.is_empty(tensors) or not everything.leaves:
                 return None, link.transport.pack([])
             spec, pieces, values = combining.take_apart(value, combine, feed.rows, is_data=True)
+            pieces = [piece.counted() for piece in pieces]
             template, parts = trees.extract(values)
             own.extend(parts)
             return link.dumps((spec, pieces, template)), link.transport.pack([part.cpu() for part in parts])

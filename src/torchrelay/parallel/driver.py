@@ -28,7 +28,7 @@ from torchrelay.parallel.options import Options
 from torchrelay.parallel.replica import backward, forward
 from torchrelay.parallel.replica.forward import Outcome, ShardReport
 from torchrelay.parallel.replica.graph import Call, ReplicaGraph
-from torchrelay.parallel.replica.modes import Modes, plain_saved_tensors
+from torchrelay.parallel.replica.modes import Modes, advice_for_repeatable_bits, plain_saved_tensors
 from torchrelay.parallel.replica.runner import FAILED_SHARD, Program
 from torchrelay.parallel.state.tracker import ModuleTracker, refuse_outside_gradients
 from torchrelay.parallel.state.watch import BUFFERS, ELSEWHERE, Slot
@@ -356,6 +356,12 @@ class Driver(ABC):
         step.verdict = verdict
         self._act_on(verdict)
         history.record_check(suspect, reports)
+        if not verdict.is_repeatable:
+            self.notices.once(
+                "A micro-batch gave other bits when it was run again. The results are right to rounding, but will not "
+                f"be the same bits in another run, or on another number of GPUs. {advice_for_repeatable_bits()}",
+                key="other bits",
+            )
 
     def _took_short_cut(self, call: Call, error: BaseException) -> bool:
         """Whether a pass took a short cut that may be why it failed. It is then made again without."""

@@ -62,8 +62,16 @@ class Piece(NamedTuple):
 
     path: str
     rule: Any  # A Mean has become "mean" by now.
-    weight: float
-    loss_weights: tuple[float, ...] = ()  # A mean of means is right only if these are in proportion to `weight`.
+    weight: Any  # a float, or until `counted` perhaps a `Count`
+    loss_weights: tuple[Any, ...] = ()  # A mean of means is right only if these are in proportion to `weight`.
+
+    def counted(self) -> "Piece":
+        """With its weights read from the device."""
+        if not 0 <= (weight := float(self.weight)) < math.inf:
+            raise TorchrelayError(
+                f"The weight of {self.path} is {weight}. Mean's function must return a count of 0 or more."
+            )
+        return self._replace(weight=weight, loss_weights=tuple(map(float, self.loss_weights)))
 
     @property
     def is_reduced(self) -> bool:
@@ -122,6 +130,7 @@ def take_apart(
     is_whole: bool = False,
     is_data: bool = False,
     parameters_in: Callable[[Tensor], list[Tensor]] = lambda value: [],
+    fetch: Callable[[str, Mean | None, losses.Count], float] = lambda path, rule, count: float(count),
 ) -> tuple[TreeSpec | None, list[Piece], list[Any]]:
     """The output of a shard of `rows`, as pieces and their values.
 
@@ -131,11 +140,12 @@ def take_apart(
         is_whole: The shard is the whole batch, so an output needs no rule that fits.
         is_data: It comes from a loader, so its lengths are free, and a list of plain values has one entry a sample.
         parameters_in: Finds the parameters with dense gradients that a value depends on.
+        fetch: Gives the value of a weight that is on a GPU, where it must be known at once whether that is zero.
     """
     spec, leaves = _flatten(output, rules_for(output, rules, args, kwargs or {}), is_data)
     pieces, values = [], []
     for path, value, rule in leaves:
-        piece = Piece(path, (inferred or {}).get(path, 0) if rule == 0 else rule, float(rows))
+        piece, reduction = Piece(path, (inferred or {}).get(path, 0) if rule == 0 else rule, float(rows)), None
         if rule is None:
             value = None
         elif isinstance(value, PackedSequence):
@@ -143,13 +153,21 @@ def take_apart(
         elif value is not None:
             _check_type(path, value, piece.rule)
             if piece.rule in (0, "mean") and isinstance(value, Tensor) and not value.dim():
-                piece = _as_loss(piece, losses.reduction_of(value, terms))
+                piece = _as_loss(piece, reduction := losses.reduction_of(value, terms))
+            elif isinstance(rule, Mean) and getattr(value, "grad_fn", None) and not (value.dim() or value.is_cpu):
+                reduction = losses.reduction_of(value, terms)
             if misfit := _misfit(path, value, piece.rule, None if is_data else rows):
                 if not is_whole:
                     raise CannotCut(misfit)
                 piece = piece._replace(rule=SAME)
         if isinstance(rule, Mean):
-            piece = Piece(path, "mean", _weight(path, rule, args, kwargs or {}) if value is not None else 0.0)
+            piece = Piece(path, "mean", weight_of(rule, args, kwargs or {}) if value is not None else 0.0)
+        if isinstance(count := piece.weight, losses.Count):
+            is_here = isinstance(value, Tensor) and value.device == count.tensor.device
+            if is_here and (not value.requires_grad or (reduction and reduction.tolerates_no_targets)):
+                value = value.where(count.tensor != 0, 0)
+            else:
+                piece = piece._replace(weight=fetch(path, rule if isinstance(rule, Mean) else None, count))
         if piece.rule == "mean" and piece.weight == 0 and value is not None:
             value = void(value, *parameters_in(value)) if isinstance(value, Tensor) else 0.0
         pieces.append(piece)
@@ -215,12 +233,9 @@ def _flatten(output: Any, rules: Any, loose_lists: bool = False) -> tuple[TreeSp
     return spec, [leaf._replace(rule="items") if is_items(leaf.value) else leaf for leaf in leaves]
 
 
-def _weight(path: str, rule: Mean, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float:
+def weight_of(rule: Mean, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float | losses.Count:
     with torch.no_grad():
-        weight = float(rule.weight(*args, **kwargs))
-    if not 0 <= weight < float("inf"):
-        raise TorchrelayError(f"The weight of {path} is {weight}. Mean's function must return a count of 0 or more.")
-    return weight
+        return losses.number(rule.weight(*args, **kwargs))
 
 
 def _check_type(path: str, value: Any, rule: Any) -> None:

@@ -6,6 +6,7 @@ of `cross_entropy`, and the graph from there to the output, say all of that.
 
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +14,38 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchrelay._torch import private
+from torchrelay._torch.devices import Readback, widest_float
 from torchrelay.parallel.context import current
 from torchrelay.parallel.patching import StandIn, stock
 
 _LINEAR_NODES = ("Add", "Sub", "Mul", "Div", "Neg", "ToCopy", "Clone", "Stack", "Sum", "Mean", "View", "Unsqueeze")
+
+
+@dataclass(frozen=True, eq=False)
+class Count:
+    """A number that a GPU has yet to compute. `float` waits for it, so that is put off until all shards have run."""
+
+    tensor: Tensor
+    readback: Readback
+    divisor: int = 1
+
+    def __float__(self) -> float:
+        return float(self.readback.get()) / self.divisor
+
+    def __truediv__(self, divisor: int) -> "Count":
+        return replace(self, divisor=self.divisor * divisor)
+
+
+def number(value: Any) -> float | Count:
+    if isinstance(value, Tensor) and not value.is_cpu and value.numel() == 1:
+        return Count(value := value.detach().reshape(()), Readback(value))
+    return value if isinstance(value, Count) else float(value)
+
+
+def filled_like(tensor: Tensor, value: float | Count) -> Tensor:
+    if isinstance(value, Count):
+        return value.tensor.to(widest_float(tensor.device)).div(value.divisor).to(tensor)
+    return torch.full_like(tensor, value)
 
 
 class Term(NamedTuple):
@@ -32,8 +61,15 @@ class Reduction(NamedTuple):
     """How a scalar output of one shard relates to the whole batch's."""
 
     is_sum: bool
-    weights: tuple[float, ...]  # of the means in it
+    weights: tuple[float | Count, ...]  # of the means in it
     is_pure: bool | None  # It is a linear function of its terms and of nothing else. None: there is no graph to ask.
+
+    @property
+    def tolerates_no_targets(self) -> bool:
+        """Whether a zero gradient for it gives zeros, even where it is 0/0, since torch passes over what it ignores."""
+        return bool(self.is_pure) and all(
+            not w.tensor.is_floating_point() if isinstance(w, Count) else w for w in self.weights
+        )
 
 
 def reduction_of(output: Tensor, terms: Sequence[Term]) -> Reduction | None:
@@ -43,12 +79,18 @@ def reduction_of(output: Tensor, terms: Sequence[Term]) -> Reduction | None:
     parts, is_pure = _terms_in_graph(output, terms)
     if is_pure is None and (same := [term for term in terms if _is_same(output, term.value)]):
         parts, is_pure = same[-1:], True
-    weights = tuple(float(term.weight) for term in parts if term.is_mean)
+    weights = tuple(number(term.weight) for term in parts if term.is_mean)
     return Reduction(not weights, weights, is_pure if len(weights) in (0, len(parts)) else False)
 
 
-def ignores_targets(terms: Sequence[Term]) -> bool:
-    return any(term.weight != term.size for term in terms)
+def note_counts(terms: list[Term]) -> list[tuple[float | Count, int]]:
+    """After `forward`, which may be compiled: start to fetch the terms' weights. Returns them, each with its size."""
+    terms[:] = [term._replace(weight=number(term.weight)) for term in terms]
+    return [(term.weight, term.size) for term in terms]
+
+
+def ignores_targets(counts: Sequence[tuple[float | Count, int]]) -> bool:
+    return any(float(weight) != size for weight, size in counts)
 
 
 def _is_same(output: Tensor, value: Any) -> bool:

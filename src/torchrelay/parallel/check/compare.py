@@ -73,7 +73,7 @@ def run(link: Link, call: Call, task: Task, prepare: Callable[[], tuple[Program,
     if task.infers:
         return answers[0]
     faults = (verdict for verdict in answers if verdict.status is not Status.AGREES)
-    return next(faults, _AGREES._replace(error=max(v.error for v in answers), is_weak=answers[0].is_weak))
+    return next(faults, answers[0]._replace(error=max(verdict.error for verdict in answers)))
 
 
 def _inferred_rules(prober: Prober, task: Task) -> dict[str, Any]:
@@ -118,6 +118,7 @@ class _Check:
         self._prober, self._task, self._sync_batch_norm = prober, task, sync_batch_norm
         self._watch = prober.program.watch
         self._averaged = set(forward.averaged_statistics(self._watch, sync_batch_norm=sync_batch_norm))
+        self._replicas_have_same_bits = True
         self._eps = _coarsest_eps(prober)
         self._rounding = self._eps**0.75  # what a few operations with other shapes may change
         self._first, self._second = _sides(prober, task)
@@ -150,6 +151,9 @@ class _Check:
             is_joiner = link.rank == link.transport.size - 1 and self._task.joins
             if is_joiner and verdict.status is replicas.status is Status.AGREES:
                 verdict = self._compare_joined(base)._replace(is_weak=verdict.is_weak)
+            if link.rank == 0 and self._task.joins and swapper.call.ordered and swapper.device.type != "cpu":
+                is_same = _has_same_bits(replace(swapper, tape={}).run(self._first), base)
+                verdict = verdict._replace(is_repeatable=is_same and self._replicas_have_same_bits)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -166,6 +170,7 @@ class _Check:
             rank = next(rank for rank, reason in enumerate(reasons) if reason)
             message = f"Replica {rank} fails on rows that another can run. {reasons[rank]}"
             return _AGREES if all(reasons) else Verdict(Status.DIFFERS, message, is_repairable=False)
+        self._replicas_have_same_bits = all(_has_same_bits(other, first) for other in others)
         if not any(beyond(_errors([other], [first]), self._limits(2 * _EPS)) for other in others):
             return _AGREES
         tracer = replace(swapper, select=lambda tensor: tensor)
@@ -383,6 +388,10 @@ def _errors(
     errors = {kind: {k: e for k, e in distances(found, expected, kind).items() if k not in ignored} for kind in kinds}
     events = enumerate(trace.distances(expected[0].events[0], found[0].events))
     return errors | {EVENTS: {f"{index} {layer}": error for index, (layer, error) in events}}
+
+
+def _has_same_bits(found: Sample, expected: Sample) -> bool:
+    return not any(error for errors in _errors([found], [expected]).values() for error in errors.values())
 
 
 def _portable(sample: Sample) -> Sample:

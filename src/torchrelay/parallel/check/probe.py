@@ -27,6 +27,7 @@ from torchrelay.parallel.replica.runner import Program
 from torchrelay.parallel.state.watch import Slot
 
 OUTPUTS, SUMS, STATE, GRADIENTS = "outputs", "sums", "state", "gradients"
+_LOSS_SCALE = 1024
 Tensors = dict[str, dict[str, Tensor]]  # by kind, and by name
 # Makes the tensors to compare of a run's outputs: from their spec, and each shard's pieces and values.
 Reader = Callable[[Any, list[list[combine.Piece]], list[list[Any]]], Tensors]
@@ -165,8 +166,12 @@ class Prober:
         roots = [tensor for each in tensors.values() for tensor in each.values() if tensor.requires_grad]
         if not (roots and has_graph):
             return sketches
+        # In float16, the gradients of a mean would underflow without the scale that a GradScaler gives them.
+        has_mean = any(piece.rule == "mean" for piece in outcome.shards[0].report.pieces)
+        scale = _LOSS_SCALE if self.call.needs_scale and has_mean else 1
+        patterns = [trace.pattern(root) if root.dim() else trace.pattern(root) * scale for root in roots]
         torch.autograd.backward(
-            roots, [trace.pattern(root).to_sparse() if root.is_sparse else trace.pattern(root) for root in roots]
+            roots, [p.to_sparse() if r.is_sparse else p for p, r in zip(patterns, roots, strict=True)]
         )
         modes = self.call.modes._replace(grad=False, autocast=())
         options = backward.BackwardOptions(list(outcome.graph.shared), True, True, modes, self.call.rng_seeds)

@@ -26,6 +26,7 @@ class Verdict(NamedTuple):
     error: float = 0.0  # the largest relative distance that was seen
     is_repairable: bool = True  # Running on the whole batch would mend it.
     is_weak: bool = False  # The rows were all alike, or not finite, and so could hide a fault.
+    is_repeatable: bool = True  # A shard that was run twice, or on two replicas, gave the same bits.
 
 
 class Disagreement(MismatchError):

@@ -17,6 +17,7 @@ from torchrelay.parallel.comm.transport import Tensors, WorkerTransport
 
 _MOST_INLINE = 8 << 10  # On the CPU, this much goes with the message that announces it, and saves a collective.
 _BROADCAST_BUCKET_BYTES = 32 << 20
+_WARM_UP_BYTES = 16 << 20  # NCCL connects only as many channels as a message needs.
 
 
 class Distributed(WorkerTransport):
@@ -31,6 +32,11 @@ class Distributed(WorkerTransport):
 
     def close(self) -> None:
         self._group.abort()
+
+    def warm_up(self) -> None:
+        """Have NCCL make its buffers for all-to-alls, which may take gigabytes, before torch's cache has filled."""
+        sizes = [_WARM_UP_BYTES // self.size] * self.size
+        self.all_to_all(self._bytes(sum(sizes)), sizes, sizes)
 
     def pack(self, tensors: Sequence[Tensor | None]) -> PackedTensors:
         packed, dense = packing.plan(tensors)

@@ -36,18 +36,25 @@ def whole_batch_norm(
 ) -> Tensor:
     """`torch.nn.functional.batch_norm` in training mode. `place` names the layer to the other shards."""
     dtype = torch.promote_types(x.dtype, torch.float32)
+    x = _as_kernels_want(x) if x.is_cuda else x
     with torch.no_grad():
-        mean, variance, count = _statistics(shard, place, x, dtype)
-        if count == 1 and not shard.is_probe:  # The check has only some of the batch's rows.
+        gathered, counts = _gather(shard, place, x, _own_statistics(x, dtype, eps))
+        if (count := sum(counts)) == 1 and not shard.is_probe:  # The check has only some of the rows.
             raise ValueError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
+        is_fused, running = x.is_cuda and count > 0, []
         if count > 1 and running_mean is not None and running_var is not None:
-            # Through .data, because torch's own kernel leaves the version counters alone too.
-            running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
-            running_var.data.lerp_((variance * (count / (count - 1))).to(running_var.dtype), momentum)
+            running = [running_mean.data, running_var.data]  # torch's own kernel leaves their version counters alone.
+        if is_fused:
+            mean, spread = _merge_fused(gathered, counts, running, momentum, eps)
+        else:
+            mean, spread = _merge(gathered, counts)
+            if running:
+                running[0].lerp_(mean.to(running[0].dtype), momentum)
+                running[1].lerp_((spread * (count / (count - 1))).to(running[1].dtype), momentum)
     scale = torch.ones_like(mean) if weight is None else weight.to(dtype)
     shift = torch.zeros_like(mean) if bias is None else bias.to(dtype)
-    return _Normalize.apply(
-        x, scale, shift, mean, variance, max(count, 1), eps, f"{place} (exchange {shard.collectives})"
+    return (_NormalizeFused if is_fused else _Normalize).apply(
+        x, scale, shift, mean, spread, max(count, 1), eps, f"{place} (exchange {shard.collectives})"
     )
 
 
@@ -58,11 +65,11 @@ def _padded_extent(shard: RunningShard, x: Tensor, values: int) -> tuple[int, ..
     return (length,) if length and shard.rows and values % (length * shard.rows) == 0 else ()
 
 
-def _statistics(shard: RunningShard, place: str, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, int]:
-    """Each channel's mean and biased variance over all shards, and the number of values behind them."""
+def _gather(shard: RunningShard, place: str, x: Tensor, own: Tensor) -> tuple[Tensor, list[int]]:
+    """Every shard's statistics, and the number of values behind each."""
     values = x.numel() // x.shape[1]
     extent = values, shard.rows, _padded_extent(shard, x, values)
-    gathered, notes = all_gather(place, _own_statistics(x, dtype), extent)
+    gathered, notes = all_gather(place, own, extent)
     extents = [_Extent(*note) for note in notes]
     paddings = {extent.padded for extent in extents}
     if len(paddings) > 1 and all(paddings) and (x.dim() > 2 or any(extent.rows > 1 for extent in extents)):
@@ -70,20 +77,53 @@ def _statistics(shard: RunningShard, place: str, x: Tensor, dtype: torch.dtype) 
             f"The shards reach {place} padded to different lengths, so it counts less padding than one device would. "
             "Pad to the whole batch's length, as with pad_packed_sequence(..., total_length=<the input's length>)."
         )
-    counts = [extent.values for extent in extents]
-    count = sum(counts)
+    return gathered, [extent.values for extent in extents]
+
+
+def _merge(gathered: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and biased variance over all shards."""
     # Spread within shards plus spread between them. Sums of squares would cancel where the mean is large.
     if min(counts) == max(counts):
         mean, within = gathered.mean(0).unbind()
-        return mean, within.add_(gathered.select(1, 0).var(0, correction=0)), count
-    shares = torch.tensor([[n / count] for n in counts], dtype=dtype, device="cpu").to(x.device, non_blocking=True)
+        return mean, within.add_(gathered.select(1, 0).var(0, correction=0))
+    shares = _on_device([count / sum(counts) for count in counts], gathered)[:, None]
     means, variances = gathered.unbind(1)
     mean = (means * shares).sum(0)
-    return mean, ((means - mean).square_().add_(variances) * shares).sum(0), count
+    return mean, ((means - mean).square_().add_(variances) * shares).sum(0)
 
 
-def _own_statistics(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The mean and the biased variance of this shard's rows, stacked."""
+def _merge_fused(
+    gathered: Tensor, counts: list[int], running: list[Tensor], momentum: float, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and inverse deviation over all shards. It moves the `running` statistics too."""
+    if 0 in counts:
+        gathered = torch.stack([own for own, count in zip(gathered, counts, strict=True) if count])
+    # The kernel takes its counts in the type of the running statistics, and 16 bits cannot hold them.
+    wide: list[Any] = [statistic.to(gathered.dtype) for statistic in running] or [None, None]
+    sizes = _on_device(list(filter(None, counts)), gathered)
+    means, inverses = gathered.unbind(1)
+    merged = torch.batch_norm_gather_stats_with_counts(means, means, inverses, wide[0], wide[1], momentum, eps, sizes)
+    for statistic, value in zip(running, wide, strict=False):
+        torch.autograd.graph.increment_version(statistic) if value is statistic else statistic.copy_(value)
+    return merged
+
+
+def _on_device(numbers: list[Any], like: Tensor) -> Tensor:
+    """Made without a wait for the device."""
+    if len(set(numbers)) == 1:
+        return like.new_full([len(numbers)], numbers[0])
+    return torch.tensor(numbers, dtype=like.dtype, device="cpu").to(like.device, non_blocking=True)
+
+
+def _as_kernels_want(x: Tensor) -> Tensor:
+    layouts = torch.channels_last, torch.channels_last_3d
+    return x if any(x.is_contiguous(memory_format=layout) for layout in layouts) else x.contiguous()
+
+
+def _own_statistics(x: Tensor, dtype: torch.dtype, eps: float) -> Tensor:
+    """The mean and the biased variance of this shard's rows, stacked. CUDA has the inverse deviation for the latter."""
+    if x.is_cuda and x.numel():
+        return torch.stack(torch.batch_norm_stats(x, eps))
     if x.is_cpu and x.dim() > 2 and x.dtype == dtype and x.is_contiguous() and x.numel():
         planes = x.flatten(2)
         if planes.shape[2] >= _SMALLEST_FAST_PLANE:  # torch's own kernel is not vectorised for this layout.
@@ -127,6 +167,37 @@ class _Normalize(torch.autograd.Function):
             x_gradient = _affine(x, slope, offset, mean, variance, ctx.eps)
             x_gradient.addcmul_(gradient, _by_channel(factor, x))
         return x_gradient, *sums, *[None] * 5
+
+
+class _NormalizeFused(torch.autograd.Function):
+    """Built on the kernels of `SyncBatchNorm`, which only CUDA has."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, inverse: Tensor, *constants: Any
+    ) -> Tensor:
+        ctx.save_for_backward(x, scale, mean, inverse)
+        ctx.count, ctx.eps, ctx.place = constants
+        with private.subclasses_ignored():
+            return torch.batch_norm_elemt(x, scale, shift, mean, inverse, ctx.eps) if x.numel() else torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, scale, mean, inverse = ctx.saved_tensors
+        place = f"the backward pass of {ctx.place}"
+        if torch.is_grad_enabled():
+            return *_differentiable_backward(place, gradient, x, scale, ctx.count, ctx.eps), *[None] * 5
+        shared = _as_kernels_want(gradient), x, mean, inverse, scale
+        if x.numel():
+            sums = list(torch.batch_norm_backward_reduce(*shared, *ctx.needs_input_grad[:3]))
+        else:
+            sums = [torch.zeros_like(mean) for _ in range(4)]
+        x_gradient = None
+        if ctx.needs_input_grad[0]:
+            plain, centred = all_gather(place, torch.stack(sums[:2])).stack.sum(0).contiguous()
+            count = x.new_full([1], ctx.count, dtype=torch.int32)
+            x_gradient = torch.batch_norm_backward_elemt(*shared, plain, centred, count) if x.numel() else gradient
+        return x_gradient, *sums[2:], *[None] * 5
 
 
 def _affine(x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:

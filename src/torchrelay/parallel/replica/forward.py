@@ -14,7 +14,7 @@ from torchrelay._errors import TorchrelayError
 from torchrelay._torch import private, rng, trees
 from torchrelay._torch.module_state import take_gradient
 from torchrelay._torch.trees import Template, TreeSpec
-from torchrelay.parallel.batch import combine
+from torchrelay.parallel.batch import combine, losses
 from torchrelay.parallel.batch.split import ShardInput
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.packing import PackedTensors, regrouped
@@ -47,7 +47,7 @@ class EagerLoss(NamedTuple):
     """A shard's only differentiable output, a scalar whose backward pass has been run at once."""
 
     path: str | None  # None: it has no differentiable output.
-    grad_output: float = 0.0
+    grad_output: Any = 0.0  # a float, or until the pass ends perhaps a `Count`
 
 
 class ShardReport(NamedTuple):
@@ -66,7 +66,7 @@ class ShardReport(NamedTuple):
     eager: EagerLoss | None
     needs_scale: bool
     findings: list[str]
-    path: int
+    path: int  # It is negative if a loss ignored some targets.
     edges: set[str]  # of its graph, if the path is new
     active_hooks: dict[str, bool]  # by layer, if the call is a trial
 
@@ -125,14 +125,10 @@ def run(link: Link, outcome: Outcome, prepare: Callable[[], Task]) -> None:
     with limited_threads(call.threads):
         outcome.reports = link.run("the end of a forward pass", lambda: _Pass(link, call, prepare(), outcome).run())
     outcome.graph.has_collectives = any(report.has_collectives for report in outcome.reports)
-    losses = [shard.eager for report in outcome.reports for shard in report.shards]
+    eager = [shard.eager for report in outcome.reports for shard in report.shards]
     with link.committed():
         everyones = link.transport.gather([report.packed for report in outcome.reports])
-        if (
-            link.gradients is not None
-            and all(losses)
-            and len({loss.path for loss in losses if loss and loss.path}) == 1
-        ):
+        if link.gradients is not None and all(eager) and len({loss.path for loss in eager if loss and loss.path}) == 1:
             outcome.totals = link.gradients.totals()
     link.gradients = None
     for rank, (report, tensors) in enumerate(zip(outcome.reports, everyones, strict=True)):
@@ -158,6 +154,7 @@ class _Pass:
         self._kept_at: str | None = None
         self._collecting = self._shared_wrongly = False
         self._stack = ExitStack()
+        self._completions: list[Callable[[], ShardReport]] = []  # They wait for the device, so they come last.
 
     def run(self) -> Report:
         link, call, task, graph = self._link, self._call, self._task, self._graph
@@ -175,6 +172,7 @@ class _Pass:
             if task.shards:
                 self._run_shards()
         results = self._outcome.shards
+        results[:] = [r._replace(report=complete()) for r, complete in zip(results, self._completions, strict=True)]
         tensors = [tensor for shard in results for tensor in (shard.statistics, *shard.outputs, *shard.input_grads)]
         packed = link.transport.pack(tensors if link.transport.sends_results else [])
         reports, metadata = [shard.report for shard in results], task.metadata(self._outcome.spec)
@@ -238,16 +236,16 @@ class _Pass:
             changes = changes._replace(
                 slots={k: v for k, v in changes.slots.items() if v is not self._detached.get(k, self)}
             )
-            writes = self._writes.fingerprints(changes, grad=call.modes.grad)
+            writes, marks = self._writes.start_fingerprints(changes, grad=call.modes.grad)
         stored = _with_graphs(changes) if changes.slots or changes.deep else {}
         if job.index == self._task.shards[0].position:
             self._outcome.spec, self._outcome.stored = output.spec, stored
         in_place = writes.keys() - changes.slots.keys() - call.written
         late = in_place & presumed_constant(self._watch, call.written).keys() if in_place and not call.trial else ()
         needs_leaves = call.audit or call.hooked or self._detached
-        is_new = output.path not in call.known_paths
+        is_new = call.known_paths.isdisjoint((output.path, -output.path))
         walked = walk(output.tensors) if needs_leaves or is_new else None
-        needs_scale = bool(self._recomputes and is_new and walked and walked.may_use_float16)
+        needs_scale = bool(is_new and walked and walked.may_use_float16)
         may_be_eager = self._recomputes and self._all_eager and not (needs_scale or call.needs_scale)
         loss = _eager_loss(output, call.rows) if may_be_eager else None
         self._all_eager &= loss is not None
@@ -262,7 +260,7 @@ class _Pass:
             inputs=len(output.inputs),
             reached=_reached(graph.shared, walked, changes, self._watch) if walked and needs_leaves else None,
             drawn=frozenset(output.drawn),
-            writes=writes | dict.fromkeys(writes.keys() & self._averaged),
+            writes=writes,
             late_writes=sorted(late),
             restructured=changes.deep,
             stores_graph=bool(stored.keys() - self._detached.keys()),
@@ -270,9 +268,10 @@ class _Pass:
             needs_scale=needs_scale,
             findings=output.findings + [_SCALES_BY_FREQUENCY] * bool(walked and walked.scales_by_frequency),
             path=output.path,
-            edges=walked.edges | ({"ignored targets"} if output.path < 0 else set()) if walked else set(),
+            edges=walked.edges if walked else set(),
             active_hooks=active_hooks,
         )
+        self._completions.append(partial(_completed, report, marks, output.counts, self._averaged))
         outputs = self._keep(job, output, is_spent=loss is not None)
         statistics = torch.cat([self._watch.get(slot) for slot in self._averaged]) if self._averaged else None
         self._outcome.shards.append(ShardResult(report, output.values, statistics, outputs, input_grads))
@@ -340,7 +339,7 @@ class _Pass:
                 stack.enter_context(scheduler.running(job, in_backward=True))
                 stack.enter_context(call.modes._replace(grad=False, autocast=()).applied())
                 stack.enter_context(interruptible())
-                torch.autograd.backward(root, torch.full_like(root, loss.grad_output))
+                torch.autograd.backward(root, losses.filled_like(root, loss.grad_output))
             output.drawn.update(drawn)
         backward.end_shard(self._graph.shared, link.gradients, job.index)
         return [leaf if leaf is None else take_gradient(leaf) for leaf in output.inputs]
@@ -356,6 +355,19 @@ def averaged_statistics(watch: Watch, *, sync_batch_norm: bool) -> list[Slot]:
         for statistic in ("running_mean", "running_var")
         if (slot := Slot(name, BUFFERS, statistic)) in watch.tensors
     ]
+
+
+def _completed(
+    report: ShardReport, marks: Callable[[], dict[Slot, Any]], counts: list[tuple[Any, int]], averaged: list[Slot]
+) -> ShardReport:
+    """With the numbers that a GPU was still computing when the shard ended."""
+    if losses.ignores_targets(counts):
+        report = report._replace(path=-report.path, edges=report.edges | {"ignored targets"})
+    return report._replace(
+        pieces=[piece.counted() for piece in report.pieces],
+        writes=report.writes | marks() | dict.fromkeys(report.writes.keys() & averaged),
+        eager=report.eager and report.eager._replace(grad_output=float(report.eager.grad_output)),
+    )
 
 
 def _eager_loss(output: Output, rows: int) -> EagerLoss | None:

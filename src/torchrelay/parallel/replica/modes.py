@@ -152,6 +152,20 @@ def thread_settings(device: torch.device) -> Callable[[ExitStack], None]:
     return adopt
 
 
+def advice_for_repeatable_bits() -> str:
+    """Names the settings for deterministic kernels that are not yet in force."""
+    settings = {
+        "torch.use_deterministic_algorithms(True)": torch.get_deterministic_debug_mode() == 2,
+        "torch.backends.cudnn.benchmark = False": not _cudnn.benchmark,
+    }
+    if missing := [setting for setting, is_in_force in settings.items() if not is_in_force]:
+        return f"To mend that, begin the script with: {'; '.join(missing)}"
+    return (
+        "torch's own settings for that are in force, so the cause is GPUs of different models, or a custom kernel: "
+        "look for that kernel's own setting, such as deterministic=True in flash-attn."
+    )
+
+
 def read_switches() -> list[Any]:
     return [_read(get) for get, _ in _SWITCHES]
 

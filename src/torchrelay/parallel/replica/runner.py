@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._torch import private, rng, trees
-from torchrelay._torch.tensors import relative_distances, sketch
+from torchrelay._torch.tensors import is_dense, relative_distances, sketch
 from torchrelay._torch.trees import Template, TreeSpec
 from torchrelay.parallel.batch import combine, losses
 from torchrelay.parallel.batch.split import ShardInput
@@ -27,6 +28,7 @@ from torchrelay.parallel.turns import interruptible
 
 # Cutting a batch can make a sound `forward` raise these. They get an attribute that names the shard.
 _ERRORS_OF_A_CUT = (RuntimeError, ValueError, IndexError, AssertionError, CannotCut)
+_MOST_COPIED_VALUES = 1 << 14
 FAILED_SHARD = "_torchrelay_shard"
 
 
@@ -48,7 +50,8 @@ class Output(NamedTuple):
     inputs: Tensors  # leaves; None for those that need no gradient
     findings: list[str]
     drawn: set[str]  # the generators that it drew from
-    path: int  # Another number means that forward went another way. It is negative if a loss ignored some targets.
+    path: int  # Another number means that forward went another way.
+    counts: list[tuple[Any, int]]  # for `losses.ignores_targets`
 
 
 @dataclass
@@ -58,8 +61,10 @@ class Runner:
     device: torch.device
     inputs: dict[int, ShardInput]
     dense: list[Tensor]  # the trainable tensors whose gradients are dense
-    _expected: dict[int, list[Tensor]] = field(default_factory=dict)  # sketches of what a recomputation must give
-    _recomputed: list[tuple[Tensor, Tensor, float]] = field(default_factory=list)
+    _expected: dict[int, list[Tensor]] = field(default_factory=dict)  # summaries of what a recomputation must give
+    _weights: dict[tuple[int, str], Any] = field(default_factory=dict)  # of means, by shard and path
+    # By an output's position and tolerance: each recomputed shard's summary of it, and the one that was expected.
+    _recomputed: dict[tuple[int, float], list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
 
     def run(
         self, scheduler: Scheduler, job: ShardJob, around: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -87,20 +92,22 @@ class Runner:
             nodes = private.node_count()
             with refusing_changes((args, kwargs)), around(), interruptible():
                 output = program.forward(*args, **kwargs)
-            path = (1 + private.node_count() - nodes) * (-1 if losses.ignores_targets(shard.losses) else 1)
+            path = 1 + private.node_count() - nodes
+            counts = losses.note_counts(shard.losses)
             spec, pieces, values = combine.take_apart(
                 *(output, program.rules, given.rows, args, kwargs),
                 inferred=call.rules,
                 terms=shard.losses,
                 is_whole=call.shards == 1,
                 parameters_in=self._parameters_in,
+                fetch=partial(self._fetch, job.index),
             )
             shard.losses.clear()
-        return Output(spec, pieces, *trees.extract(values), leaves, shard.findings, drawn, path)
+        return Output(spec, pieces, *trees.extract(values), leaves, shard.findings, drawn, path, counts)
 
     def expect(self, index: int, outputs: list[Tensor]) -> None:
         """Note what a shard has given, since it will be recomputed."""
-        self._expected[index] = [sketch(tensor) for tensor in outputs if tensor.requires_grad]
+        self._expected[index] = [_summary(tensor) for tensor in outputs if tensor.requires_grad]
 
     def keep_inputs(self) -> None:
         """Keep the arguments and the surroundings, which the user may change before the backward pass."""
@@ -111,30 +118,42 @@ class Runner:
 
     def recompute(self, scheduler: Scheduler, job: ShardJob) -> ShardGraph:
         output = self._surroundings.run(lambda: self.run(scheduler, job))
-        for before, tensor in zip(
-            self._expected[job.index], (t for t in output.tensors if t.requires_grad), strict=False
-        ):
-            # A GPU's kernels need not give the same bits twice.
-            tolerance = max(torch.finfo(tensor.dtype).eps, torch.finfo(torch.float32).eps) ** (
-                0.75 if tensor.is_cpu else 0.5
-            )
-            self._recomputed.append((sketch(tensor), before, tolerance))
+        pairs = zip(self._expected[job.index], (t for t in output.tensors if t.requires_grad), strict=False)
+        for position, (before, tensor) in enumerate(pairs):
+            eps = max(torch.finfo(tensor.dtype).eps, torch.finfo(torch.float32).eps)
+            tolerance = eps ** (0.75 if tensor.is_cpu else 0.5)  # A GPU's kernels need not give the same bits twice.
+            self._recomputed.setdefault((position, tolerance), []).append((_summary(tensor), before))
         return ShardGraph(job.index, job.rows, output.inputs, list(output.tensors))
 
     def refuse_other_outputs(self) -> None:
         """After all recomputations, so that the host waits for the device only once."""
         if not self._recomputed:
             return
-        found, expected, tolerances = zip(*self._recomputed, strict=True)
-        self._recomputed = []
-        now, before = (torch.stack([tensor.to(self.device) for tensor in each]) for each in (found, expected))
+        outputs, self._recomputed = self._recomputed, {}
+        now, before = (
+            torch.stack([sketch(torch.cat([pair[side].to(self.device) for pair in each])) for each in outputs.values()])
+            for side in (0, 1)
+        )
         distances = relative_distances(now, before)
-        if any(distance > tolerance for distance, tolerance in zip(distances, tolerances, strict=True)):
+        if any(distance > tolerance for distance, (_, tolerance) in zip(distances, outputs, strict=True)):
             raise TorchrelayError(
                 "forward gave other outputs when a micro-batch was run again for the backward pass, so the gradient "
                 "would be wrong. It reads something that has changed since, or draws from a generator that it makes "
                 "itself. Pass recompute=False to parallelize."
             )
+
+    def _fetch(self, index: int, path: str, rule: combine.Mean | None, count: losses.Count) -> float:
+        """A `Mean` is a function of the arguments, so the host waits once for its weights in all shards.
+
+        That is not done where the function could see something that `forward` has made.
+        """
+        if (index, path) not in self._weights:
+            self._weights[index, path] = count
+            has_state = self.call.trial or self.call.written - self.program.watch.statistics
+            for other in self.inputs.values() if rule and not (has_state or callable(self.program.rules)) else ():
+                if rule and (other.position, path) not in self._weights:
+                    self._weights[other.position, path] = combine.weight_of(rule, *other.arguments.fill(other.tensors))
+        return float(self._weights[index, path])
 
     def _parameters_in(self, value: Tensor) -> list[Tensor]:
         reached = walk.walk([value]).leaves
@@ -146,3 +165,10 @@ class Runner:
         leaf = tensor.detach().requires_grad_()
         refuse_outside_gradients(leaf, "an argument")
         return leaf
+
+
+def _summary(output: Tensor) -> Tensor:
+    """A few numbers that stand for an output. A copy of a small one takes one kernel, where a sketch takes ten."""
+    if output.numel() <= _MOST_COPIED_VALUES and is_dense(output):
+        return output.detach().clone(memory_format=torch.contiguous_format).view(-1)
+    return sketch(output)

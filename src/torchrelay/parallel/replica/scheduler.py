@@ -17,6 +17,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from torchrelay import _os
 from torchrelay._errors import TorchrelayError
 from torchrelay._job import replica
 from torchrelay._torch import devices, private, rng
@@ -177,6 +178,8 @@ class Scheduler:
                         job.thread.close()
                 self._put_in_force(self._real)
                 self._jobs = []
+                if self._answer is not None and self._link.transport.device.type == "cpu":
+                    _os.keep_freed_memory()
 
     @contextmanager
     def running(self, job: ShardJob, *, in_backward: bool = False) -> Iterator[RunningShard]:
@@ -233,6 +236,8 @@ class Scheduler:
             raise mismatch(f"shard {self._jobs[0].index}", _END.place, f"shard {job.index}", request.place)
         if self._depth == 1:
             return self._gather([request])
+        if self._answer is None and self._link.transport.device.type == "cpu":
+            _os.keep_freed_memory(parts=len(self._jobs))
         requests = [request]
         with no_grad_no_inference(), private.dispatch_modes_paused():
             generators = rng.get_states()

@@ -1,7 +1,7 @@
 """Finds out what `forward` wrote, in the module and in its arguments."""
 
 import contextvars
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrelay._errors import TorchrelayError
 from torchrelay._torch import private, trees
 from torchrelay._torch.module_state import contents_of, has_contents, put_back, state_in
-from torchrelay._torch.tensors import digests
+from torchrelay._torch.tensors import digests, start_digests
 from torchrelay.parallel.context import CannotCut
 from torchrelay.parallel.patching import StandIn
 from torchrelay.parallel.state.watch import ELSEWHERE, PARAMETERS, Changes, Slot, Watch, fingerprint
@@ -80,6 +80,13 @@ class Writes:
 
     def fingerprints(self, changes: Changes, *, grad: bool) -> dict[Slot, Any]:
         """After a shard: for each slot that it may have written, what shards can compare; `None` if they need not."""
+        marks, rest = self.start_fingerprints(changes, grad=grad)
+        return marks | rest()
+
+    def start_fingerprints(
+        self, changes: Changes, *, grad: bool
+    ) -> tuple[dict[Slot, Any], Callable[[], dict[Slot, Any]]]:
+        """`fingerprints`, with `None` for the tensors, and a function that waits for the device and gives theirs."""
         for slot in self._frozen:
             if self._tensors[slot].requires_grad and grad:
                 raise CannotCut(
@@ -90,12 +97,15 @@ class Writes:
         self._touched.update(id(self._tensors[slot]) for (slot, old), new in audited if old != new)
         self._digests = {s: old for s, old in self._digests.items() if s.table != PARAMETERS}  # Once is enough.
         marks: dict[Slot, Any] = dict.fromkeys([*self.in_place(), *self._known])
-        compared = [slot for slot in marks if slot not in self._watch.statistics]
-        marks |= zip(compared, digests(self._tensors[slot] for slot in compared), strict=True)
-        marks |= {slot: fingerprint([value]) for slot, value in changes.slots.items()}
+        compared = {slot: self._tensors[slot] for slot in marks if slot not in self._watch.statistics}
+        for slot, value in changes.slots.items():
+            compared.pop(slot, None)
+            compared |= {slot: value} if isinstance(value, Tensor) else {}
+            marks[slot] = None if slot in compared else fingerprint([value])
+        slots, found = list(compared), start_digests(compared.values())
         if changes.deep and any(elsewhere := self._watch.fingerprint_of_containers()):
             marks[ELSEWHERE] = elsewhere
-        return marks
+        return marks, lambda: dict(zip(slots, found(), strict=True))
 
 
 def _get_data(tensor: Tensor) -> Tensor:

@@ -20,8 +20,8 @@ from torchrelay.parallel.driver import Cut, Driver, Pass, Request, Step
 from torchrelay.parallel.replica import backward, forward
 from torchrelay.parallel.replica.graph import Call, ReplicaGraph
 from torchrelay.parallel.torchrun import own_rows
-from torchrelay.parallel.torchrun.agreement import ACTIVATION_TOLERANCE, Fingerprint, fingerprint, first_mismatch
-from torchrelay.parallel.torchrun.feed import feed
+from torchrelay.parallel.torchrun.agreement import Comparison, Fingerprint, fingerprint
+from torchrelay.parallel.torchrun.feed import feed, refuse_same_rows
 from torchrelay.parallel.torchrun.group import Job
 from torchrelay.parallel.torchrun.state import JobState, check_drift
 
@@ -32,7 +32,8 @@ class _Metadata(NamedTuple):
     """What each rank adds to its report of a forward pass."""
 
     state: Fingerprint  # the modes, and which tensors are trainable
-    arguments: Fingerprint
+    form: int  # of the arguments
+    fingerprints: list[Fingerprint]  # for the comparisons that are due
     batch_hash: int | None
     rng_seeds: rng.Seeds
     spec: bytes
@@ -65,9 +66,9 @@ class JobDriver(Driver):
             own = fingerprint(arguments, template.objects()), fingerprint(results)
             given, found = zip(*link.share("the end of a call on the whole batch", own), strict=True)
             self._refuse_other_batches(link, list(given), arguments)
-            if rank := first_mismatch(link, list(found), list(results), ACTIVATION_TOLERANCE)[0]:
+            if rank := self._state.odd_rank(link, list(found), results):
                 raise MismatchError(
-                    f"Rank {rank[0]} computed other outputs than rank 0 from the same batch, in a forward that every "
+                    f"Rank {rank} computed other outputs than rank 0 from the same batch, in a forward that every "
                     "rank runs on all the rows. Seed all ranks alike, and make the same changes to the module on each."
                 )
 
@@ -96,18 +97,27 @@ class JobDriver(Driver):
             return compare.run(link, call, task, lambda: (self._program(step), [rows.packed()]))
 
     def _agree_on_loss(self, gradient: Tensor) -> None:
+        """Each rank's gradients are right for its own loss, so on a GPU a difference can wait for the next call."""
+        comparison = _comparison_of_losses(self._state, [gradient])
+        if not gradient.is_cpu:
+            self._state.pending.append(comparison)
+            return
         with self._job.linked(self.devices[0]) as link:
-            _refuse_other_losses(link, link.share("a check of the loss", fingerprint([gradient])), [gradient])
+            comparison.judge(link, link.share("a check of the loss", comparison.fingerprint()))
 
     def _forward(self, step: Step, outcome: forward.Outcome) -> Pass:
         job, call, program = self._job, outcome.graph.call, self._program(step)
-        template, arguments = trees.extract((step.request.args, step.request.kwargs))
+        batches, shared = self._comparison_of_batches(step), self._state
+        waits = not (shared.expects_backward and call.modes.grad) or call.audit or self.devices[0].type == "cpu"
+        shared.expects_backward, due = False, [*shared.take_pending(), batches] if waits else []
 
         def metadata(spec: Any) -> _Metadata:
             sizes = [tensor.numel() for tensor in program.trainable]
             state = fingerprint([], [repr((self.tracker.mode(call.modes.grad), sizes))])
-            given = fingerprint(arguments, template.objects())
-            return _Metadata(state, given, feed.batch_hash, call.rng_seeds, link.dumps(spec), step.changes)
+            found = [comparison.fingerprint() for comparison in due]
+            return _Metadata(
+                state, batches.form, found, feed.batch_hash, call.rng_seeds, link.dumps(spec), step.changes
+            )
 
         def prepare() -> forward.Task:
             if self._failure is not None:
@@ -118,9 +128,14 @@ class JobDriver(Driver):
         with job.linked(self.devices[0]) as link:
             if self.tracker.calls % _DRIFT_EVERY == 1 and step.verdict is None:
                 check_drift(link, self._state.shared_tensors())
+            if call.ordered:
+                job.warm_up(link)
+            shared.outside.follow(link)
             forward.run(link, outcome, prepare)
             everyones: list[_Metadata] = [report.metadata for report in outcome.reports]
-            self._check_call(link, step, everyones, arguments)
+            self._check_call(link, step, everyones)
+            _judge(link, due, [theirs.fingerprints for theirs in everyones])
+        shared.pending += [] if waits else [batches]
         if not outcome.shards:
             raise TorchrelayError("No rank was given any rows. Skip empty batches.")
         drawn = {name for shard in outcome.shards for name in shard.report.drawn} if call.ordered else ()
@@ -157,27 +172,37 @@ class JobDriver(Driver):
             with no_grad_no_inference():
                 forward.run(Link(Local(self.devices[0])), alone, lambda: task)
 
-    def _check_call(self, link: Link, step: Step, everyones: list[_Metadata], arguments: list[Tensor]) -> None:
+    def _check_call(self, link: Link, step: Step, everyones: list[_Metadata]) -> None:
         if len({theirs.state for theirs in everyones}) > 1:
             raise MismatchError(
                 "The ranks disagree on train and eval modes, on whether gradients are enabled, or on which parameters "
                 "are trainable. Make the same changes on every rank."
             )
-        fingerprints = [theirs.arguments for theirs in everyones]
         if step.cut.batch is None:
-            hashes = [theirs.batch_hash for theirs in everyones]
-            feed.check(link, hashes, arguments, all_same=len(set(fingerprints)) == 1)
+            feed.check([theirs.batch_hash for theirs in everyones])
         else:
-            self._refuse_other_batches(link, fingerprints, arguments)
+            self._refuse_other_batches(link, [(theirs.form, 0) for theirs in everyones], [])
+
+    def _comparison_of_batches(self, step: Step) -> Comparison:
+        template, tensors = trees.extract((step.request.args, step.request.kwargs))
+        arguments, is_sharded, batch = [tensor.detach() for tensor in tensors], step.cut.batch is None, feed.batch
+
+        def judge(link: Link, fingerprints: list[Fingerprint]) -> None:
+            if not is_sharded:
+                self._refuse_other_batches(link, fingerprints, arguments)
+            elif len(set(fingerprints)) == 1:
+                refuse_same_rows(link, batch, arguments)
+
+        return Comparison(arguments, judge, template.objects())
 
     def _refuse_other_batches(self, link: Link, fingerprints: list[Fingerprint], arguments: list[Tensor]) -> None:
-        if found := first_mismatch(link, fingerprints, list(arguments), ACTIVATION_TOLERANCE)[0]:
+        if rank := self._state.odd_rank(link, fingerprints, arguments):
             remedy = (
                 "The batches come from shard(loader), so pass sharded=True to parallelize."
                 if feed.plan is not None and not self.options.is_layer
                 else "Give every rank the same whole batch, with no DistributedSampler and no seed of its own."
             )
-            raise MismatchError(f"Rank {found[0]} passed a different batch than rank 0. {remedy}")
+            raise MismatchError(f"Rank {rank} passed a different batch than rank 0. {remedy}")
 
 
 @dataclass
@@ -190,18 +215,28 @@ class _JobGraphs:
     def backward(self, options: backward.BackwardOptions, grad_outputs: ByShard) -> Gradients:
         everyones = [gradient for own in grad_outputs.values() for gradient in own]
         own = [grad_outputs[shard.index] for shard in self.graph.shards]
+        due = [*self.state.take_pending(), _comparison_of_losses(self.state, everyones)]
         with self.state.job.linked(self.state.device) as link:
-            outcome = backward.run(link, options, self.graph, own, lambda: fingerprint(everyones))
-            _refuse_other_losses(link, [report.metadata for report in outcome.reports], everyones)
+            outcome = backward.run(link, options, self.graph, own, lambda: [each.fingerprint() for each in due])
+            _judge(link, due, [report.metadata for report in outcome.reports])
+        self.state.expects_backward = True
         if self.has_idle:  # Activation checkpointing runs layers again, and batch norm counts that too.
             self.state.follow(self.leader, everything=True)
         return Gradients.of(outcome, replace(self, graph=outcome.graph))
 
 
-def _refuse_other_losses(link: Link, fingerprints: list[Fingerprint], grad_outputs: Tensors) -> None:
-    if found := first_mismatch(link, fingerprints, grad_outputs, ACTIVATION_TOLERANCE)[0]:
-        raise MismatchError(
-            f"Rank {found[0]} computed a different loss than rank 0 from the same output. Every rank must use the "
-            "whole batch's labels (torchrelay.gather(labels) after shard), and the same weights and seed in any "
-            "layers that follow the module."
-        )
+def _judge(link: Link, due: list[Comparison], everyones: list[list[Fingerprint]]) -> None:
+    for comparison, *fingerprints in zip(due, *everyones, strict=True):
+        comparison.judge(link, fingerprints)
+
+
+def _comparison_of_losses(state: JobState, grad_outputs: Tensors) -> Comparison:
+    def judge(link: Link, fingerprints: list[Fingerprint]) -> None:
+        if rank := state.odd_rank(link, fingerprints, grad_outputs):
+            raise MismatchError(
+                f"Rank {rank} computed a different loss than rank 0 from the same output. Every rank must use the "
+                "whole batch's labels (torchrelay.gather(labels) after shard), and the same weights and seed in any "
+                "layers that follow the module."
+            )
+
+    return Comparison(grad_outputs, judge)

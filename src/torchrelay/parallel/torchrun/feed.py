@@ -35,8 +35,8 @@ class Feed:
     def is_empty(self, tensors: Sequence[Tensor]) -> bool:
         return self.plan is not None and self.rows == 0 and any(tensor.numel() == 0 for tensor in tensors)
 
-    def check(self, link: Link, hashes: list[int | None], arguments: list[Tensor], *, all_same: bool) -> None:
-        """Make sure that the ranks' `arguments` are the parts of one batch."""
+    def check(self, hashes: list[int | None]) -> None:
+        """Make sure that the ranks were given the parts of one batch."""
         if None in hashes:
             raise UsageError(
                 "Random numbers were drawn between shard(loader) and the module. Every rank has the same generators, "
@@ -48,15 +48,18 @@ class Feed:
                 "The ranks' loaders gave different batches to shard, so samples would be repeated or dropped. Give "
                 "every rank the same dataset and sampler (no DistributedSampler), and take the same batches from it."
             )
-        if all_same:  # Either a whole batch was passed on every rank, or the shards happen to be alike.
-            ours = set(digests(tensor.cpu() for tensor in trees.extract(self.batch)[1]))
-            from_shard = not ours.isdisjoint(digests(tensor.cpu() for tensor in arguments))
-            if not all(link.share("a check of the shards", from_shard)):
-                raise MismatchError(
-                    "Every rank passed the same rows to a module with sharded=True, so each would count once for every "
-                    "rank. Take the batch from torchrelay.shard(loader), or make this call inside "
-                    "`with torchrelay.local(module):`."
-                )
+
+
+def refuse_same_rows(link: Link, batch: Any, arguments: list[Tensor]) -> None:
+    """All ranks have passed the same `arguments`: a whole batch, unless their parts of `batch` happen to be alike."""
+    ours = set(digests(tensor.cpu() for tensor in trees.extract(batch)[1]))
+    from_shard = not ours.isdisjoint(digests(tensor.cpu() for tensor in arguments))
+    if not all(link.share("a check of the shards", from_shard)):
+        raise MismatchError(
+            "Every rank passed the same rows to a module with sharded=True, so each would count once for every "
+            "rank. Take the batch from torchrelay.shard(loader), or make this call inside "
+            "`with torchrelay.local(module):`."
+        )
 
 
 feed = Feed()

@@ -18,7 +18,7 @@ from torch import distributed
 
 from torchrelay._errors import WorkerError, warn
 from torchrelay._job import attempt_store, rank_and_size
-from torchrelay._torch import devices, private, rng
+from torchrelay._torch import aborts, devices, private, rng
 from torchrelay.parallel.comm.distributed import Distributed
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.transport import Tensors
@@ -40,8 +40,9 @@ class Job:
         self._messages = open_messages(self._timeout)
         self._groups: dict[str, Any] = {}
         self._broken: str | None = None
-        self._warned_of_gloo = False
+        self._warned_of_gloo = self._is_warm = False
         self._machine_size = self._ranks_on_each_machine()
+        self._progress = aborts.Progress()
         self.adopt_generators()
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -61,6 +62,7 @@ class Job:
             link = Link(transport, self._exchange, _dumps)
             try:
                 yield link
+                self._progress.note_pass(device)
             except Exception as error:
                 is_lost = isinstance(error, RuntimeError) and link.verdict is None and _is_lost_peer(error)
                 if link.broken is not None:
@@ -72,9 +74,19 @@ class Job:
                     f"{self._timeout.total_seconds():.0f} s, the job's timeout. See that rank's output."
                 ) from error
 
+    def warm_up(self, link: Link) -> None:
+        """Before the first pass that sums in a fixed order, which takes all-to-alls."""
+        if not self._is_warm and link.transport.device.type == "cuda":
+            assert isinstance(link.transport, Distributed)
+            link.share("the first call with a micro_batch_size", None)
+            with link.committed():
+                link.transport.warm_up()
+            self._is_warm = True
+
     def leave(self, reason: str) -> None:
         """Close our connections, so that the ranks that wait for this one fail at once."""
         self.close_messages(reason)
+        self._progress.before_abort(f"Rank {self.rank} left the job")
         while self._groups:
             backend, group = self._groups.popitem()
             dist.destroy_process_group(group) if backend == "gloo" else group.abort()

@@ -14,7 +14,7 @@ from torchrelay.parallel.batch.split import Batch, ShardInput, Splitter
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.context import CannotCut
 from torchrelay.parallel.torchrun.agreement import fingerprint
-from torchrelay.parallel.torchrun.feed import feed
+from torchrelay.parallel.torchrun.feed import feed, refuse_same_rows
 
 
 def plan() -> ShardPlan:
@@ -80,7 +80,9 @@ def gathered(link: Link, own_batch: Callable[[], Batch | None], wanted: range | 
         received: list[Any] = link.transport.gather(list(packed))
     received[link.rank] = tensors
     if wanted is None:
-        feed.check(link, list(hashes), tensors, all_same=len(set(marks)) == 1)
+        feed.check(list(hashes))
+        if len(set(marks)) == 1:
+            refuse_same_rows(link, feed.batch, tensors)
     parts = [
         Batch.unpacked(ShardInput(0, sum(sizes.values()), pickle.loads(data), theirs))
         for sizes, data, theirs in zip(everyones_sizes, arguments, received, strict=True)

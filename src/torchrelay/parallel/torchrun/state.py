@@ -1,6 +1,6 @@
 """Keeps the ranks' own copies of a module alike. Gradients do most of that; this covers the start, and buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -8,14 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from torchrelay._errors import MismatchError, warn
-from torchrelay._torch import trees
+from torchrelay._torch import private, trees
 from torchrelay._torch.tensors import is_dense
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.transport import Tensors
 from torchrelay.parallel.state.tracker import ModuleTracker
 from torchrelay.parallel.state.watch import ATTRIBUTES, BUFFERS, Slot, is_simple
-from torchrelay.parallel.torchrun.agreement import WEIGHT_TOLERANCE, fingerprint, first_mismatch
+from torchrelay.parallel.torchrun.agreement import (
+    ACTIVATION_TOLERANCE,
+    WEIGHT_TOLERANCE,
+    Comparison,
+    Fingerprint,
+    fingerprint,
+    first_mismatch,
+)
 from torchrelay.parallel.torchrun.group import Job, fetch
+from torchrelay.parallel.torchrun.outside import OutsideWeights
 
 _ADOPTED_BYTES = 64 << 20  # at a time, so that the weights need not fit twice
 
@@ -84,7 +92,24 @@ class JobState:
     def __init__(self, tracker: ModuleTracker, job: Job, device: torch.device) -> None:
         self.job = job
         self.device = device
+        self.outside = OutsideWeights()
+        # A GPU's comparisons may be put off to the next pass, so that the host waits for it only once in a step.
+        self.pending: list[Comparison] = []
+        self.expects_backward = False  # A backward pass of the replicas followed the last call.
         self._tracker = tracker
+
+    def take_pending(self) -> list[Comparison]:
+        due, self.pending = self.pending, []
+        return due
+
+    def odd_rank(self, link: Link, fingerprints: list[Fingerprint], tensors: Sequence[Tensor | None]) -> int | None:
+        """The first rank to differ from rank 0 by more than rounding, in what the script has computed on each."""
+        self.outside.note(fingerprints)
+        if private.is_in_backward():
+            self.outside.search(link, self._tracker.watch.tensor_ids)
+        is_noisy = self.device.type != "cpu" or bool(self.outside.followed)
+        found = first_mismatch(link, fingerprints, list(tensors), ACTIVATION_TOLERANCE, is_noisy=is_noisy)[0]
+        return found and found[0]
 
     def shared_tensors(self) -> dict[str, Tensor]:
         """Those that must be the same on every rank."""

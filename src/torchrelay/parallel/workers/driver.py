@@ -69,6 +69,11 @@ class PoolDriver(Driver):
             shared = mirror.note_writes({slot for shard in outcome.shards for slot in shard.report.writes})
         return Pass(graphs, step.changes, shared)
 
+    def _settle(self, step: Step, outcome: forward.Outcome) -> None:
+        super()._settle(step, outcome)
+        assert self._mirror is not None
+        self._mirror.has_trained = step.modes.grad
+
     def _compare(self, step: Step, call: Call, task: compare.Task, rows: Batch) -> Any:
         packed = rows.packed()
         with self._command(step, call, task, -1, [[packed]] * (len(self.devices) - 1)) as (link, call):

@@ -1,7 +1,8 @@
 """Keeps the workers' copies of a module equal to the caller's.
 
 Whole storages are mirrored, so tensors that overlap in the caller overlap in the copies. A storage is either shared or
-copied, and one that holds only parameters is copied only when its digest has changed.
+copied. One that holds only parameters is copied only when its digest has changed, except on a GPU in training, where
+the host would have to wait for a digest that has changed anyway.
 Only parameters are shared, and only after a trial call in each mode has shown that `forward`
 leaves them alone: replicas that wrote to shared memory would each apply the write, and race.
 """
@@ -20,6 +21,7 @@ from torchrelay.parallel.state.watch import PARAMETERS, Slot
 from torchrelay.parallel.workers import arena as arenas
 
 keys = itertools.count()  # for everything that workers keep for the caller
+_MOST_UNHASHED_BYTES = 32 << 20  # of frozen weights, which are then sent sooner than hashed
 
 
 class StorageEntry(NamedTuple):
@@ -73,6 +75,7 @@ class Mirror:
         self.contents: list[Tensor] = []  # to be copied on this call
         self.arenas: dict[int, arenas.Arena] = {}  # to be opened on this call
         self.on_trial = False
+        self.has_trained = False  # The last call made a graph.
         self._tracker = tracker
         self._can_share = can_share
         self._tensors: list[Tensor] = []
@@ -103,6 +106,11 @@ class Mirror:
     def _stale_storages(self) -> list[int]:
         """Version counters would miss `.data` and fused optimizers."""
         constant = {key: flat for key, flat in self._copied.items() if key in self._constant}
+        if self.has_trained and not all(flat.is_cpu for flat in constant.values()):
+            trainable = {private.storage_id(tensor.untyped_storage()) for tensor in self._tracker.trainable()}
+            frozen = {key: flat for key, flat in constant.items() if key not in trainable}
+            constant = frozen if sum(map(len, frozen.values())) > _MOST_UNHASHED_BYTES else {}
+        self.has_trained = False
         before, self._digests = self._digests, dict(zip(constant, digests(constant.values()), strict=True))
         return [key for key in self._copied if key not in before or before[key] != self._digests.get(key)]
 

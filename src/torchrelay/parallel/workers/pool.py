@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ import torch
 from torchrelay import _os
 from torchrelay._errors import TorchrelayError, WorkerError, warn
 from torchrelay._job import WORKER_VARIABLE
-from torchrelay._torch import private
+from torchrelay._torch import aborts, private
 from torchrelay._torch.devices import visible as visible_devices
 from torchrelay.parallel import origins
 from torchrelay.parallel.comm.channel import Channel, ChannelClosedError, receive_all
@@ -114,6 +115,7 @@ class Team:
         self._channels = [worker.channel for worker in workers]
         self._key = next(keys)
         self._closed = threading.Event()
+        self._progress, self._is_aborted = aborts.Progress(), False
         self._watchdog: threading.Thread | None = None
         with self._watched():
             store = rendezvous.serve() if backend else None
@@ -139,6 +141,7 @@ class Team:
         descriptors: Sequence[int] = (),
     ) -> Iterator[Link]:
         """Start a pass: each worker gets `command`, `storages` and its own order. The block is the caller's part."""
+        aborts.refuse_spoilt_weights()
         if self.disbanded:
             raise WorkerError(
                 "The workers that held this graph were replaced after its forward pass. Run the forward pass again."
@@ -158,6 +161,10 @@ class Team:
             transport.copy_from_first(storages, announced)
             transport.scatter(scattered)
             yield link
+            if not transport.shares_memory:
+                self._progress.note_pass(transport.device)
+                if self._is_aborted:
+                    raise ChannelClosedError
 
     def needs_environment(self) -> bool:
         """Whether the caller's has changed since this was last asked about any of the workers."""
@@ -179,6 +186,15 @@ class Team:
                             channel.send(message)
             finally:
                 pass_lock.release()
+
+    def finish(self) -> None:
+        """Before the workers are ended: let the GPU finish the passes whose results the user has."""
+        end = time.monotonic() + _WARN_SECONDS
+        try:
+            with suppress(RuntimeError):
+                self._progress.wait(lambda: time.monotonic() > end or any(worker.fate() for worker in self.workers))
+        finally:
+            self._progress.before_abort("The workers were ended")
 
     def close(self) -> None:
         """A watchdog that outlived this could destroy the process group while Python exits, which aborts."""
@@ -253,6 +269,8 @@ class Team:
         while not self._closed.wait(0.25) and not self.disbanded:
             if dead := [worker for worker in self.workers if worker.fate()]:
                 self._pool.first_to_die = self._pool.first_to_die or dead
+                self._is_aborted = True
+                self._progress.before_abort(f"{dead[0]} {dead[0].fate()}")
                 for worker in self.workers:  # An abort in turn waits for the peers that are left.
                     worker.process.kill()
                 self.transport.close()
@@ -289,13 +307,17 @@ class Pool:
     def close(self) -> None:
         """End every worker. The next call that needs one starts it anew."""
         workers, teams = list(self._workers.values()), list(self._teams.values())
-        self._forget()
-        for worker in workers:
-            worker.process.kill()
-        for team in teams:
-            team.close()
-        for worker in workers:
-            worker.process.wait()
+        try:
+            for team in teams:
+                team.finish()
+        finally:
+            self._forget()
+            for worker in workers:
+                worker.process.kill()
+            for team in teams:
+                team.close()
+            for worker in workers:
+                worker.process.wait()
 
     def leave_to_parent(self) -> None:
         """In a forked child. The workers must see their sockets close when the parent dies."""

@@ -55,7 +55,10 @@ def connect(backend: str, store: Any, rank: int, size: int, device: torch.device
         group = private.connect_backend(backend, store, rank, size, _LOOPBACK, _PASS_TIMEOUT)
         # NCCL connects, and reads its settings, on first use.
         group.allreduce([torch.zeros(1, dtype=torch.float32, device=device)]).wait()
-    return Distributed(group, device, all_are_callers=False)
+        transport = Distributed(group, device, all_are_callers=False)
+        if backend == "nccl":
+            transport.warm_up()
+    return transport
 
 
 @contextmanager
