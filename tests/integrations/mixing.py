@@ -85,7 +85,8 @@ def qwen2_vl():
     return transformers.Qwen2VLForConditionalGeneration(config), batch, "model.language_model.layers.0.mlp"
 
 
-BUILDERS = clip, detr, experts, bamba, llava, llava_with_more_images, qwen2_vl
+IN_A_JOB = clip, detr, experts, llava, qwen2_vl
+BUILDERS = *IN_A_JOB, bamba, llava_with_more_images
 
 
 class Counting(torch.nn.Linear):

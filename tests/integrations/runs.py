@@ -112,7 +112,7 @@ if __name__ == "__main__":
 
     warnings.simplefilter("error", tr.TorchrelayWarning)
     folder = Path(sys.argv[1])
-    found = {"mixing": [mixing.results(build, "auto", micro_batch_size=2) for build in mixing.BUILDERS]}
+    found = {"mixing": [mixing.results(build, "auto", micro_batch_size=2) for build in mixing.IN_A_JOB]}
     gc.freeze()
     resumed = with_dropout(folder / "job", "auto")
     resumed.train(str(folder / "alone/checkpoint-4"))

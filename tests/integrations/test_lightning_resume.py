@@ -157,6 +157,44 @@ def test_a_loader_that_cannot_be_resumed_is_named(fit, loader, start, message):
         fit(loader, start)
 
 
+def test_slurms_signal_waits_for_the_batch_and_a_save_inside_one_is_refused(fit, tmp_path, monkeypatch):
+    from lightning.pytorch import callbacks
+    from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+    def interrupt(trainer, *_):
+        if trainer.global_step == 4:
+            trainer.save_checkpoint(tmp_path / "inside")
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    commands = []
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", commands.append)
+    settings = {"plugins": SLURMEnvironment(), "default_root_dir": tmp_path}
+    whole = fit(shuffled(), callbacks=[callbacks.LambdaCallback(on_before_backward=interrupt)], **settings)
+    assert commands == [["scontrol", "requeue", "7"]]
+    torch.testing.assert_close(fit(shuffled(), "hpc_ckpt_1.ckpt"), whole, rtol=0, atol=0)
+    with pytest.raises(tr.MismatchError, match="inside a step"):
+        fit(shuffled(), "inside")
+
+
+@pytest.mark.parametrize("kind", [data.DataLoader, tr.DataLoader])
+def test_a_checkpoint_of_another_strategy_goes_on_at_its_place(tmp_path, kind):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from tests.integrations import lit
+
+    def weights(strategy, start=None, **settings):
+        torch.manual_seed(0)
+        loader = kind(ROWS, 4, shuffle=kind is tr.DataLoader)
+        lit.trainer(strategy, **settings).fit(model := lit.Classifier(), loader, ckpt_path=start, weights_only=True)
+        return model.state_dict()
+
+    saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    whole = weights("auto", callbacks=saving, enable_checkpointing=True)
+    for step in 3, 4:
+        torch.testing.assert_close(weights(lit.RelayStrategy(1), tmp_path / f"step={step}.ckpt"), whole)
+
+
 def test_a_checkpoint_of_release_0_2(fit):
     from tests.integrations import lit
 

@@ -159,14 +159,14 @@ def test_generate_on_every_device(head, family):
     assert torch.equal(samples[1], samples[2]) and not torch.equal(samples[0], samples[1])
 
 
-def test_a_setting_of_generate_that_knows_a_rows_place_gets_the_whole_batch():
-    model, prompts = ending_early("CausalLM", "llama")
-    prompts["prefix_allowed_tokens_fn"] = lambda row, _: [row + 3]
-    expected = model.generate(**prompts)
-    with pytest.warns(tr.TorchrelayWarning, match="one device.*prefix_allowed_tokens_fn"):
-        assert torch.equal(
-            tr.parallelize(model, 1, micro_batch_size=2, methods="generate").generate(**prompts), expected
-        )
+@pytest.mark.parametrize("reason", ["prefix_allowed_tokens_fn", "rotary"])
+def test_generate_gets_the_whole_batch_if_a_row_depends_on_it(reason):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    model = tiny.model("CausalLM", "llama", rope_parameters=rope).eval()
+    prompts = tiny.text() | ({"max_new_tokens": 27} if reason == "rotary" else {reason: lambda row, _: [row + 3]})
+    ours = tr.parallelize(copy.deepcopy(model), 1, micro_batch_size=2, methods="generate")
+    with pytest.warns(tr.TorchrelayWarning, match=f"one device.*{reason}"):
+        assert torch.equal(ours.generate(**prompts), model.generate(**prompts))
 
 
 @pytest.mark.parametrize("use_cache", [False, True], ids=["apart", "attending across"])

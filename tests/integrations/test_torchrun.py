@@ -17,7 +17,7 @@ def test_trainer_and_lightning_resume_in_a_job(tmp_path):
     logged = runs.history(alone)
     expected = alone.model.state_dict(), alone.evaluate()["eval_loss"]
     of_lightning = lit.with_dropout(tmp_path / "lit-alone", 1)
-    repaired = [mixing.results(build, 1, micro_batch_size=2)[0] for build in mixing.BUILDERS]
+    repaired = [mixing.results(build, 1, micro_batch_size=2)[0] for build in mixing.IN_A_JOB]
     of_grpo = runs.finished(subclasses.sampling(tmp_path, 1))
     embedder = subclasses.of_sentence_transformers(tmp_path / "embedder", None)
     of_stock = (runs.finished(embedder), embedder.evaluate()["eval_mean_accuracy"]), lit.with_habits_of_ddp("auto")

@@ -159,10 +159,8 @@ class Fit:
         states, is_over = iter(saved["states"]), saved["stage"] == _ENDED
         at = {"passes": self._loop.epoch_progress.total.started, "is_finished": is_over, "is_ahead": False}
         at |= {"fetches": self._epochs.batch_progress.current.processed}
-        return [
-            at | ({"state": next(states, None)} if hasattr(each, "state_dict") else {"kind": None} if is_over else {})
-            for each in loaders
-        ]
+        found = [next(states, None) if hasattr(each, "state_dict") else None for each in loaders]
+        return [at | {"state": state} | ({"kind": None} if is_over and state is None else {}) for state in found]
 
     def start(self) -> None:
         """After the hooks at the start of training."""

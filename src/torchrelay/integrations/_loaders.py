@@ -373,6 +373,8 @@ class Seeded(_Stateful):
         return super()._begin()
 
     def _catch_up(self, at: Position) -> Iterator[Any]:
+        if at["state"] is None:  # Another strategy has saved the run, with a loader that has no state.
+            raise _other_order(self.loader)
         self.loader.load_state_dict(at["state"] | {"left": at["is_finished"] and bool(at["state"]["batch"])})
         self._epoch, self._fetches = at.get("epoch", at["state"]["epoch"] - (not at["state"]["batch"])), 0
         self._last = at["state"]

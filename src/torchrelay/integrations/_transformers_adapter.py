@@ -87,6 +87,9 @@ class TransformersAdapter(Adapter):
         objects += ["a second positional argument"] * len(args[1:])
         if reasons := objects + list(filter(setting, _OF_ONE_DEVICE)):
             raise CannotCut(f"With {reasons[0]}, a row's results may depend on the others, or on its place among them.")
+        width = max((x.shape[1] for x in trees.tensors_in((args, kwargs)) if x.dim() == 2), default=0)
+        if _rescales_positions(module, max(width + (setting("max_new_tokens") or 0), setting("max_length") or 0)):
+            raise CannotCut("At this length, the model scales its rotary embeddings by the batch's longest row.")
         pad, ends = setting("pad_token_id"), setting("eos_token_id")
         if ends is not None and (pad is None or (not pad and (setting("num_beams") or 1) > 1)):  # as transformers does
             pad = torch.as_tensor(ends).flatten()[0]
@@ -108,6 +111,14 @@ class _Soon:
     def __call__(self, ids: Tensor, *_: Any, **__: Any) -> Tensor:
         self.tokens += 1
         return torch.full((len(ids),), self.tokens >= _CHECKED_TOKENS, device=ids.device)
+
+
+def _rescales_positions(model: Any, length: int) -> bool:
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return length > rope.get("original_max_position_embeddings", 0)
+    return rope.get("rope_type") == "dynamic" and length > config.max_position_embeddings
 
 
 def _is_data(value: Any) -> bool:

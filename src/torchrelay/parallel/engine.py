@@ -158,8 +158,8 @@ class Engine:
                 raise CannotCut("An earlier call has shown that it must.")
             try:
                 return self._run_cut(Request(args, kwargs, self.module.plain_forward(), None, None), cut, devices)
-            except SamplesMix as error:
-                if self.options.check == "error":
+            except CannotCut as error:
+                if self.options.check == "error" and isinstance(error, SamplesMix):
                     raise MismatchError(str(error)) from None
                 self.repairs.refuted.setdefault(f"{name}()", set()).add(cut.form)
                 raise

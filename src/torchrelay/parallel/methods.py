@@ -5,6 +5,7 @@ same random streams and the same check.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -42,6 +43,7 @@ class Methods(Adapter):
                 raise UsageError(f"methods names {name!r}, but {type(module).__name__} has no such other method.")
             combine.check_rules(rules, top=False)
         self.local_methods, self._rules, self._adapters = tuple(given), dict(given), list(adapters)
+        self._tried: set[str] = set()  # the methods whose padding has been guessed
 
     def combine_rules(self, given: Any) -> Any:
         return partial(_rules, given)
@@ -69,22 +71,22 @@ class Methods(Adapter):
             batch = Batch(*splitter.flatten(args, kwargs | {_KEYWORD: method}, texts)).without_subclasses()
             return spread(batch, repr(method))
 
-        split, rules, output = 0, self._rules[name], None
+        split, rules, may_be_padded = 0, self._rules[name], False
         try:
             for adapter in self._adapters:
                 split, rules = adapter.method_rules(module, name, args, kwargs, split, rules)
+            may_be_padded = rules == 0 and name not in self._tried
             return attempt(split, rules)
         except CannotCut as error:
-            reason = str(error)
+            reason = str(error).partition(". ")[0].removesuffix(".") + "."  # The rest advises rules for `forward`.
         with rng.preserved():
             output, after = alone(), rng.get_states()
-        if rules == 0 and (padded := _padded_like(output)) is not None:
-            try:
+        if may_be_padded and (padded := _padded_like(output)) is not None:
+            self._tried.add(name)
+            with suppress(CannotCut):
                 if _is_same(found := attempt(split, padded), output):
                     self._rules[name] = padded
                     return found
-            except CannotCut:
-                pass
             reason += f" If it pads its results, say with what: methods={{{name!r}: torchrelay.Join(0, pad=0)}}."
         rng.set_states(after)
         notices.once(
