@@ -117,6 +117,14 @@ def test_a_resume_that_cannot_be_exact_is_refused(tmp_path):
         build(tmp_path).train(True)
 
 
+def test_a_checkpoint_is_released_as_the_stock_trainers_is(tmp_path):
+    import safetensors.torch
+
+    weights = trained(build(tmp_path / "run", max_steps=1))[0]
+    tr.release(tmp_path / "run/checkpoint-1", tmp_path / "model.safetensors")
+    torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "model.safetensors"), dict(weights))
+
+
 def test_a_checkpoint_of_release_0_2(tmp_path):
     make = partial(build, tmp_path, dropout=0.0, save_strategy="no", **RANDOM)
     found = trained(make(), Path(__file__).with_name("trainer-0.2.0"))

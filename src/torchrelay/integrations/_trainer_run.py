@@ -24,7 +24,7 @@ from torchrelay.integrations import _subclasses
 from torchrelay.integrations._loaders import Resumable, Sampled, SampledBySeed, resumable
 from torchrelay.integrations._shared import changed, generator_states, on_any_rank
 
-_FILE = "torchrelay_state.pth"
+_FILE = "rng_state_torchrelay.pth"  # By that beginning, `release` and other tools know that it holds no model.
 _FILE_OF_0_2 = "rng_state_loader.pth"
 _WORKER_SETTINGS = "num_workers", "pin_memory", "timeout", "prefetch_factor", "multiprocessing_context"
 
