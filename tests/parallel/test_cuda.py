@@ -149,6 +149,18 @@ def test_the_same_bits_on_1_to_3_gpus(name, precision, gpus, float32):
         assert_same_bits(gpu_cases.train(name, precision, gpus[:count]), on_one_gpu(name, precision))
 
 
+@counted
+@pytest.mark.parametrize("rows", [2, 4])
+def test_an_rnn_after_a_batch_norm_gets_a_new_seed_with_any_number_of_micro_batches(rows):
+    def forward(self, x):
+        simcuda.library.sim_takes_rnn_seed(0)
+        return self.norm(x) * 0 + simcuda.library.sim_takes_rnn_seed(0)
+
+    model = tr.parallelize(Lambda(forward, norm=nn.BatchNorm1d(4)).cuda(), 1, micro_batch_size=2, check=False)
+    with strict():
+        assert model(torch.randn(rows, 4).cuda()).eq(1).all()
+
+
 def test_dropout(gpus):
     model, x = tr.parallelize(nn.Dropout(), gpus), torch.ones(3, 64).cuda()
 
@@ -273,6 +285,20 @@ def test_a_device_whose_generator_is_hidden(monkeypatch):
 def test_a_step_waits_once_and_adds_few_kernels(name, count, rounds, gpus, float32):
     waits, kernels = gpu_cases.costs(name, gpus[:count], count, rounds=rounds)
     assert waits <= 1 and kernels <= (3 if name == "batch norm" else 2 if count > 1 else 1.5)
+
+
+@counted
+def test_evaluation_and_state_that_forward_writes_wait_once():
+    net = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3))
+    model = tr.parallelize(gpu_cases.with_loss(net).cuda(), 1, micro_batch_size=2)
+    x, y = torch.randn(8, 4).cuda(), torch.arange(8).remainder(3).cuda()
+    waits = {}
+    for grad in True, True, True, False, False, False:
+        before = simcuda.counts().waits
+        with torch.set_grad_enabled(grad), strict():
+            model(x, y)
+        waits[grad] = simcuda.counts().waits - before
+    assert waits == {True: 1, False: 1}
 
 
 def test_batch_norm_in_micro_batches_takes_no_more_memory_and_no_new_threads(float32, monkeypatch):

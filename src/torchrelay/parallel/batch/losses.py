@@ -55,6 +55,7 @@ class Term(NamedTuple):
     is_mean: bool
     weight: Any  # what a mean divides by, or any number in proportion to it
     size: int  # the same, had no target been ignored
+    original: Tensor | None = None  # what `value` is a copy of
 
 
 class Reduction(NamedTuple):
@@ -77,8 +78,8 @@ def reduction_of(output: Tensor, terms: Sequence[Term]) -> Reduction | None:
     if not (terms := [term for term in terms if term.value is not None]):
         return None
     parts, is_pure = _terms_in_graph(output, terms)
-    if is_pure is None and (same := [term for term in terms if _is_same(output, term.value)]):
-        parts, is_pure = same[-1:], True
+    if is_pure is None and (same := _equal_term(output, terms)):
+        parts, is_pure = [same], True
     weights = tuple(number(term.weight) for term in parts if term.is_mean)
     return Reduction(not weights, weights, is_pure if len(weights) in (0, len(parts)) else False)
 
@@ -93,8 +94,13 @@ def ignores_targets(counts: Sequence[tuple[float | Count, int]]) -> bool:
     return any(float(weight) != size for weight, size in counts)
 
 
-def _is_same(output: Tensor, value: Any) -> bool:
-    return output.dtype == value.dtype and torch.allclose(output, value, rtol=0, atol=0, equal_nan=True)
+def _equal_term(output: Tensor, terms: Sequence[Any]) -> Term | None:
+    """The last that has the output's value. Comparing values waits for a GPU, so first look for the very tensor."""
+    is_untouched = not output.is_inference() and private.versions([output]) == [0]
+    if is_untouched and (same := next((term for term in terms if term.original is output), None)):
+        return same
+    alike = (term for term in reversed(terms) if term.value.dtype == output.dtype)
+    return next((term for term in alike if torch.allclose(output, term.value, rtol=0, atol=0, equal_nan=True)), None)
 
 
 def _terms_in_graph(output: Tensor, terms: Sequence[Term]) -> tuple[Sequence[Term], bool | None]:
@@ -128,7 +134,7 @@ def _term(value: Tensor, arguments: Mapping[str, Any]) -> Term:
         size = next(iter(arguments.values())).numel()
         count = weight.sum() if weight is not None and arguments["divides_by_weight"] else size
     is_mean = reduction in ("mean", "batchmean", 1) and arguments.get("size_average") is not False
-    return Term(None if value.dim() else value.clone(), is_mean, count, size)
+    return Term(None, is_mean, count, size) if value.dim() else Term(value.clone(), is_mean, count, size, value)
 
 
 def _stand_in(owner: Any, name: str, defaults: dict[str, Any]) -> StandIn:
