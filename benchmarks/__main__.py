@@ -13,6 +13,7 @@ OF_DEVICES = ["training", "micro_batches", "softmax"]
 NAMES = [
     *OF_DEVICES,
     "network",
+    "fsdp_step",
     "overheads",
     "integrations",
     "generation",

@@ -39,6 +39,7 @@ ENGINE_LEVELS = [
     {"autograd", "check"},
     {"driver"},
     {"workers", "torchrun", "ladder", "methods"},
+    {"fsdp"},
     {"engine"},
     {"api"},
     {"verification"},
@@ -111,8 +112,9 @@ def test_private_names_of_other_libraries_are_in_one_module():
     """Among the files that use torch, an attribute with an underscore must be one that our own source defines."""
     ours = {"_asdict", "_replace", "_make", "_fields", "_field_defaults", "_exit"}  # Python's are public.
     ours |= {"_dynamic_function_reduce", "_reconstructor"}  # cloudpickle's and copyreg's
-    users = [path for path in FILES if "torch" in packages([path]) and name_of(path) != "torchrelay._torch.private"]
-    for node in (node for path in FILES if name_of(path) != "torchrelay._torch.private" for node in nodes(path)):
+    others = [path for path in FILES if name_of(path) not in ("torchrelay._torch.private", "torchrelay._torch.fsdp")]
+    users = [path for path in others if "torch" in packages([path])]
+    for node in (node for path in others for node in nodes(path)):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             ours.add(node.name)
         elif isinstance(getattr(node, "ctx", None), ast.Store) and isinstance(node, ast.Attribute | ast.Name):

@@ -75,10 +75,11 @@ def adapters_for(module: nn.Module, combine: Any, *, sharded: bool) -> list[Adap
 class ModuleRef:
     """Refers to a module from inside its own attributes, without the cycle that would keep it alive after `del`."""
 
-    def __init__(self, module: nn.Module, adapters: Sequence[Adapter] = ()) -> None:
+    def __init__(self, module: nn.Module, adapters: Sequence[Adapter] = (), forward: Any = None) -> None:
+        """`forward` takes the place of the module's own."""
         self.adapters = adapters
         self._class, self._attributes = type(module), vars(module)
-        self._own_forward = self._attributes.get("forward")
+        self._own_forward = forward or self._attributes.get("forward")
         self._ref = weakref.ref(module, self._on_death)
         self._heir: nn.Module | None = None
 
@@ -167,6 +168,11 @@ def micro_batch_sizes(module: nn.Module) -> dict[str, int]:
     engines = {name: engine for name, layer in module.named_modules() if (engine := engine_of(layer))}
     given = {name: engine.options for name, engine in engines.items() if not engine.options.is_layer}
     return {name: size for name, options in given.items() if (size := options.micro_batch_size)}
+
+
+def has_sharded_weights(module: nn.Module) -> bool:
+    """Whether FSDP2 holds the weights of a parallelized module in `module`."""
+    return any(engine.weights for layer in module.modules() if (engine := engine_of(layer)))
 
 
 def repairs_of(module: nn.Module) -> dict[str, set[str]]:

@@ -1,4 +1,4 @@
-"""The only module that touches PyTorch's private names. tests/torch_/test_private.py holds each to its contract."""
+"""PyTorch's private names, other than FSDP2's. tests/torch_/test_private.py holds each to its contract."""
 
 import functools
 import inspect

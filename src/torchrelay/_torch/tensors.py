@@ -2,8 +2,9 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
 import xxhash
@@ -11,6 +12,9 @@ from torch import Tensor
 
 from torchrelay import _os
 from torchrelay._torch.devices import Readback, widest_float
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 ALIGNMENT = 64  # bytes, as torch's allocator has it
 SKETCH_SIZE, _SKETCH_ROWS = 251, 4096
@@ -51,6 +55,29 @@ def is_plain(value: object) -> bool:
 def is_dense(value: object) -> bool:
     """Whether `value` is a tensor whose storage holds its very values, with no pending conjugation or negation."""
     return isinstance(value, Tensor) and why_opaque(value) is None and not (value.is_conj() or value.is_neg())
+
+
+def is_dtensor(value: object) -> TypeGuard["DTensor"]:
+    """Without importing the class, which takes seconds."""
+    if type(value) is Tensor or type(value) is torch.nn.Parameter:
+        return False
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The plain tensor that this rank holds."""
+    if not is_dtensor(tensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()
+
+
+def is_first_replica(tensor: "DTensor") -> bool:
+    """Whether this rank is the first in the mesh of those that hold its box."""
+    coordinate = tensor.device_mesh.get_coordinate()
+    return coordinate is not None and not any(
+        index for index, placement in zip(coordinate, tensor.placements, strict=True) if placement.is_replicate()
+    )
 
 
 def _outruns_its_storage(tensor: Tensor) -> bool:

@@ -3,14 +3,17 @@
 import math
 import sys
 from collections.abc import Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from torchrelay._torch import private, tensors
+from torchrelay._torch import fsdp, private, tensors
 from torchrelay._torch.optimizers import is_optimizer, parameters_of
 from torchrelay._torch.tensors import Opaque
+from torchrelay._torch.tensors import is_dtensor as is_dtensor
+from torchrelay._torch.tensors import is_first_replica as is_first_replica
+from torchrelay._torch.tensors import local as local
 from torchrelay.formats.core.tensor import Shape
 from torchrelay.formats.native.values import DEPTH
 
@@ -21,13 +24,6 @@ if TYPE_CHECKING:
 class Box(NamedTuple):
     corner: Shape  # the index of its first element in the whole tensor
     shape: Shape
-
-
-def is_dtensor(value: object) -> TypeGuard["DTensor"]:
-    """Without importing the class, which takes seconds."""
-    if type(value) is Tensor or type(value) is nn.Parameter:
-        return False
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def any_among(values: Iterable[object], depth: int = 0) -> bool:
@@ -49,14 +45,6 @@ def _contents(value: object) -> Iterable[object]:
     return (each for each in inside if isinstance(each, Tensor | Mapping))
 
 
-def local(tensor: Tensor) -> Tensor:
-    """The plain tensor that this rank holds."""
-    if not is_dtensor(tensor):
-        return tensor
-    with torch.no_grad():
-        return tensor.to_local()
-
-
 def box_of(tensor: Tensor) -> Box:
     """Which part of the whole `local` is."""
     corner, shape = [0] * tensor.ndim, list(tensor.shape)
@@ -73,14 +61,6 @@ def box_of(tensor: Tensor) -> Box:
         corner[placement.dim] += first
         shape[placement.dim] = min(step, size - first)
     return Box(tuple(corner), tuple(shape))
-
-
-def is_first_replica(tensor: "DTensor") -> bool:
-    """Whether this rank is the first in the mesh of those that hold its box."""
-    coordinate = tensor.device_mesh.get_coordinate()
-    return coordinate is not None and not any(
-        index for index, placement in zip(coordinate, tensor.placements, strict=True) if placement.is_replicate()
-    )
 
 
 def first_rank(tensor: "DTensor") -> int:
@@ -132,10 +112,8 @@ def replicated(plain: Tensor, like: "DTensor") -> Tensor:
 
 def reshard(module: nn.Module) -> None:
     """Have FSDP2 put the shards back. After a forward with no backward, some modules hold gathered copies."""
-    if kind := getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None):
-        for layer in module.modules():
-            if isinstance(layer, kind):
-                layer.reshard()
+    for layer in fsdp.sharded_layers(module):
+        layer.reshard()
 
 
 def materialize(module: nn.Module) -> None:

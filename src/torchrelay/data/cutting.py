@@ -22,9 +22,10 @@ class Dealer(NamedTuple):
     rank: int
     ranks: int
     micro_batch_size: int | None
+    singly: bool = False
 
     def plan(self, rows: int) -> ShardPlan:
-        return ShardPlan(rows, self.ranks, self.micro_batch_size)
+        return ShardPlan(rows, self.ranks, self.micro_batch_size, self.singly)
 
     def own_rows(self, rows: int) -> list[int]:
         return [row for shard in self.plan(rows).rows_of(self.rank) for row in shard]

@@ -64,7 +64,8 @@ def shard(loader: _Loader, model: nn.Module | None = None, *, collate: Collate =
         )
     if (job := current_job()) is None:
         return loader
-    dealer = Dealer(job.rank, job.size, next(iter(sizes.values()), None))
+    singly = model is not None and attachment.has_sharded_weights(model)
+    dealer = Dealer(job.rank, job.size, next(iter(sizes.values()), None), singly)
     kind: Any = _ResumableShards if isinstance(loader, DataLoader) else _PlainShards
     return kind(loader, job, dealer, collate)
 

@@ -2,7 +2,19 @@
 
 from torchrelay.parallel.api import local, parallelize, shutdown, unparallelize
 from torchrelay.parallel.batch.combine import Join, Mean
+from torchrelay.parallel.fsdp.clipping import clip_grad_norm_
 from torchrelay.parallel.replica.collectives import all_sum
 from torchrelay.parallel.verification import VerifyReport, verify
 
-__all__ = ["Join", "Mean", "VerifyReport", "all_sum", "local", "parallelize", "shutdown", "unparallelize", "verify"]
+__all__ = [
+    "Join",
+    "Mean",
+    "VerifyReport",
+    "all_sum",
+    "clip_grad_norm_",
+    "local",
+    "parallelize",
+    "shutdown",
+    "unparallelize",
+    "verify",
+]

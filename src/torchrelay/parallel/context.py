@@ -53,6 +53,7 @@ class RunningShard:
 class _Current(threading.local):
     shard: RunningShard | None = None
     verdicts: list[Any] | None = None  # While `verify` runs, each parallelized module adds itself and its verdict.
+    is_unguarded = False  # The collectives that it starts are the engine's own, in whatever group.
     is_interruptible = True  # Ctrl-C may raise here.
 
 

@@ -192,7 +192,7 @@ class Driver(ABC):
             rng_seeds=rng.current_seeds(),
             rows=plan.rows,
             shards=plan.count,
-            rounds=deal(plan.count, plan.replicas),
+            rounds=deal(plan.count, plan.replicas, plan.singly),
             threads=1 if ordered and self.devices[0].type == "cpu" else self._threads(),  # Threads reorder sums.
             ordered=ordered,
             recompute=options.recompute if ordered else False,

@@ -1,5 +1,6 @@
 """Decides, for each call of a parallelized module, where it runs."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -24,6 +25,9 @@ from torchrelay.parallel.batch.split import Batch, Splitter
 from torchrelay.parallel.check.verdict import Disagreement, SamplesMix
 from torchrelay.parallel.context import CannotCut, current, logger
 from torchrelay.parallel.driver import Cut, Driver, LocalDriver, Notices, Request
+from torchrelay.parallel.fsdp import refusals
+from torchrelay.parallel.fsdp.driver import ShardedDriver, lone_job
+from torchrelay.parallel.fsdp.weights import ShardedWeights, take_over
 from torchrelay.parallel.ladder import Repairs, form_of
 from torchrelay.parallel.methods import Methods
 from torchrelay.parallel.options import Options
@@ -50,13 +54,16 @@ def attach(module: nn.Module, options: Options, parent: "Engine | None" = None, 
     may_drop_outputs = type(options.combine) is not int and not attachment.names_adapter(options.combine)
     adapters = attachment.adapters_for(module, options.combine, sharded=options.sharded)
     adapters += [Methods(module, options.methods, adapters)] if options.methods else []
-    reference = ModuleRef(module, adapters)
+    weights = None if options.is_layer else take_over(module, options)
+    reference = ModuleRef(module, adapters, weights and weights.forward)
     split, rules = options.split, 0 if attachment.names_adapter(options.combine) else options.combine
     combine.check_rules(rules)
     for adapter in adapters:
         split, rules = adapter.split_rules(split), adapter.combine_rules(rules)
-    engine = Engine(reference, replace(options, split=split, combine=rules), parent, name)
+    engine = Engine(reference, replace(options, split=split, combine=rules), parent, name, weights)
     attachment.attach(reference, engine, may_drop_outputs=may_drop_outputs)
+    if weights:
+        weights.install()
     return engine
 
 
@@ -69,8 +76,10 @@ def _attach_layer(layer: nn.Module, parent: "Engine", name: str) -> "Engine":
 class Engine:
     """Stands in for one module's `forward`."""
 
-    def __init__(self, module: ModuleRef, options: Options, parent: "Engine | None", name: str) -> None:
-        self.module, self.options = module, options
+    def __init__(
+        self, module: ModuleRef, options: Options, parent: "Engine | None", name: str, weights: ShardedWeights | None
+    ) -> None:
+        self.module, self.options, self.weights = module, options, weights
         self.split = Splitter(module().forward, options.split)
         self.job = current_job(options.timeout)
         self.notices: Notices = parent.notices if parent else Notices()
@@ -85,7 +94,7 @@ class Engine:
         if self.job is not None and not options.is_layer:
             join_job(self.job, module(), self._device)
         few_gpus = options.devices == "auto" and len(visible()) < 2 and not options.micro_batch_size
-        self._is_single = self.job is None and (in_job() or options.devices == 1 or few_gpus)
+        self._is_single = self.job is None and (in_job() or options.devices == 1 or few_gpus or bool(weights))
         self._unused = None if options.is_layer or self.is_bypassed() else _warn_if_trained(module())
 
     @property
@@ -99,11 +108,15 @@ class Engine:
 
     def resume(self) -> None:
         self._pauses -= 1
+        if self.weights and not self._pauses and current.shard is None:
+            self.weights.reshard()
 
     def release(self) -> None:
         """Let go of all that refers to the module's tensors, here and in the workers."""
         self._driver = None
         self._note_use()
+        if self.weights:
+            self.weights.remove()
         if not self.options.is_layer:
             collectives.forget(self)
             self.repairs.release()
@@ -152,7 +165,7 @@ class Engine:
             return alone()
 
         def spread(batch: Batch, form: str) -> Any:
-            plan = ShardPlan(batch.rows, self.job.size if self.job else len(devices), size)
+            plan = self._plan(batch.rows, devices)
             cut, (args, kwargs) = Cut(f"{form} {form_of(module, plan, batch)}", plan, batch), batch.value()
             if cut.form in self.repairs.refuted.get(f"{name}()", ()):
                 raise CannotCut("An earlier call has shown that it must.")
@@ -186,6 +199,8 @@ class Engine:
             raise MismatchError(f"A checkpointed layer cannot be repaired in backward. Run this step again. {failure}")
         if failure is None and refuted and not (self.options.is_layer or self.repairs.is_announced):
             failure = CannotCut("The run that it resumes has found that it must.")
+        if self.weights:
+            raise refusals.whole_batch(self.module(), failure) from failure
         if failure is not None and current.verdicts is None:
             self.repairs.failures[self._name] = failure
         output = self._run_whole(request, devices, plan)
@@ -199,6 +214,8 @@ class Engine:
         """Raise it, unless the ladder may go on. A layer that merely cannot be cut is never the user's fault."""
         if self.options.check == "error" and (isinstance(error, SamplesMix) or not self.options.is_layer):
             raise error if current.verdicts is None else Unverified(self.module(), error)
+        if self.weights and error.__cause__:  # No run on the whole batch will raise it again.
+            error.add_note("".join(traceback.format_exception(error.__cause__)))
         error.__traceback__ = error.__cause__ = error.__context__ = None  # They hold activations.
         failures.append(error)
 
@@ -216,12 +233,14 @@ class Engine:
             except CannotCut as error:
                 self._note_failure(error, failures)
                 continue
-            plan = ShardPlan(
-                batch.rows, self.job.size if self.job else len(devices), self._micro_batch_size(batch.rows)
-            )
+            plan = self._plan(batch.rows, devices)
             if plan.count == 1 and options.is_layer:
                 return
             yield Cut(form_of(module, plan, batch), plan, batch, guessed is not None)
+
+    def _plan(self, rows: int, devices: Devices) -> ShardPlan:
+        replicas = self.job.size if self.job else len(devices)
+        return ShardPlan(rows, replicas, self._micro_batch_size(rows), singly=self.weights is not None)
 
     def _micro_batch_size(self, rows: int) -> int | None:
         """A layer has as many micro-batches as its module would, though its rows may be tokens or patches."""
@@ -283,12 +302,18 @@ class Engine:
         if self._driver is None or self._driver.devices != devices:
             has_workers = len(devices) > 1
             require(devices[0], has_replicas=has_workers or self.job is not None)
-            tracker = ModuleTracker(self.module, partial(_inventory, options=self.options, send=has_workers))
+            refusals.pipeline_stage()
+            take = partial(_inventory, options=self.options, weights=self.weights, send=has_workers)
+            tracker = ModuleTracker(self.module, take)
             if devices[0].type == "cpu":
                 _os.keep_freed_memory()
             common = tracker, self.options, self.notices, devices
-            kind = PoolDriver if has_workers else LocalDriver
-            self._driver = JobDriver(*common, self.job, self.split) if self.job else kind(*common)
+            if self.weights:
+                self._driver = ShardedDriver(*common, self.job or lone_job(), self.split, self.weights)
+            elif self.job:
+                self._driver = JobDriver(*common, self.job, self.split)
+            else:
+                self._driver = (PoolDriver if has_workers else LocalDriver)(*common)
         return self._driver
 
     def _devices(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Devices:
@@ -317,6 +342,8 @@ class Engine:
             return guess.likely_rows((args, kwargs)) or 0
 
     def _device(self, arguments: Any = None) -> torch.device:
+        if self.weights:  # Its shards may be offloaded, or still on the meta device.
+            return self.weights.device
         for tensor in chain(self.module().parameters(), self.module().buffers()):
             return tensor.device
         return next((t.device for t in trees.extract(arguments)[1] if not t.is_cpu), torch.device("cpu"))
@@ -362,8 +389,11 @@ class Unverified(Exception):
     """Ends a call under `verify`. Its arguments are a parallelized module, and the error that its call has met."""
 
 
-def _inventory(module: torch.nn.Module, options: Options, *, send: bool) -> Inventory:
+def _inventory(module: torch.nn.Module, options: Options, weights: ShardedWeights | None, *, send: bool) -> Inventory:
+    refusals.later_sharding(module, weights.units if weights else [])
     inventory = take_inventory(module, options.combine, send=send)
+    if weights:
+        inventory.gathered, inventory.swapped = [weight.gathered for weight in weights.all], weights.swapped()
     if options.micro_batch_size:
         # Weights that are mapped from a file are not aligned as a worker's are, and matrix products round by that.
         storages = (tensor.untyped_storage() for tensor in inventory.tensors)

@@ -73,8 +73,8 @@ def author(value: Any) -> str:
 
 
 def is_librarys(value: Any) -> bool:
-    """Whether a callable's code is an installed library's."""
-    return is_library(sys.modules.get(author(value)))
+    """Whether a callable's code is an installed library's, or this one's."""
+    return is_library(sys.modules.get(name := author(value))) or package_of(name) == "torchrelay"
 
 
 def is_patch(value: Any, home: Any) -> bool:

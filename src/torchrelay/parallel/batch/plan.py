@@ -28,8 +28,10 @@ class Round(NamedTuple):
 
 
 @lru_cache
-def deal(shards: int, replicas: int) -> tuple[Round, ...]:
+def deal(shards: int, replicas: int, singly: bool = False) -> tuple[Round, ...]:
     """Each round costs an exchange of gradients, so it takes the largest subtrees that keep the replicas even."""
+    if singly:
+        return tuple(Round(start, min(shards, start + replicas), 1) for start in range(0, shards, replicas))
     if replicas == 1:
         return (Round(0, shards, RADIX ** (shards - 1).bit_length()),)
     rounds, start = [], 0
@@ -41,9 +43,9 @@ def deal(shards: int, replicas: int) -> tuple[Round, ...]:
     return tuple(rounds)
 
 
-def shards_of(replica: int, shards: int, replicas: int) -> list[int]:
+def shards_of(replica: int, shards: int, replicas: int, singly: bool = False) -> list[int]:
     """The indices of a replica's shards. An idle replica has none."""
-    return [index for round_ in deal(shards, replicas) for index in round_.shards_of(replica)]
+    return [index for round_ in deal(shards, replicas, singly) for index in round_.shards_of(replica)]
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class ShardPlan:
     rows: int
     replicas: int
     micro_batch_size: int | None = None
+    singly: bool = False  # A round has one shard for each replica. Under FSDP2 none has room for a subtree's sum.
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -73,7 +76,7 @@ class ShardPlan:
         return len(self.shards_of(0))
 
     def shards_of(self, replica: int) -> list[int]:
-        return shards_of(replica, self.count, self.replicas)
+        return shards_of(replica, self.count, self.replicas, self.singly)
 
     def rows_of(self, replica: int) -> list[range]:
         """The rows of each of a replica's shards."""

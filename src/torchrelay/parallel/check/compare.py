@@ -400,7 +400,7 @@ def _portable(sample: Sample) -> Sample:
 
 def _coarsest_eps(prober: Prober) -> float:
     """Of the types that are in sight. A GPU's convolutions keep ten bits of a float32, and the CPU's products may."""
-    tensors = *prober.program.watch.tensors.values(), *prober.batch.packed().tensors
+    tensors = *prober.program.watch.tensors.values(), *prober.program.watch.gathered, *prober.batch.packed().tensors
     dtypes = {t.dtype for t in tensors if t.is_floating_point()} | {dtype for _, dtype in prober.call.modes.autocast}
     is_reduced = torch.float32 in dtypes and prober.device.type != "cpu"
     return max(2**-10 if is_reduced else _EPS, *(min(torch.finfo(dtype).eps, 2**-7) for dtype in dtypes), 0)

@@ -51,6 +51,12 @@ class Link:
         self.broken: Exception | None = None  # Why this one fell out of step, so that none can go on.
         self._exchange = exchange
 
+    def reroute(self, exchange: Exchange) -> Exchange:
+        """Post all further messages through `exchange`. Returns the one that it replaces."""
+        assert self._exchange is not None
+        before, self._exchange = self._exchange, exchange
+        return before
+
     def share(self, place: str, note: Any) -> list[Any]:
         """Every replica's `note`, with `None` for the idle ones."""
         return [post.note if post.place else None for post in self._meet(_Post(place, note))]

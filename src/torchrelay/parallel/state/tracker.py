@@ -53,7 +53,7 @@ class ModuleTracker:
         return None if reason else slots
 
     def trainable(self) -> list[Tensor]:
-        return [tensor for tensor in self.tensors if tensor.requires_grad and tensor.is_leaf]
+        return [tensor for tensor in self.tensors + self.watch.gathered if tensor.requires_grad and tensor.is_leaf]
 
     def mode(self, grad: bool) -> Hashable:
         return grad, *(layer.training for layer in self.watch.layers.values())

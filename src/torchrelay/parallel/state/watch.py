@@ -67,6 +67,8 @@ class Inventory:
     code: list[Any] = field(default_factory=list)  # functions and classes, whose own attributes count
     variables: list[tuple[Mapping[str, Any], str]] = field(default_factory=list)  # globals and class attributes
     withheld: dict[int, Any] = field(default_factory=dict)  # by id: bulky data that the code never names
+    gathered: list[Tensor] = field(default_factory=list)  # FSDP2's weights, which are in the layers only as they run
+    swapped: dict[int, Any] = field(default_factory=dict)  # by id: the containers that FSDP2 swaps those into
 
 
 def is_simple(value: Any) -> bool:
@@ -87,7 +89,7 @@ class Watch:
             if type(layer).forward in (private.BatchNorm.forward, private.InstanceNorm.forward)
             for buffer in _STATISTICS
         }
-        self._inventoried = inventory.tensors
+        self._inventoried, self.gathered = inventory.tensors, inventory.gathered
         self._tables: dict[tuple[str, str], dict[str, Any]] = {
             (name, kind): table
             for name, layer in self.layers.items()
@@ -96,13 +98,13 @@ class Watch:
                 (BUFFERS, private.buffer_table(layer)),
                 (ATTRIBUTES, vars(layer)),
             )
-            if isinstance(table, dict)
+            if isinstance(table, dict) and not (kind == PARAMETERS and id(table) in inventory.swapped)
         }
         self.variables = inventory.variables
         # The classes and the variables' names that it watches. Some of those have stand-ins while a shard runs.
         self.outside = {name for _, name in self.variables} | {id(item) for item in inventory.code}
         self._classes = [vars(item) for item in inventory.code if isinstance(item, type)]
-        self._sort_out(_without_temporaries(inventory.objects), inventory.withheld)
+        self._sort_out(_without_temporaries(inventory.objects), inventory.withheld | inventory.swapped)
         self._others += [item for item in inventory.code if isinstance(item, FunctionType)]
         self.tensors: dict[Slot, Tensor] = {}
         self.refresh()

@@ -5,7 +5,8 @@ whole batch's results: an `all_reduce` or `all_gather` that is left over from Di
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,9 +34,18 @@ def forget(engine: Any) -> None:
     _engines.discard(engine)
 
 
+@contextmanager
+def unguarded() -> Iterator[None]:
+    before, current.is_unguarded = current.is_unguarded, True
+    try:
+        yield
+    finally:
+        current.is_unguarded = before
+
+
 def _stand_in(name: str) -> Callable[..., Any]:
     def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
-        if group.group_desc == OWN_GROUP:
+        if group.group_desc == OWN_GROUP or current.is_unguarded:
             return stock(dist.ProcessGroup, name)(group, *args, **kwargs)
         is_sum = name in ("allreduce", "reduce") and getattr(args[-1], "reduceOp", None) == dist.ReduceOp.SUM
         if (shard := current.shard) is None:
@@ -51,8 +61,8 @@ def _stand_in(name: str) -> Callable[..., Any]:
         elif not shard.may_communicate:
             raise TorchrelayError(
                 f"forward calls a torch.distributed collective ({name}), but in this call the ranks do not run one "
-                "shard each, so it would hang or miss rows. Use torchrelay.all_sum in its place, which sums over the "
-                "shards wherever they run."
+                "shard each, or FSDP2 holds the weights, so it would hang or miss rows. Use torchrelay.all_sum in its "
+                "place, which sums over the shards wherever they run."
             )
         return stock(dist.ProcessGroup, name)(group, *args, **kwargs)
 

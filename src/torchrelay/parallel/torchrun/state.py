@@ -63,7 +63,8 @@ def _adopt_weights(job: Job, module: nn.Module, device: torch.device) -> None:
         for rank, theirs in enumerate(everyones):
             if odd := sorted(map(str, set(theirs) ^ set(everyones[0]))):
                 raise MismatchError(
-                    f"Rank {rank} built another model than rank 0: only one of them has {odd[0]}. Build it alike."
+                    f"Rank {rank} built another model than rank 0: only one of them has {odd[0]}. Build it alike. "
+                    "The stages of pipeline parallelism cannot be parallelized."
                 )
         pending = list(named.values())
         while pending:

@@ -20,7 +20,7 @@ from torch.nn.utils import parametrize
 
 from torchrelay._errors import TorchrelayError
 from torchrelay._torch import attachment, private, trees
-from torchrelay._torch.tensors import is_dense
+from torchrelay._torch.tensors import is_dense, is_dtensor
 from torchrelay.parallel import origins
 from torchrelay.parallel.state.watch import Inventory
 from torchrelay.parallel.workers import bulk, dependencies, patches
@@ -145,6 +145,8 @@ class _ModulePickler(_Pickler):
         if is_dense(value):
             self.tensors[id(value)] = value
             return id(value)
+        if is_dtensor(value):  # It is FSDP2's, and so there are no workers.
+            return _WITHHELD
         if value.requires_grad:
             raise TypeError(f"the gradient of a {type(value).__name__} of layout {value.layout} cannot be summed")
         return None

@@ -1,0 +1,80 @@
+"""A small language model and its training loop, for FSDP2's jobs and for the plain process that is their oracle."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import torchrelay as tr
+
+WORDS, WIDTH, STEPS = 23, 13, 8  # No count of ranks divides the sizes.
+
+
+class Block(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 37), nn.Linear(37, WIDTH)
+        self.gate, self.unused, self.drop = nn.Linear(WIDTH, 1), nn.Linear(2, 2), nn.Dropout(dropout)
+
+    def forward(self, x, context):
+        """Every block uses `context` twice, so FSDP2's own nodes would sum its gradient in another order."""
+        return x + self.drop(self.down(F.gelu(self.up(self.norm(x) + context)))) * self.gate(context).sigmoid()
+
+
+class Language(nn.Module):
+    def __init__(self, dropout=0.1, seed=0, reentrant=None):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embed, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
+        self.blocks, self.reentrant = nn.ModuleList(Block(dropout) for _ in range(2)), reentrant
+        self.head.weight = self.embed.weight
+
+    def forward(self, tokens, labels=None):
+        x = self.embed(tokens)
+        context = x.cumsum(1).tanh()
+        for block in (*self.blocks, self.blocks[0]):
+            if self.reentrant is None:
+                x = block(x, context)
+            else:
+                x = checkpoint(block, x, context, use_reentrant=self.reentrant)
+        logits = self.head(x)
+        return logits if labels is None else F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def tokens(rows, seed=0):
+    return torch.randint(WORDS, (rows, 5), generator=torch.Generator().manual_seed(seed))
+
+
+def loss_of_the_batch(logits, labels):
+    """It compares each row with all the others."""
+    pooled = F.normalize(logits.mean(1), dim=1)
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten()) + (pooled @ pooled.T).logsumexp(1).mean()
+
+
+def steps_with_clipping(model, optimizer, count):
+    for _ in range(count):
+        optimizer.zero_grad()
+        model(tokens(5), tokens(5, 1)).backward()
+        tr.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+
+
+def train(model, folder, stop, *, sharded=False):
+    """An epoch has a batch of 9 micro-batches, the last of them short, and then a batch of one."""
+    tr.parallelize(model, devices=1, micro_batch_size=2, sharded=sharded)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    loader = tr.DataLoader(tokens(19), batch_size=17, shuffle=True, seed=0)
+    loader = tr.shard(loader, model) if sharded else loader
+    run, items = tr.Checkpoints(folder), {"model": model, "optimizer": optimizer, "loader": loader}
+    run.resume(**items, rng=tr.RandomState())
+    for step, batch in loader.steps(stop):
+        optimizer.zero_grad()
+        labels = batch.roll(1, 1)
+        if step % 3:
+            loss_of_the_batch(model(batch), tr.gather(labels) if sharded else labels).backward()
+        else:
+            model(batch, labels).backward()
+        assert tr.clip_grad_norm_(model.parameters(), 0.1) > 0.1
+        optimizer.step()
+    run.save(stop, **items, rng=tr.RandomState())
+    return model
