@@ -145,7 +145,8 @@ def test_a_parallelized_model_in_the_stock_trainer(tmp_path, bf16):
         ("gradient_accumulation_steps", 2, "gradient_accumulation_steps=2"),
         ("auto_find_batch_size", True, "auto_find_batch_size"),
         ("deepspeed", "zero2.json", "DeepSpeed"),
-        ("fsdp", True, "FSDP"),
+        ("fsdp", True, "FSDP only as"),
+        ("parallelism_config", True, "parallelism_config"),
     ],
 )
 def test_settings_that_are_refused(tmp_path, name, value, message):

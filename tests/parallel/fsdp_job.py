@@ -25,7 +25,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torchrelay as tr
-from tests.parallel.fsdp_models import Language, loss_of_the_batch, steps_with_clipping, tokens, train
+from tests.parallel.fsdp_models import Language, loss_of_the_batch, steps_with_clipping, tokens, train, trainer
 from tests.support import jobs
 
 
@@ -115,6 +115,27 @@ def the_example_is_stopped():
 
 def the_example_finishes():
     run_example()
+
+
+def the_trainer_starts():
+    made = trainer(ROOT, "trainer", save_steps=1, fsdp_config={"activation_checkpointing": True})
+    made.train()
+    assert made.args.fsdp and made.model.is_activation_checkpointing
+    assert all(isinstance(parameter, DTensor) for parameter in made.model.transformer.h[0].parameters())
+    made = trainer(ROOT, "lora", lora=True)
+    made.train()
+    made.save_model(ROOT / "lora" / "best")
+
+
+def the_trainer_resumes():
+    made = trainer(ROOT, "resumed")
+    made.train(str(ROOT / "trainer" / "checkpoint-1"))
+    model, prompts = made.model.eval(), tokens(3) % 9 + 1
+    plain = type(model).__mro__[2].from_pretrained(ROOT / "trainer" / "checkpoint-4")
+    expected = plain.generate(prompts, max_new_tokens=3, pad_token_id=0)
+    for methods in ([], ["generate"]):
+        tr.parallelize(model, micro_batch_size=2, methods=methods, check=False)
+        assert torch.equal(model.generate(prompts, max_new_tokens=3, pad_token_id=0), expected)
 
 
 def mixed_precision():

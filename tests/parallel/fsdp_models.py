@@ -59,6 +59,29 @@ def steps_with_clipping(model, optimizer, count):
         optimizer.step()
 
 
+def trainer(root, name, *, lora=False, **settings):
+    """For the tiny GPT-2 that the test has saved. An epoch has a step of three micro-batches, and one of two."""
+    import transformers
+
+    from torchrelay.integrations.transformers import Trainer
+
+    torch.manual_seed(0)
+    model = transformers.GPT2LMHeadModel.from_pretrained(root / "gpt")
+    if lora:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=3, fan_in_fan_out=True))
+    defaults = {"per_device_train_batch_size": 2, "max_steps": 4, "learning_rate": 0.01, "max_grad_norm": 0.01}
+    defaults |= {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3, "load_best_model_at_end": lora}
+    args = transformers.TrainingArguments(
+        root / name, fsdp=True, use_cpu=True, report_to=[], disable_tqdm=True, **defaults | settings
+    )
+    rows = [{"input_ids": row, "labels": row} for row in tokens(9) % 11]
+    made = Trainer(model, args, train_dataset=rows, eval_dataset=rows[:3], global_batch_size=6, devices=1)
+    made.remove_callback(transformers.PrinterCallback)
+    return made
+
+
 def train(model, folder, stop, *, sharded=False):
     """An epoch has a batch of 9 micro-batches, the last of them short, and then a batch of one."""
     tr.parallelize(model, devices=1, micro_batch_size=2, sharded=sharded)

@@ -10,10 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import torchrelay as tr
-from tests.parallel.fsdp_models import STEPS, Language, steps_with_clipping, train
+from tests.parallel.fsdp_models import STEPS, Language, steps_with_clipping, train, trainer
 from tests.support import jobs
 
 SCENARIOS = {
@@ -26,6 +27,7 @@ SCENARIOS = {
         "what_cannot_be_right_is_refused",
         "a_wrong_cut_is_repaired",
         "the_example_is_stopped",
+        "the_trainer_starts",
     ],
     3: [
         "go_on_from_the_meta_device_with_own_rows",
@@ -35,11 +37,12 @@ SCENARIOS = {
         "batch_norm_and_recurrent_layers",
         "a_failure_on_one_rank_is_an_error_on_all",
         "the_example_finishes",
+        "the_trainer_resumes",
     ],
     1: ["go_on_alone", "mixed_precision"],
     4: ["mixed_precision", "other_layouts", "clipping", "tensor_and_pipeline_parallelism_are_refused"],
 }
-HEAVY = ["accelerate", "transformers.models.gpt2.modeling_gpt2", "transformers.models.auto.tokenization_auto"]
+HEAVY = ["peft", "transformers.models.gpt2.modeling_gpt2", "torchrelay.integrations.transformers"]
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +80,11 @@ def assert_same_bits(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def assert_same_files(found, expected):
+    (weights,) = expected.glob("*.safetensors")
+    assert_same_bits(load_file(found / weights.name), load_file(weights))
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*all its work on one")
 class TestJobs:
@@ -110,6 +118,25 @@ class TestJobs:
         assert_same_bits(found, expected)
         assert not any(torch.equal(found[name], start[name]) for name in start)
         assert re.findall(r"step (\d): loss", ran.output) == list("1234")
+
+    def test_the_trainer_has_the_bits_of_one_process(self, ran):
+        """It ran on 2 ranks, went on from there on 3, and goes on from those here."""
+        (unbroken := trainer(ran.folder, "unbroken")).train()
+        (ended := trainer(ran.folder, "ended")).train(str(ran.folder / "resumed" / "checkpoint-3"))
+        (lora := trainer(ran.folder, "plain lora", lora=True)).train()
+        lora.save_model(ran.folder / "plain lora" / "best")
+        for name in ("trainer", "resumed", "ended"):
+            assert_same_files(*(ran.folder / each / "checkpoint-4" for each in (name, "unbroken")))
+        assert_same_files(*(ran.folder / each / "best" for each in ("lora", "plain lora")))
+        losses = [[x["eval_loss"] for x in made.state.log_history if "eval_loss" in x] for made in (ended, unbroken)]
+        assert losses[0] == losses[1] != []
+
+    @pytest.mark.parametrize(
+        "config", [{"version": 1}, {"state_dict_type": "SHARDED_STATE_DICT"}, {"auto_wrap_policy": "SIZE_BASED_WRAP"}]
+    )
+    def test_settings_that_the_trainer_refuses(self, ran, config):
+        with pytest.raises(tr.UsageError, match=f"fsdp_config: .*{next(iter(config.values()))}"):
+            trainer(ran.folder, "refused", fsdp_config=config)
 
 
 @pytest.mark.slow

@@ -100,6 +100,7 @@ class TransformersAdapter(Adapter):
         if name == "generate" and "generation_config" in inspect.signature(method).parameters | kwargs:
             assert current.shard is not None
             kwargs |= {"stopping_criteria": [_Soon()]} if current.shard.is_probe else {}
+            kwargs |= {"synced_gpus": False}  # Under FSDP2 it would keep the ranks in step by collectives of its own.
         return method(*args, **kwargs)
 
 

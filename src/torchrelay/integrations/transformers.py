@@ -3,7 +3,7 @@
 import numbers
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ with needs_extra(__name__):
     from accelerate import DistributedType  # type: ignore[import-untyped, unused-ignore]
     from torch import distributed, nn
 
-    from torchrelay.integrations import _subclasses
+    from torchrelay.integrations import _subclasses, _trainer_fsdp
     from torchrelay.integrations._shared import Devices, changed, chosen, in_job
     from torchrelay.integrations._trainer_run import Run
     from torchrelay.parallel.torchrun.group import current_job
@@ -34,6 +34,7 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
     While the trainer is built, trains, evaluates or predicts, its `args` are those of one device with the whole batch.
     So the loop, the callbacks and `compute_loss` see whole batches. The model, and any reference, reward or teacher
     model that the trainer holds, is parallelized for as long, and is a plain model before and after.
+    With `fsdp=True` in `args`, FSDP2 shards the model when it is first used, and it stays sharded.
 
     Args:
         global_batch_size: The rows of one optimizer step, on all devices together. They are cut into micro-batches of
@@ -90,7 +91,9 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
-        _refuse_sharding(DeepSpeed=self.is_deepspeed_enabled, FSDP=self.is_fsdp_enabled)
+        _refuse_sharding(DeepSpeed=self.is_deepspeed_enabled)
+        if self.is_fsdp_enabled:
+            raise tr.UsageError("Accelerate's own FSDP plugin is on. Turn it off, and pass fsdp=True in the arguments.")
 
     # What the stock code sees
 
@@ -100,7 +103,7 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
         if self._micro_batch_size is not None:
             yield {}
             return
-        _refuse_sharding(DeepSpeed=args.deepspeed, FSDP=args.fsdp, parallelism_config=args.parallelism_config)
+        _refuse_sharding(DeepSpeed=args.deepspeed, parallelism_config=args.parallelism_config)
         size, micro, steps = self.global_batch_size, args.per_device_train_batch_size, args.gradient_accumulation_steps
         if steps > 1 and steps * micro != size:
             raise tr.UsageError(
@@ -114,6 +117,8 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
             )
         values = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 1, "enable_jit_checkpoint": False}
         values |= _subclasses.batch_arguments(args, size)
+        self._fsdp = _trainer_fsdp.settings_of(args)
+        values |= _trainer_fsdp.stock_arguments(args, self._fsdp) if self._fsdp else {}
         args._n_gpu = min(args.n_gpu, 1)  # or Trainer would wrap the model in DataParallel
         self._is_preemptible = args.enable_jit_checkpoint
         own_values = {name: getattr(args, name) for name in values}
@@ -177,6 +182,10 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
             stack.enter_context(self._as_one_device(self.args))
             self._unprepare()
             own = chosen(self.model, self.parallel_modules) if self.parallel_modules else _subclasses.trained(self)
+            if self._fsdp:
+                _trainer_fsdp.shard(self, self._fsdp, own)
+                clip = partial(_trainer_fsdp.clip, self.accelerator)
+                stack.enter_context(changed(self.accelerator, clip_grad_norm_=clip))
             stack.callback(tr.unparallelize, self.model)
             for module in own:
                 is_stock = any(isinstance(layer, transformers.PreTrainedModel) for layer in module.modules())
@@ -222,10 +231,34 @@ class RelayMixin(_Base):  # type: ignore[misc, valid-type]
     # Checkpoints are those of one device. The other ranks wait for the one that writes, before they look for them.
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        with self._as_one_process(), tr.local(self.model):  # A model card may run the model, on one rank.
+        # A model card may run the model, on one rank.
+        with self._as_one_process(), tr.local(self.model), self._gathered(self.model):
             super().save_model(output_dir, _internal_call)
         if _internal_call and self._relayed and in_job():
             distributed.barrier()
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with self._gathered(self.optimizer):
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _gathered(self, owner: Any) -> AbstractContextManager[None]:
+        if not _trainer_fsdp.is_sharded(self.model):
+            return nullcontext()
+        return _trainer_fsdp.gathered_state(owner, keeps=self.args.should_save)
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with _trainer_fsdp.taking_whole_tensors(self.model):
+            super()._load_from_checkpoint(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with _trainer_fsdp.taking_whole_tensors(self.model):
+            super()._load_best_model()
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and _trainer_fsdp.is_sharded(self.model):
+            _trainer_fsdp.load_optimizer(self, checkpoint)
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         super()._save_checkpoint(*args, **kwargs)
@@ -273,8 +306,8 @@ def _refuse_sharding(**settings: object) -> None:
     for name, setting in settings.items():
         if setting:
             raise tr.UsageError(
-                f"torchrelay's Trainer keeps a whole model on each device, so it cannot be used with {name}. Turn "
-                f"{name} off, or use transformers.Trainer."
+                f"torchrelay's Trainer cannot be used with {name}. Turn that off, and for a model larger than a device "
+                "pass fsdp=True."
             )
 
 

@@ -36,7 +36,8 @@ def parallelize(
     The module is changed in place and returned: its class, attributes and `state_dict` keys stay as they are.
 
     Args:
-        module: Any module. A part of it in which samples mix is found, and runs on the whole batch.
+        module: Any module. A part of it in which samples mix is found, and runs on the whole batch. If
+            `fully_shard` has sharded it, FSDP2 goes on holding the weights, and such a part is an error.
         devices: A list of devices, or a count of the kind that the module is on at each call. "auto" is every visible
             GPU for a CUDA module. For a CPU module it is one replica, or with `micro_batch_size` one for each core.
             Under `torchrun` the ranks are the replicas.

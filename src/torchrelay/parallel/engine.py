@@ -156,6 +156,7 @@ class Engine:
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], alone: Callable[[], Any]) -> Any:
         """`alone` makes the call on one device, which with `sharded=True` has only its own rows."""
+        alone = partial(self.weights.within_root, alone) if self.weights else alone
         is_local = name not in self.options.methods or self.options.sharded or current.shard is not None
         if is_local or self.is_bypassed() or self._why_plain():
             return alone()

@@ -77,12 +77,15 @@ class ShardedWeights:
             self._undo.pop()()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The module's own `forward`, between the hooks of its unit."""
-        module, hooks = self.module, self._root_hooks
-        if hooks:
-            args, kwargs = hooks[0](module, args, kwargs)
-        output = self._forward(*args, **kwargs) if self._forward else type(module).forward(module, *args, **kwargs)
-        return hooks[1](module, args, output) if hooks else output
+        """Stands in for the module's own `forward`."""
+        return self.within_root(self._forward or partial(type(self.module).forward, self.module), *args, **kwargs)
+
+    def within_root(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a method of the module between the hooks of its unit."""
+        if not (hooks := self._root_hooks):
+            return method(*args, **kwargs)
+        args, kwargs = hooks[0](self.module, args, kwargs)
+        return hooks[1](self.module, args, method(*args, **kwargs))
 
     def prepare(self, link: Link) -> None:
         """On all ranks, before the first pass: have FSDP2 make the leaves that `forward` will see."""
