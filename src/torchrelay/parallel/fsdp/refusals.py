@@ -12,7 +12,7 @@ from torchrelay._torch import fsdp
 from torchrelay._torch.tensors import is_dtensor, local
 
 _PIPELINES = "torch.distributed.pipelining"
-_WITHOUT = "Train it without parallelize. Its checkpoints work all the same."
+_WITHOUT = "Train it without parallelize."
 WHOLE_BATCH = (
     "Under FSDP2 no layer can be given the whole batch. Return each sample's outputs and compute what mixes them "
     "outside the module, or sum over the batch with torchrelay.all_sum."
