@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -52,21 +52,21 @@ def outcome(model, step):
     return {"loss": loss.detach(), **gradients(model), **{k: v.clone() for k, v in model.named_buffers()}}
 
 
-def assert_same_bits(plain, steps, sharding=shard, **options):
-    """The oracle is the unsharded module. Returns the sharded one."""
+def assert_same_bits(plain, steps, sharding=shard, check=False, **options):
+    """The oracle is the unsharded module. Returns the sharded one. The check would take most of the time."""
     options = {"micro_batch_size": 2} | options
-    model = tr.parallelize(sharding(copy.deepcopy(plain)), **options)
+    model = tr.parallelize(sharding(copy.deepcopy(plain)), **options, check=check)
     tr.parallelize(plain, **options, check=False)
     for step in steps:
         torch.testing.assert_close(outcome(model, step), outcome(plain, step), rtol=0, atol=0)
     return model
 
 
-def inside(model, rows=13):
+def inside(model, rows=9):
     return model(tokens(rows), tokens(rows, 1))
 
 
-def outside(model, rows=13):
+def outside(model, rows=9):
     return loss_of_the_batch(model(tokens(rows)), tokens(rows, 1))
 
 
@@ -88,7 +88,7 @@ def go_on_alone():
 
 
 def zero_redundancy():
-    model = tr.parallelize(Language(), micro_batch_size=2)
+    model = tr.parallelize(Language(), micro_batch_size=2, check=False)
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
     run, items = tr.Checkpoints(ROOT / "zero"), {"model": model, "optimizer": optimizer, "rng": tr.RandomState()}
     torch.manual_seed(0)
@@ -144,7 +144,7 @@ def mixed_precision():
     for reduce_dtype, grid in ((torch.float32, (2, 2)), (None, (4, 1))):
         policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype)
         model = shard(Language(), grid=grid if SIZE == 4 else None, mp_policy=policy)
-        tr.parallelize(model, micro_batch_size=2, check=SIZE == 2 and "error")
+        tr.parallelize(model, micro_batch_size=2, check=False)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         for step in (inside, outside):
             outcome(model, step)
@@ -253,7 +253,7 @@ class Recurrent(nn.Module):
 
 def ranks_take_different_paths():
     x, choices = tokens(11)[:, :4].float(), torch.tensor([0, 0, 3, 1, 2, 2, 3, 3, 0, 1, 2])
-    model = assert_same_bits(Experts(), [lambda model: model(x, choices).square().sum()])
+    model = assert_same_bits(Experts(), [lambda model: model(x, choices).square().sum()], check="error")
     assert model.blocks[4].weight.grad is None
 
 
@@ -261,7 +261,7 @@ def batch_norm_and_recurrent_layers():
     x = tokens(14)[:, :4].float()
     plain = nn.Sequential(nn.Linear(4, 7), nn.Sequential(nn.BatchNorm1d(7), nn.Linear(7, 5)), nn.BatchNorm1d(5))
     steps = [lambda model, rows=rows: model(x[:rows]).exp().sum() for rows in (14, 14, 4)]
-    assert_same_bits(plain, steps, lambda model: shard(model, model[:2]), recompute=False)
+    assert_same_bits(plain, steps, lambda model: shard(model, model[:2]), "error", recompute=False)
     assert_same_bits(Recurrent(), [lambda model: model(x.view(7, 2, 4)).exp().sum()] * 2)
 
 
@@ -285,7 +285,7 @@ class Deep(nn.Module):
 
     def forward(self, x):
         for block in self.blocks:
-            x = x + nn.functional.dropout(block(x).tanh(), 0.1)
+            x = x + nn.functional.dropout(block(x).tanh(), 0.1, self.training)
         return nn.functional.mse_loss(x, torch.zeros_like(x))
 
 
@@ -293,6 +293,14 @@ def on_gpus():
     """Two micro-batches a rank make the tree hold two partial sums. The first step has the check."""
     x = torch.randn(16, 384).cuda()
     assert_same_bits(Deep(6, 2).cuda(), [lambda model: model(x[:, :6])], partial(shard, device="cuda"))
+    offloaded = partial(shard, device="cuda", offload_policy=CPUOffloadPolicy(pin_memory=False))
+    plain = Deep(6, 2).cuda().eval()
+    model = tr.parallelize(offloaded(copy.deepcopy(plain)), check=False)
+    for each in (model, plain):
+        each(x[:, :6]).backward()
+    assert model.blocks[0].bias.grad.is_cpu
+    norms = [tr.clip_grad_norm_(each.parameters(), 1e-3) for each in (model, plain)]
+    torch.testing.assert_close(*norms)
     model = tr.parallelize(shard(Deep(384, 16), device="cuda"), micro_batch_size=2)
     optimizer = torch.optim.AdamW(model.parameters())
     torch.cuda.reset_peak_memory_stats()
@@ -382,7 +390,7 @@ def what_cannot_be_right_is_refused():
         torch.autograd.grad(model(x).sum(), model[0].weight, create_graph=True)
     model(x).sum().backward()
     loss = model(x).sum()
-    torch.optim.AdamW(model.parameters()).step()
+    torch.optim.SGD(model.parameters()).step()
     with pytest.raises(tr.TorchrelayError, match="modified by an inplace operation"):
         loss.backward()
     with torch.device("meta"):
@@ -393,6 +401,11 @@ def what_cannot_be_right_is_refused():
         shard(tr.parallelize(Language()))(tokens(4))
     with pytest.raises(tr.UsageError, match="parallelized already"):
         tr.parallelize(nn.Sequential(model))
+
+
+def the_check_allows_for_mixed_precision():
+    model = shard(Language(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    assert tr.parallelize(model, micro_batch_size=2, check="error")(tokens(4)).dtype == torch.bfloat16
 
 
 def a_wrong_cut_is_repaired():

@@ -77,14 +77,19 @@ def trainer(root, name, *, lora=False, **settings):
         root / name, fsdp=True, use_cpu=True, report_to=[], disable_tqdm=True, **defaults | settings
     )
     rows = [{"input_ids": row, "labels": row} for row in tokens(9) % 11]
-    made = Trainer(model, args, train_dataset=rows, eval_dataset=rows[:3], global_batch_size=6, devices=1)
+    given = {
+        "train_dataset": rows,
+        "eval_dataset": rows[:3],
+        "parallel_options": {"check": name == "trainer" and "auto"},
+    }
+    made = Trainer(model, args, **given, global_batch_size=6, devices=1)
     made.remove_callback(transformers.PrinterCallback)
     return made
 
 
 def train(model, folder, stop, *, sharded=False):
     """An epoch has a batch of 9 micro-batches, the last of them short, and then a batch of one."""
-    tr.parallelize(model, devices=1, micro_batch_size=2, sharded=sharded)
+    tr.parallelize(model, devices=1, micro_batch_size=2, sharded=sharded, check=sharded and "error")
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     loader = tr.DataLoader(tokens(19), batch_size=17, shuffle=True, seed=0)
     loader = tr.shard(loader, model) if sharded else loader

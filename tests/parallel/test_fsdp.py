@@ -25,6 +25,7 @@ SCENARIOS = {
         "activation_checkpointing",
         "frozen_layers_and_lora",
         "what_cannot_be_right_is_refused",
+        "the_check_allows_for_mixed_precision",
         "a_wrong_cut_is_repaired",
         "the_example_is_stopped",
         "the_trainer_starts",

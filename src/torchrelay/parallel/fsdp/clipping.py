@@ -18,7 +18,7 @@ from torchrelay.parallel.torchrun.collectives import unguarded
 dist: Any = torch.distributed
 _UNITS = 2**26  # in the largest value, so that `_ROW` squares fit an int64
 _ROW = 1024
-_CPU_BLOCK, _GPU_BLOCK = 1 << 18, 1 << 22  # values at a time
+_CPU_BLOCK, _GPU_BLOCK = 1 << 18, 1 << 22  # the most values at a time
 _HALF = 31  # The sums of rows are added in two halves of their bits, which cannot overflow.
 
 
@@ -90,7 +90,8 @@ def _values(gradient: Tensor) -> Tensor:
 
 def _blocks(tensors: list[Tensor], dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
     """Copies of all values, filled up with zeros to whole rows. Small tensors share a block."""
-    limit, parts, size = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK, list[Tensor](), 0
+    limit = min(_CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK, max(1 << 16, sum(map(torch.numel, tensors)) // 8))
+    parts, size = list[Tensor](), 0
 
     def joined() -> Tensor:
         return torch.cat([*parts, torch.zeros(_ROW - size % _ROW, dtype=dtype, device=device)])
