@@ -290,7 +290,7 @@ class Deep(nn.Module):
 
 
 def on_gpus():
-    """Two micro-batches a rank make the tree hold two partial sums. The first step has the check."""
+    """The peak covers two steps of two micro-batches a rank, the check among them."""
     x = torch.randn(16, 384).cuda()
     assert_same_bits(Deep(6, 2).cuda(), [lambda model: model(x[:, :6])], partial(shard, device="cuda"))
     offloaded = partial(shard, device="cuda", offload_policy=CPUOffloadPolicy(pin_memory=False))

@@ -64,11 +64,12 @@ def shard(trainer: Any, settings: dict[str, Any], parallelized: list[nn.Module])
             "With fsdp=True the optimizer must be made after the model has been sharded. Leave optimizers= out, and "
             "pass optimizer_cls_and_kwargs."
         )
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
     blocks = _blocks(model, settings)
     tr.unparallelize(tr.parallelize(model))  # Every rank now has rank 0's weights, a new head's too.
-    options: dict[str, Any] = {"mesh": distributed.init_device_mesh(device.type, (distributed.get_world_size(),))}
+    options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (distributed.get_world_size(),))}
     if settings.get("cpu_offload"):
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
     for block in reversed(blocks):
@@ -109,7 +110,8 @@ def gathered_state(owner: Any, *, keeps: bool) -> Iterator[None]:
         if not is_dtensor(value):
             return value
         if id(value) not in wholes:  # Tied weights stay one tensor.
-            tensor = value.detach().to(value.device_mesh.device_type).full_tensor()
+            moved: Any = value.detach().to(value.device_mesh.device_type)
+            tensor = moved.full_tensor()
             wholes[id(value)] = tensor.cpu() if keeps else None
         return wholes[id(value)]
 
