@@ -44,7 +44,7 @@ def help_of(name):
     if name == "average":  # The page says once that it has the options of release.
         shared = {each.name for each in main.get_command(None, "release").params} - {"best"}
         command.params = [each for each in command.params if each.name not in shared]
-    context = click.Context(command, info_name=f"torchrelay {name}".strip(), terminal_width=116, help_option_names=[])
+    context = click.Context(command, info_name=f"torchrelay {name}".strip(), terminal_width=100, help_option_names=[])
     return f"```text\n{command.get_help(context)}\n```"
 
 
