@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchrelay as tr
@@ -102,6 +101,8 @@ def a_pinned_loader_gives_each_rank_its_rows(folder):
 
 @check
 def fsdp2_resumes_exactly(folder):
+    from torch.distributed.fsdp import fully_shard
+
     def build(seed):
         torch.manual_seed(seed)
         model = fully_shard(nn.Sequential(mlp(), nn.Dropout()).cuda())

@@ -127,7 +127,7 @@ class hidden_state(nn.GRUCell):
 class held_generator(nn.Module):
     def __init__(self):
         super().__init__()
-        self.generator = torch.Generator().manual_seed(0)
+        self.generator = torch.Generator(torch.get_default_device()).manual_seed(0)
 
     def forward(self, h, y):
         return h + torch.randn(h.shape, generator=self.generator)

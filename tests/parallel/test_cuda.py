@@ -191,17 +191,20 @@ def test_says_once_which_settings_would_repeat_the_bits(float32, monkeypatch):
     torch.use_deterministic_algorithms(False)
 
 
-@torch.library.custom_op("gpu_tests::dropped", mutates_args=())
-def dropped(x: torch.Tensor, rate: float) -> torch.Tensor:
-    """Draws inside the kernel, as flash-attn does."""
-    return x * (torch.rand_like(x) > rate)
+@pytest.fixture(scope="module")
+def dropped():
+    """Draws inside its kernel, as flash-attn does."""
 
+    @torch.library.custom_op("gpu_tests::dropped", mutates_args=())
+    def dropped(x: torch.Tensor, rate: float) -> torch.Tensor:
+        return x * (torch.rand_like(x) > rate)
 
-dropped.register_autograd(lambda ctx, gradient: (gradient, None))
+    dropped.register_autograd(lambda ctx, gradient: (gradient, None))
+    return dropped
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_fused_dropout_raises_no_alarm(dtype):
+def test_fused_dropout_raises_no_alarm(dtype, dropped):
     def forward(self, x):
         x = self.rnn(x)[0][:, None]
         return dropped(F.scaled_dot_product_attention(x, x, x, dropout_p=0.2), 0.1)
