@@ -16,9 +16,9 @@ test: lint docs test-gpu
 test-quick: .venv/dev.installed
 	$(PYTEST) -m "not slow and not cuda"
 
-# With a CPU build of torch, on simulated GPUs.
+# With a CPU build of torch, on simulated GPUs. One file at a time, since the tests share their imports and workers.
 test-gpu: .venv/dev.installed
-	$(BIN)/python -m tests.simcuda env $(PYTEST) -m cuda -rfEs $$(grep -rl --include='test_*.py' mark.cuda tests)
+	$(BIN)/python -m tests.simcuda env $(PYTEST) --numprocesses 0 -m cuda -rfEs $$(grep -rl --include='test_*.py' mark.cuda tests)
 
 # Builds site/index.html. A broken link or a page outside the navigation is an error.
 docs: .venv/dev.installed

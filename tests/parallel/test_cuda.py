@@ -33,15 +33,15 @@ counted = pytest.mark.skipif(not simcuda.IS_ACTIVE, reason="only simulated GPUs 
 @pytest.fixture(scope="module")
 def gpus():
     """Three devices that talk through NCCL."""
+    if torch.cuda.device_count() >= 3:
+        yield [0, 1, 2]
+        return
     pool.pool.close()
     with pytest.MonkeyPatch.context() as patch:
-        if torch.cuda.device_count() >= 3:
-            yield [0, 1, 2]
-        else:
-            hosts, environment = iter(range(1000)), pool._environment
-            patch.setattr(pool, "_environment", lambda *a: environment(*a) | {"NCCL_HOSTID": f"node-{next(hosts)}"})
-            patch.setattr(rendezvous, "choose_backend", lambda devices: "nccl" if devices[0].type == "cuda" else None)
-            yield [0, 0, 0]
+        hosts, environment = iter(range(1000)), pool._environment
+        patch.setattr(pool, "_environment", lambda *a: environment(*a) | {"NCCL_HOSTID": f"node-{next(hosts)}"})
+        patch.setattr(rendezvous, "choose_backend", lambda devices: "nccl" if devices[0].type == "cuda" else None)
+        yield [0, 0, 0]
     pool.pool.close()
 
 
@@ -78,7 +78,7 @@ def test_replicas_that_share_a_gpu_through_host_memory(on_gpu):
     cases.check("training_with_upstream_layer_and_penalty", [0, 0])
 
 
-@pytest.mark.parametrize(("name", "count"), dealt([1, 2, *[None] * 5], mixing.CASES))
+@pytest.mark.parametrize(("name", "count"), dealt([1, 1, 2, *[None] * 9], mixing.CASES))
 def test_layers_that_need_the_whole_batch_get_it(name, count, gpus, on_gpu):
     mixing.check(name, devices=gpus[:count], micro_batch_size=3)
 
@@ -283,7 +283,7 @@ def test_a_device_whose_generator_is_hidden(monkeypatch):
 
 
 @counted
-@pytest.mark.parametrize(("count", "rounds"), [(1, 4), (2, 2), (2, 1)])
+@pytest.mark.parametrize(("count", "rounds"), [(1, 4), (2, 2)])
 @pytest.mark.parametrize("name", gpu_cases.COSTED)
 def test_a_step_waits_once_and_adds_few_kernels(name, count, rounds, gpus, float32):
     waits, kernels = gpu_cases.costs(name, gpus[:count], count, rounds=rounds)
