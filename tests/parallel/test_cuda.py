@@ -66,7 +66,7 @@ def on_one_gpu(name, precision):
 # One device's results
 
 
-@pytest.mark.parametrize(("name", "count"), dealt([2, 1, 3, 1, *[None] * 13]))
+@pytest.mark.parametrize(("name", "count"), dealt([2, 1, 3, 1, *[None] * 19]))
 def test_equals_one_gpu(name, count, gpus, on_gpu):
     if count == 1:
         cases.check(name, 1, micro_batch_size=3, recompute=False if name.startswith(cases.NEED_A_GRAPH) else None)
@@ -74,6 +74,7 @@ def test_equals_one_gpu(name, count, gpus, on_gpu):
         cases.check(name, gpus[:count])
 
 
+@pytest.mark.skipif(gpu_cases.IS_THINNED, reason="it takes a worker of its own; set EVERY_CASE=1")
 def test_replicas_that_share_a_gpu_through_host_memory(on_gpu):
     cases.check("training_with_upstream_layer_and_penalty", [0, 0])
 
@@ -114,7 +115,8 @@ def test_a_micro_batch_with_no_labels(rule, masks):
 def test_a_module_on_a_gpu_that_is_not_the_current_one(gpus, float32):
     if gpus[1] == 0:
         pytest.skip("needs several GPUs")
-    assert_same_bits(gpu_cases.train("batch norm", "float32", [1, 0], "cuda:1"), on_one_gpu("batch norm", "float32"))
+    found = gpu_cases.train("batch norm", "float32", [1] if gpu_cases.IS_THINNED else [1, 0], "cuda:1")
+    assert_same_bits(found, on_one_gpu("batch norm", "float32"))
     assert torch.cuda.current_device() == 0
     assert torch.cuda.default_generators[1].initial_seed() == 0  # as the script has seeded it
 
