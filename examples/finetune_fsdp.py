@@ -41,7 +41,9 @@ def sharded_model(name):
     for block in [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]:
         fully_shard(block, mesh=mesh)
     fully_shard(model, mesh=mesh)
-    tr.load(cached_file(name, "model.safetensors"), model=model)
+    loaded = tr.load(cached_file(name, "model.safetensors"), model=model, strict=False)  # GPT-2's has masks to spare.
+    if loaded.missing:
+        raise SystemExit(f"{name} has no weights for {loaded.missing}.")
     return model
 
 
