@@ -251,6 +251,31 @@ class Recurrent(nn.Module):
         return self.blocks[2](self.blocks[1](x * self.blocks[0](x.shape[1]))[0])
 
 
+class Reporting(nn.Linear):
+    def forward(self, x, report):
+        output = super().forward(x)
+        report((x * self.bias).sum(1, keepdim=True))
+        return output
+
+
+class Collecting(nn.Module):
+    """Its result comes from what the blocks compute after their outputs, the last of which goes unused."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Reporting(4, 4) for _ in range(3))
+
+    def forward(self, x):
+        reports = []
+        for block in self.blocks:
+            x = block(x, reports.append)
+        return sum(reports)
+
+
+def backward_enters_a_unit_from_the_side():
+    assert_same_bits(Collecting(), [lambda model: model(tokens(5)[:, :4].float()).sum()])
+
+
 def ranks_take_different_paths():
     x, choices = tokens(11)[:, :4].float(), torch.tensor([0, 0, 3, 1, 2, 2, 3, 3, 0, 1, 2])
     model = assert_same_bits(Experts(), [lambda model: model(x, choices).square().sum()], check="error")

@@ -26,6 +26,7 @@ SCENARIOS = {
         "frozen_layers_and_lora",
         "what_cannot_be_right_is_refused",
         "the_check_allows_for_mixed_precision",
+        "backward_enters_a_unit_from_the_side",
         "a_wrong_cut_is_repaired",
         "the_example_is_stopped",
         "the_trainer_starts",

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from torchrelay._torch import fsdp
+from torchrelay._torch import fsdp, private
 from torchrelay._torch.tensors import is_dtensor
 
 
@@ -54,7 +54,8 @@ def test_rows_of_chunks():
 def test_backward_runs_the_newest_node_first_in_a_pass_of_its_own_number():
     x, order = torch.ones(2, requires_grad=True), []
     assert fsdp.base_of(x[1:]) is x and fsdp.base_of(x) is x
-    nodes = [x * 2, x * 3, x * 4]
+    start, nodes = private.node_count(), [x * 2, x * 3, x * 4]
+    assert [fsdp.number_of(each.grad_fn) - start for each in nodes] == [0, 1, 2]
     for index, each in enumerate(nodes):
         each.grad_fn.register_prehook(lambda _, index=index: order.append((index, fsdp.backward_id())))
     total = (nodes[1].exp().exp() + nodes[2] + nodes[0]).sum()

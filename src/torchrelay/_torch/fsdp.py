@@ -117,6 +117,11 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def number_of(node: Any) -> int:
+    """What `private.node_count` was when the node was made."""
+    return node._sequence_nr()
+
+
 def backward_id() -> int:
     """Tells apart the backward passes of this process, reentrant ones too."""
     return torch._C._current_graph_task_id()

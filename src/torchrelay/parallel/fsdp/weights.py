@@ -4,6 +4,7 @@ FSDP2's own hooks start collectives that another rank may never enter, and add n
 in which gradients are summed. These hooks stand in for them, and leave the graph as the unsharded module's.
 """
 
+from bisect import bisect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class _Visit:
     start: int
     shard: RunningShard | None  # until `forward` returns
     is_first: bool  # in its graph, so that backward leaves the unit for good when it leaves this
+    nodes: range  # the numbers of the autograd nodes that it has made
     marks: Any = None  # They change if `forward` writes to the weights.
     stop: int = 0
     backward: int | None = None  # the last backward pass that reached it
@@ -53,7 +55,7 @@ class ShardedWeights:
         self._clock = count()
         self._holds: list[_Visit] = []
         self._gathered: set[int] = set()
-        self._visited: dict[int, tuple[RunningShard, set[int]]] = {}
+        self._visits: dict[int, tuple[RunningShard, list[_Visit]]] = {}  # by the id of each shard
 
     def __reduce__(self) -> Any:
         raise TypeError("The engine's own state is no part of the module.")
@@ -82,10 +84,12 @@ class ShardedWeights:
 
     def within_root(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the module between the hooks of its unit."""
-        if not (hooks := self._root_hooks):
-            return method(*args, **kwargs)
-        args, kwargs = hooks[0](self.module, args, kwargs)
-        return hooks[1](self.module, args, method(*args, **kwargs))
+        if hooks := self._root_hooks:
+            args, kwargs = hooks[0](self.module, args, kwargs)
+        output = method(*args, **kwargs)
+        output = hooks[1](self.module, args, output) if hooks else output
+        uncompiled(self._hook_side_entries)(output)
+        return output
 
     def prepare(self, link: Link) -> None:
         """On all ranks, before the first pass: have FSDP2 make the leaves that `forward` will see."""
@@ -130,7 +134,7 @@ class ShardedWeights:
             fsdp.follow_current_stream(self.units if self.homes else ())
             yield
         finally:
-            self._service, self._holds, self._visited = outer, [], {}
+            self._service, self._holds, self._visits = outer, [], {}
             while self._gathered:
                 self.units[self._gathered.pop()].free()
             del link.transport.gradient_sum
@@ -141,9 +145,10 @@ class ShardedWeights:
     def _enter(self, index: int, layer: nn.Module, args: Any, kwargs: Any) -> Any:
         shard, unit = current.shard, self.units[index]
         assert shard is not None
-        visited = self._visited.setdefault(id(shard), (shard, set()))[1]
-        visit = _Visit(index, next(self._clock), shard, shard.in_backward or index not in visited)
-        visited.update([index] * torch.is_grad_enabled())
+        visits = self._visits.setdefault(id(shard), (shard, []))[1]
+        is_first = shard.in_backward or all(each.unit != index for each in visits)
+        visit = _Visit(index, next(self._clock), shard, is_first, range(private.node_count(), 0))
+        visits += [visit] if torch.is_grad_enabled() else []
         self._hold(visit)
         visit.marks = self._marks(index)
         if layer is self.module and unit.device.type != "cpu":
@@ -167,13 +172,35 @@ class ShardedWeights:
         self._holds.remove(visit)
         if not visit.shard.in_backward:  # A recomputed unit is needed again at once.
             self._free_unused()
-        visit.stop, visit.shard = next(self._clock), None
+        visit.stop, visit.shard, visit.nodes = next(self._clock), None, range(visit.nodes.start, private.node_count())
         if is_written:
             raise TorchrelayError(
                 f"forward wrote to a parameter of a sharded {type(layer).__name__}. Under FSDP2 it sees a copy, so the "
                 "write would be lost. Make it outside forward, or keep that tensor in a buffer."
             )
         return _cast(output, self.units[index].policy.output_dtype)
+
+    def _hook_side_entries(self, output: Any) -> None:
+        """Backward may also enter a unit by a tensor that it did not return, such as one that a hook has collected."""
+        if not (visits := self._visits.get(id(current.shard), (None, []))[1]):
+            return
+        bounds = sorted({bound for visit in visits for bound in (visit.nodes.start, visit.nodes.stop)})
+        around: list[list[_Visit]] = [[] for _ in range(len(bounds) + 1)]  # for each span between two bounds
+        for visit in visits:
+            for span in range(bisect(bounds, visit.nodes.start), bisect(bounds, visit.nodes.stop)):
+                around[span].append(visit)
+        pending: list[tuple[Any, int]] = [(tensor.grad_fn, 0) for tensor in trees.tensors_in(output)]
+        seen = set()
+        while pending:
+            node, came_from = pending.pop()
+            if node is None:
+                continue
+            if (span := bisect(bounds, fsdp.number_of(node))) != came_from:
+                for visit in (each for each in around[span] if each not in around[came_from]):
+                    node.register_prehook(partial(self._enter_backward, visit))
+            if node not in seen:
+                seen.add(node)
+                pending += [(following, span) for following, _ in node.next_functions]
 
     def _marks(self, index: int) -> list[int]:
         leaves = [weight.gathered for weight in self.units[index].weights]
