@@ -21,7 +21,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import torchrelay as tr
-from tests.parallel.models import Lambda, mlp, normed, observer, refused, state, step
+from tests.parallel.models import Lambda, mlp, normed, observer, quiet, refused, state, step
 from torchrelay._torch import private
 from torchrelay.parallel.workers import arena
 from torchrelay.parallel.workers.pool import pool
@@ -209,6 +209,24 @@ def test_a_compiler_that_first_looks_at_torch_inside_a_replica():
         torch._dynamo.trace_rules.clear_lru_cache()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_new_process", [False, True])
+def test_a_padded_loss_inside_a_compiled_module(is_new_process):
+    torch.compiler.reset()
+    torch._dynamo.trace_rules.clear_lru_cache()
+    if not is_new_process:
+        torch.compile(nn.functional.cross_entropy, backend="eager")(torch.ones(1, 2), torch.tensor([0]))
+    plain = Lambda(lambda self, x, y: nn.functional.cross_entropy(self.net(x), y), net=mlp())
+    (model := tr.parallelize(copy.deepcopy(plain), 1, micro_batch_size=4)).compile(backend="aot_eager")
+    try:
+        for labels in [0, 1, 2, 0, 1, 2, 0, 1], [0, -100, -100, -100, 1, 2, 0, 1]:
+            batch = torch.randn(8, 4), torch.tensor(labels)
+            with quiet():
+                torch.testing.assert_close(step(model, *batch), step(plain, *batch))
+    finally:
+        torch._dynamo.trace_rules.clear_lru_cache()
+
+
 def test_threads_take_turns():
     model, results = tr.parallelize(mlp(), 2), {}
     inputs = torch.randn(4, 20, 5, 4)
@@ -330,7 +348,7 @@ def test_ambiguous_arguments(extra, split, message):
         (lambda x: {"loss": x.mean()}, 0, "combine={'loss': 'mean'}"),
         (lambda x: (x, len(x)), 0, "combine={1: 'mean'}"),
         (lambda x: x.T, 0, "dimension 0 is not its batch"),
-        (lambda x: x[:, : len(x)], 0, "Join(0, pad=0)"),
+        (lambda x: x[:, : len(x)], 0, "Pad to the input's length"),
         (lambda x: {"cache": Box(x)}, 0, "combine={'cache': None}"),
         (lambda x: [x] * len(x), 0, "not built alike"),
         (lambda x: (x, str(len(x))), 0, "output[1] differs between replicas"),
@@ -478,7 +496,7 @@ def test_a_parameter_that_forward_starts_writing_to(alias):
 
     model = tr.parallelize(Lambda(forward, net=nn.Linear(4, 3)), 2)
     for _ in range(2):
-        model(torch.zeros(4, 4))
+        model(-torch.rand(4, 4))
     with refused("wrote to 'net.bias'"):
         model(torch.ones(4, 4))
     before = model.net.bias.clone()

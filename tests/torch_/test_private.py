@@ -223,6 +223,18 @@ def test_what_the_compiler_leaves_behind():
     assert sum(map(private.is_compiler, vars(compiled).values())) == 1
 
 
+@pytest.mark.slow
+def test_the_operation_being_traced():
+    @torch.compiler.allow_in_graph
+    def operation(x):
+        seen.append(private.operation_being_traced())
+        return x + 1
+
+    seen = []
+    torch.compile(lambda x: operation(x), backend="eager")(torch.ones(1))
+    assert seen == [operation, None]
+
+
 def test_saved_tensor_hooks():
     with torch.autograd.graph.saved_tensors_hooks(id, repr):
         assert private.saved_tensor_hooks() == (id, repr)

@@ -356,6 +356,12 @@ def enclosing_compiler() -> Callable[[Any], Any] | None:
     return None
 
 
+def operation_being_traced() -> Any:
+    """While `torch.compile` runs a function on fake tensors, in order to put it into its graph: that function."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return getattr(utils and utils.get_current_node(), "target", None)
+
+
 def is_compiler(value: Any) -> bool:
     """Whether `value` is a part of `torch.compile`, as a compiled module holds. Some change when they first run."""
     return type(value).__module__.startswith("torch._dynamo.") and not isinstance(value, nn.Module)

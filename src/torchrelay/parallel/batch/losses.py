@@ -146,9 +146,9 @@ def _stand_in(owner: Any, name: str, defaults: dict[str, Any]) -> StandIn:
             return stock(owner, name)(*args, **kwargs)
         earlier, value = len(shard.losses), stock(owner, name)(*args, **kwargs)
         if not torch.compiler.is_dynamo_compiling() and private.is_fake(value):
-            if owner is functional:  # The compiler has taken this stand-in for an operation of torch's.
+            if private.operation_being_traced() is watched:  # The compiler has taken it for one of torch's.
                 raise NotImplementedError("A loss cannot be watched inside a compiled graph.")  # It breaks the graph.
-            return value
+            return value  # A graph that has recorded the term already calls torch's function by its name.
         while len(shard.losses) > earlier:  # This loss was computed by way of others.
             shard.losses.pop()
         shard.losses.append(_term(value, {**defaults, **dict(zip(names, args, strict=False)), **kwargs}))
