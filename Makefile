@@ -10,7 +10,8 @@ PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive $(BIN)/pytest --numpr
 demo: .venv/examples.installed
 	$(BIN)/python examples/train_digits.py
 
-test: lint docs test-gpu
+test: .venv/dev.installed
+	$(MAKE) --jobs=2 test-gpu lint docs
 	$(PYTEST) -m "not cuda"
 
 test-quick: .venv/dev.installed
