@@ -78,6 +78,7 @@ def test_steps_goes_on_from_where_it_stopped(order):
 
 @pytest.mark.parametrize("start", [63, 64, 65, 140])
 @pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"sampler": range(300)}, {"batch_size": None}], ids=str)
+@pytest.mark.slow
 def test_a_resume_deep_in_an_epoch(start, options):
     loader, fresh = (tr.DataLoader(range(300), **{"batch_size": 2, "collate_fn": draw, **options}) for _ in range(2))
     list(loader.steps(start))

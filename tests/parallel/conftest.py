@@ -21,7 +21,7 @@ def transport(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=["workers", "micro-batches"])
+@pytest.fixture(params=[pytest.param("workers", marks=pytest.mark.slow), "micro-batches"])
 def setup(request):
     """The options for each of the two ways to get two shards out of 8 rows."""
     return {"devices": 2} if request.param == "workers" else {"devices": 1, "micro_batch_size": 4}

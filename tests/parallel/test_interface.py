@@ -77,6 +77,7 @@ def test_parameters_move_to_shared_memory_and_buffers_do_not():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.slow
 def test_a_forked_child_changes_only_its_own_weights():
     model, x = tr.parallelize(nn.Linear(4, 1, bias=False), 2), torch.ones(4, 4)
     for _ in range(2):

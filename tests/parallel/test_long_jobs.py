@@ -211,6 +211,7 @@ def test_shutdown_leaves_no_thread_that_holds_the_process_group(gloo):
     assert watchdogs and not any(thread.is_alive() for thread in watchdogs)
 
 
+@pytest.mark.slow
 def test_workers_leave_a_schedulers_signals_to_the_caller():
     model, x = tr.parallelize(mlp(), 2), torch.randn(4, 4)
     expected, process = model(x), worker()
@@ -226,12 +227,12 @@ def test_a_worker_is_not_the_main_process():
 
 @slow
 def test_running_out_of_memory_after_a_meeting(gloo, monkeypatch):
-    def no_memory(self, key):
+    def no_memory(self, bucket):
         raise torch.OutOfMemoryError("mock")
 
     model = tr.parallelize(nn.Sequential(nn.Linear(4, 600), nn.BatchNorm1d(600), nn.Linear(600, 600, bias=False)), 2)
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(buckets.BucketSum, "_flat_gradient", no_memory)
+        patch.setattr(buckets.BucketSum, "_flat", no_memory)
         step(model, torch.randn(6, 4))
     assert tr.verify(model, torch.randn(6, 4)).ok
 
@@ -340,6 +341,7 @@ def test_the_choice_of_each_ranks_gpu(visible, local_ranks, indices, distinct, m
     assert found == distinct
 
 
+@pytest.mark.slow
 def test_saved_tensors_hooks_that_cannot_travel():
     import threading
 

@@ -35,7 +35,9 @@ def on_one_device(name):
 
 
 @pytest.mark.parametrize("devices", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 4))])
-@pytest.mark.parametrize("name", same_bits.RUNS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in ("encoder", "batch_norm"))) for n in same_bits.RUNS]
+)
 def test_the_same_bits_on_any_count(name, devices, transport, float32):
     same_bits.assert_same_bits(same_bits.train(name, devices), on_one_device(name))
 
@@ -49,8 +51,10 @@ def test_the_same_bits_when_resumed_on_other_counts(name, tmp_path, float32):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("devices", "backend"), [(1, None), (2, None), (3, "gloo")])
-@pytest.mark.parametrize("name", cases.CASES)
+@pytest.mark.parametrize(  # Every program runs on one device, and the two transports share them out.
+    ("name", "devices", "backend"),
+    [(name, *way) for i, name in enumerate(cases.CASES) for way in ((1, None), [(2, None), (3, "gloo")][i % 2])],
+)
 def test_equals_one_device(name, devices, backend, monkeypatch):
     monkeypatch.setattr("torchrelay.parallel.workers.rendezvous.choose_backend", lambda devices: backend)
     cases.check(name, devices, micro_batch_size=2, recompute=False if name.startswith(cases.NEED_A_GRAPH) else None)

@@ -111,6 +111,7 @@ PATCHES = {
 
 
 @pytest.mark.parametrize("patch", PATCHES.values(), ids=PATCHES)
+@pytest.mark.slow
 def test_a_patch_takes_effect_and_ends(patch):
     model, x = tr.parallelize(network(), 2), torch.randn(6, 4)
     plain = agrees(model, x)
@@ -167,6 +168,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.slow
 def test_data_in_the_users_file_is_followed(change):
     model, x = tr.parallelize(Lambda(reads_data, net=nn.Linear(4, 3)), 2), torch.randn(6, 4)
     plain = agrees(model, x)

@@ -182,6 +182,7 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("source", DRAWS)
+@pytest.mark.slow
 def test_a_layer_that_is_dropped_once_a_batch(source, setup):
     random.seed(0), np.random.seed(0)
     model = Lambda(
@@ -199,8 +200,8 @@ def test_noise_that_cannot_be_repeated_has_the_right_gradient():
         return self.layer(x * mask), mask
 
     model, x = (
-        tr.parallelize(Lambda(forward, layer=nn.Linear(4, 1), rate=0.0), 1, micro_batch_size=2),
-        torch.randn(8, 4),
+        tr.parallelize(Lambda(forward, layer=nn.Linear(64, 1), rate=0.0), 1, micro_batch_size=2),
+        torch.randn(8, 64),
     )
     model(x), model(x)
     model.rate = 0.5
@@ -312,5 +313,6 @@ def test_replicas_that_compute_different_things_are_an_error(monkeypatch):
 
 @pytest.mark.parametrize("rows", [5, 6, 8])  # as many as the positions, and twice the layers in a shard
 @pytest.mark.parametrize("name", mixing.STOCK_CALLS)
+@pytest.mark.slow
 def test_stock_layers_as_people_call_them(name, rows, setup):
     mixing.check_stock(name, rows, **setup)

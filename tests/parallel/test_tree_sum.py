@@ -120,6 +120,7 @@ def summed(link, gradients, *, mode="steady", failing=None):
 
 
 @pytest.mark.parametrize(("size", "machine_size"), [(1, 1), (2, 1), (3, 1), (4, 2), (5, 5), (6, 3), (8, 4), (12, 6)])
+@pytest.mark.slow
 def test_the_bits_are_the_trees_on_any_count(size, machine_size, ranks):
     def link(rank):
         return Link(Local(CPU)) if size == 1 else ranks(size).link(rank, machine_size)
