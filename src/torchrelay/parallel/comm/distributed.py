@@ -1,6 +1,9 @@
-"""The transport on `torch.distributed`: NCCL between GPUs, and gloo with the very same calls."""
+"""The transport on `torch.distributed`: NCCL between GPUs, and gloo with nearly the same calls."""
 
+import sys
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,6 +21,27 @@ from torchrelay.parallel.comm.transport import Tensors, WorkerTransport
 _MOST_INLINE = 8 << 10  # On the CPU, this much goes with the message that announces it, and saves a collective.
 _BROADCAST_BUCKET_BYTES = 32 << 20
 _WARM_UP_BYTES = 16 << 20  # NCCL connects only as many channels as a message needs.
+
+
+class _Transfers:
+    """Sends and receives that are under way. gloo needs each kept until it has ended, even if its pass has failed."""
+
+    def __init__(self, works: list[Any]) -> None:
+        self._works = works
+
+    def wait(self) -> None:
+        while self._works:
+            self._works.pop().wait()
+
+    def __del__(self) -> None:
+        if self._works and not sys.is_finalizing():
+            threading.Thread(target=_wait_quietly, args=(self._works,), daemon=True).start()
+
+
+def _wait_quietly(works: list[Any]) -> None:
+    for work in works:
+        with suppress(RuntimeError):  # The next collective will report a peer that is gone.
+            work.wait()
 
 
 class Distributed(WorkerTransport):
@@ -112,6 +136,22 @@ class Distributed(WorkerTransport):
         received = sent.new_empty(sum(incoming))
         sizes = ([count * sent.itemsize for count in counts] for counts in (incoming, outgoing))
         return received, self._group.alltoall_base(received.view(torch.uint8), sent.view(torch.uint8), *sizes)
+
+    def start_exchange(self, sent: Tensor, incoming: list[int], outgoing: list[int]) -> tuple[Tensor, Any]:
+        """An all-to-all of gradients, which must use a link in both directions at once.
+
+        gloo's own posts each send before its receive. The peer's data then has to wait for a go-ahead that is queued
+        behind ours, so the two directions take turns. Here all receives are posted first.
+        """
+        if not (sent.is_cpu and self.all_are_callers):
+            return self.start_all_to_all(sent, incoming, outgoing)
+        received = sent.new_empty(sum(incoming))
+        targets, sources = received.split(incoming), sent.split(outgoing)
+        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        works = [self._group.recv([targets[peer].view(torch.uint8)], peer, 0) for peer in peers if incoming[peer]]
+        works += [self._group.send([sources[peer].view(torch.uint8)], peer, 0) for peer in peers if outgoing[peer]]
+        targets[self.rank].copy_(sources[self.rank])
+        return received, _Transfers(works)
 
     def inline(self, tensor: Tensor) -> bytes | None:
         return super().inline(tensor) if self.all_are_callers and self.device.type == "cpu" else None
