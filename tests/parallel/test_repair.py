@@ -31,7 +31,9 @@ from torchrelay.parallel.state.writes import Writes
     ],
     ids=str,
 )
-@pytest.mark.parametrize("name", mixing.CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * bool(i % 4)) for i, name in enumerate(mixing.CASES)]
+)
 def test_equals_one_device(name, options, capfd):
     mixing.check(name, lambda: capfd.readouterr().out, **options)
 
