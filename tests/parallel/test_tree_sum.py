@@ -167,8 +167,8 @@ def test_bytes_against_a_ring_all_reduce(size, machine_size, dtype, ranks, monke
             sent[self.rank][peer] += count * tensor.itemsize * (peer != self.rank)
         return start(self, tensor, incoming, outgoing)
 
-    start, gradient = Distributed.start_exchange, torch.ones(3000, dtype=dtype)
-    monkeypatch.setattr(Distributed, "start_exchange", counting)
+    start, gradient = Distributed.start_all_to_all, torch.ones(3000, dtype=dtype)
+    monkeypatch.setattr(Distributed, "start_all_to_all", counting)
     monkeypatch.setitem(LEAVES, 0, gradient)
     ring = 2 * gradient.nbytes * (size - 1) / size  # what each rank sends to the next under DistributedDataParallel
     for each in (1, 2, 4, 8, 16, 32, 64):

@@ -141,6 +141,7 @@ def test_operations():
     targets = [torch.zeros(1), torch.zeros(2)]
     private.copy_each(targets, [torch.ones(1), torch.ones(2)])
     assert torch.cat(targets).tolist() == [1] * 3
+    assert private.flattened([torch.arange(4).view(2, 2).T, torch.tensor(7).expand(2)]).tolist() == [0, 2, 1, 3, 7, 7]
     x, grad = torch.randn(2, 3, requires_grad=True), torch.randn(2, 3)
     for log, y in enumerate((x.softmax(1), x.log_softmax(1))):
         assert torch.equal(private.softmax_backward(grad, y, 1, x.dtype, log=log), torch.autograd.grad(y, x, grad)[0])

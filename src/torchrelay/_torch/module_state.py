@@ -1,12 +1,12 @@
 """Walks a module's state, takes it back to an earlier one, and sets gradients and hooks aside."""
 
+import array
 import copy
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
-from functools import partial
 from types import CellType, SimpleNamespace
 from typing import Any, get_args
 
@@ -18,7 +18,7 @@ from torch.autograd.graph import get_gradient_edge
 from torchrelay._torch import private, rng
 from torchrelay._torch.tensors import digests, is_dense
 
-RESTORABLE = (dict, list, set, deque, CellType, np.ndarray, bytearray, *get_args(rng.Generator))
+RESTORABLE = (dict, list, set, deque, CellType, np.ndarray, bytearray, array.array, *get_args(rng.Generator))
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
@@ -59,10 +59,10 @@ def put_back(holder: Any, contents: Any) -> None:
     """Undo any change since `contents_of`. An object that has not changed is not written to, and so may be frozen."""
     if isinstance(holder, rng.Generator):
         rng.set_state_of(holder, contents)
-    elif isinstance(holder, np.ndarray | bytearray):
-        if not isinstance(holder, np.ndarray):
-            holder[:] = contents
-        elif holder.flags.writeable and holder.shape == contents.shape:
+    elif isinstance(holder, bytearray | array.array):
+        holder[:] = contents
+    elif isinstance(holder, np.ndarray):
+        if holder.flags.writeable and holder.shape == contents.shape:
             np.copyto(holder, contents)
     elif has_contents(holder, contents):
         return
@@ -166,29 +166,22 @@ def emptied(tables: Iterable[private.HookTable]) -> Iterator[None]:
 
 @contextmanager
 def gradients_set_aside(
-    leaves: Sequence[Tensor], on_gradient: Callable[[int, Tensor], None] | None = None, *, node_hooks: bool = True
+    leaves: Sequence[Tensor], takers: Sequence[Callable[[Tensor], None]] = (), *, node_hooks: bool = True
 ) -> Iterator[None]:
     """Hide the leaves' `.grad` and hooks, for a backward pass that their owner must not notice.
 
-    `on_gradient(index, gradient)` takes each gradient as it is finished. Without it, they collect in `.grad`.
+    Each leaf's taker is given it when its gradient is finished. Without takers, the gradients collect in `.grad`.
     """
-
-    def hand_over(index: int, leaf: Tensor) -> None:
-        if on_gradient is not None and (gradient := leaf.grad) is not None:
-            leaf.grad = None
-            on_gradient(index, gradient)
-
-    gradients = [take_gradient(leaf) for leaf in leaves]
-    ours: list[private.HookTable] = []
+    gradients, tables = list(map(take_gradient, leaves)), list[private.HookTable]()
     try:
         with emptied(private.gradient_hook_tables(leaves) + (accumulator_hook_tables(leaves) if node_hooks else [])):
-            for index, leaf in enumerate(leaves) if on_gradient else ():
-                ours.append(table := private.post_accumulate_hook_table(leaf))
-                table[-1] = partial(hand_over, index)
+            tables += map(private.post_accumulate_hook_table, leaves if takers else ())
+            for table, taker in zip(tables, takers, strict=True):
+                table[-1] = taker
             yield
     finally:
-        for table in ours:
-            if getattr(table.get(-1), "func", None) is hand_over:  # Otherwise it is that of a pass around this one.
+        for table, taker in zip(tables, takers, strict=False):
+            if table.get(-1) is taker:  # Otherwise it is that of a pass around this one.
                 del table[-1]
         for leaf, gradient in zip(leaves, gradients, strict=True):
             leaf.grad = gradient

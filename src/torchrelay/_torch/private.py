@@ -177,6 +177,11 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(tuple(targets), tuple(sources))
 
 
+def flattened(tensors: Sequence[Tensor]) -> Tensor:
+    """The values of several dense tensors end to end, each in row-major order."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
 _PLAIN_CPU_KEYS = functools.reduce(
     operator.or_,
     (

@@ -112,16 +112,8 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return _os.memory_at(tensor.data_ptr(), tensor.nbytes)
 
 
-def relative_distance(found: Tensor, expected: Tensor, floor: float = 0.0) -> float:
-    """The norm of the difference over that of `expected`, or over `floor` if that is more. Equal NaNs agree."""
-    if found.shape != expected.shape:
-        return float("inf")
-    found, expected = (tensor.detach().to_dense().reshape(1, tensor.numel()) for tensor in (found, expected))
-    return relative_distances(found, expected, floor)[0]
-
-
 def relative_distances(found: Tensor, expected: Tensor, floor: float = 0.0) -> list[float]:
-    """`relative_distance` for each row of two matrices."""
+    """For each row: the norm of the difference over that of `expected`, or over `floor`. Equal NaNs agree."""
     same = (found == expected) | (found.isnan() & expected.isnan())
     distances = (widened(found) - widened(expected)).masked_fill(same, 0).norm(dim=1).nan_to_num(torch.inf, torch.inf)
     norms = widened(expected).abs().nan_to_num(0, 0, 0).norm(dim=1)

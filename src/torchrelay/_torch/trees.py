@@ -76,14 +76,6 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return template.fill([function(tensor) for tensor in tensors])
 
 
-def named_tensors(value: Any, name: str) -> dict[str, Tensor]:
-    """The tensors in `value`, by paths that begin with `name`. A packed sequence stands for its data."""
-    leaves: list[Leaf] = []
-    flatten(value, 0, name, leaves, default=0, stop=lambda node, rule: False)
-    values = {path: leaf.data if isinstance(leaf, PackedSequence) else leaf for path, leaf, _ in leaves}
-    return {path: leaf for path, leaf in values.items() if is_plain(leaf)}
-
-
 def is_loose_list(node: Any) -> bool:
     """A list of words, lengths or boxes: nothing in it says whether it has one entry a sample."""
     if type(node) not in (list, tuple) or not node:

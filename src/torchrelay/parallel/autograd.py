@@ -24,6 +24,7 @@ from torchrelay.parallel.context import no_grad_no_inference
 from torchrelay.parallel.replica import backward
 from torchrelay.parallel.replica.backward import BackwardOptions
 from torchrelay.parallel.replica.modes import Modes
+from torchrelay.parallel.state.watch import Slot
 from torchrelay.parallel.turns import Accumulation, own_turn
 
 ByShard = dict[int, Tensors]
@@ -80,11 +81,11 @@ class ParallelGraph:
     shared: dict[Key, Tensor]
     inputs: ByShard  # None for those that need no gradient
     recomputed: bool = False
-    constants: dict[str, tuple[Tensor, int]] = field(default_factory=dict)  # with the versions that a rerun needs
+    constants: dict[Slot, Tensor] = field(default_factory=dict)  # which a recomputation needs unchanged
     # By `AccumulateGrad` node, its hook tables. The driver keeps this, since finding them at every step would be slow.
     accumulators: dict[Node, list[private.HookTable]] = field(default_factory=dict)
     retained: bool = False  # A derivative's graph runs through this one, so no backward pass may free it.
-    versions: list[int] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)  # of the constants, and then of the arguments
     results: list[weakref.ref[Tensor]] = field(default_factory=list)  # what the user has been given
 
     def arguments(self) -> list[Tensor]:
@@ -101,7 +102,7 @@ def connect(
     arguments = graph.arguments()
     if not ((graph.shared or arguments) and any(flags)):
         return sums, outputs
-    graph.versions = private.versions(arguments)
+    graph.versions = private.versions([*graph.constants.values(), *arguments])
     sizes = [count, *map(len, outputs)]
     claims = [_Claim(graph) if flag else None for flag in flags]
     results = _Node.apply(claims, sizes, list(chain(sums, *outputs)), *graph.shared.values(), *arguments)
@@ -212,17 +213,19 @@ def _refuse_changes(graph: ParallelGraph, options: BackwardOptions) -> None:
             "create_graph=True needs every micro-batch's activations, which recomputation does not keep. "
             "Pass recompute=False to parallelize."
         )
-    if options.modes.grad and graph.versions != private.versions(graph.arguments()):
+    if (versions := private.versions([*graph.constants.values(), *graph.arguments()])) == graph.versions:
+        return
+    for slot, before, now in zip(graph.constants, graph.versions, versions, strict=False):
+        if before != now:
+            raise TorchrelayError(
+                f"{str(slot)!r} was modified by an inplace operation between the forward and the backward pass, which "
+                "runs forward again. Change it after the backward pass."
+            )
+    if options.modes.grad:
         raise TorchrelayError(
             "An argument of a parallelized module was modified by an inplace operation after the call, so its "
             "gradient cannot be differentiated. Change a clone of it instead."
         )
-    for name, (tensor, version) in graph.constants.items():
-        if private.versions([tensor]) != [version]:
-            raise TorchrelayError(
-                f"{name!r} was modified by an inplace operation between the forward and the backward pass, which runs "
-                "forward again. Change it after the backward pass, or pass recompute=False to parallelize."
-            )
 
 
 def _differentiate(

@@ -205,9 +205,8 @@ class Driver(ABC):
             hooked=step.modes.grad and bool(private.gradient_hook_tables(tracker.trainable())),
             needs_scale=history.needs_scale,
             known_paths=history.paths,
-            keeps_first=history.was_recomputed and options.recompute is None and plan.depth > 1 and not trial,
             may_share_state=self._may_share_state,
-            expects_eager=history.was_eager and not trial,
+            expected=None if trial else history.schedule,
             muted=self._watchers() if step.rehearsal else frozenset(),
         )
 
@@ -226,9 +225,10 @@ class Driver(ABC):
             self._active_hooks[name] = is_active or self._active_hooks.get(name, False)
         for each in self._histories.values():
             each.note(done.changes)
-        history.is_new, history.was_eager, step.changes = False, outcome.totals is not None, set()
+        history.is_new, step.changes = False, set()
         could_be_eager = all(report.could_be_eager for report in outcome.reports)
-        history.was_recomputed = call.ordered and not (could_be_eager or outcome.graph.has_collectives)
+        is_recomputed = not (could_be_eager or outcome.graph.has_collectives)
+        history.schedule = "eager" if outcome.totals is not None else "recomputed" if is_recomputed else None
         history.needs_scale |= any(report.needs_scale for report in reports)
         tracker.edits.clear()
         if step.rehearsal and step.rehearsal != _results(outcome):  # A hook that seemed only to watch has done more.
@@ -334,9 +334,7 @@ class Driver(ABC):
         if outcome.totals is not None and (eager := self._eager_gradients(outcome, outcome.totals)):
             return ParallelGraph(eager, shared, inputs, recomputed=True)
         constants = presumed_constant(watch, self.tracker.written) if recomputed else {}
-        versions = zip(constants.items(), private.versions(list(constants.values())), strict=True)
-        unchanged = {str(slot): (tensor, version) for (slot, tensor), version in versions}
-        return ParallelGraph(graphs, shared, inputs, recomputed, unchanged, self._accumulators)
+        return ParallelGraph(graphs, shared, inputs, recomputed, constants, self._accumulators)
 
     def _eager_gradients(self, outcome: Outcome, totals: dict[Key, Tensor]) -> EagerGradients | None:
         for report, *_ in outcome.shards:

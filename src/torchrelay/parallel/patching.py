@@ -1,7 +1,6 @@
 """The one place that replaces attributes of torch. `replica/stand_ins.py` has the replacements."""
 
-from collections.abc import Iterable, Iterator, Set
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 _INHERITED = object()
@@ -26,7 +25,7 @@ class Patch:
 
     def __init__(self, stand_ins: Iterable[StandIn]) -> None:
         self._stand_ins = list(stand_ins)
-        self._replaced: list[StandIn] = []
+        self._replaced: list[tuple[Any, str, Any]] = []  # with what was there
 
     def __enter__(self) -> "Patch":
         self.install()
@@ -39,26 +38,10 @@ class Patch:
         for owner, name, replacement in self._stand_ins:
             if (own := vars(owner).get(name, _INHERITED)) is not replacement:
                 _stock[id(owner), name] = getattr(owner, name) if own is _INHERITED else own
-                self._replaced.append(StandIn(owner, name, own))
+                self._replaced.append((owner, name, own))
                 setattr(owner, name, replacement)
 
     def remove(self) -> None:
         while self._replaced:
-            _put(*self._replaced.pop())
-
-    @contextmanager
-    def lifted(self, wanted: Set[str | int]) -> Iterator[None]:
-        """Within the block, the attributes of these names, and of the owners of these ids, are as they were."""
-        chosen = [each for each in self._replaced if each.name in wanted or id(each.owner) in wanted]
-        lifted = [(each, vars(each.owner)[each.name]) for each in chosen]
-        try:
-            for each, _ in lifted:
-                _put(*each)
-            yield
-        finally:
-            for (owner, name, _), replacement in lifted:
-                setattr(owner, name, replacement)
-
-
-def _put(owner: Any, name: str, value: Any) -> None:
-    delattr(owner, name) if value is _INHERITED else setattr(owner, name, value)
+            owner, name, own = self._replaced.pop()
+            delattr(owner, name) if own is _INHERITED else setattr(owner, name, own)

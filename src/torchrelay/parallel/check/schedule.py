@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchrelay.parallel.replica.forward import ShardReport
+from torchrelay.parallel.replica.graph import Schedule
 
 _ROUTINE_CALLS, _ROUTINE_GAP = (8, 256), 1024
 # The calls from each check that a kind of change has caused until the next, since a number may change at every call.
@@ -23,8 +24,7 @@ class History:
 
     calls: int = 0
     is_new: bool = True  # No pass has ended well yet.
-    was_eager: bool = False  # In the last pass, every shard went back from its loss at once.
-    was_recomputed: bool = False  # The last pass could not, and its shards did not meet.
+    schedule: Schedule | None = None  # of the last pass, which the next is expected to repeat
     rules: dict[str, Any] = field(default_factory=dict)  # the `combine` rules that have been inferred
     arguments: dict[str, Any] = field(default_factory=dict)  # the last values of those that are plain
     paths: frozenset[int] = frozenset()  # that shards have taken

@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchrelay._torch import private
 from torchrelay._torch.tensors import aligned
 from torchrelay.parallel.comm.packing import PackedTensors
 from torchrelay.parallel.comm.reductions import AllReduce, Collectives, Reduction, TreeReduce
@@ -24,7 +27,7 @@ _HELD_SHARDS = 4  # A round's buffers are freed after this many more shards, bef
 class _Bucket:
     reduction: Reduction
     members: list[Key] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)  # of each member, and of the padding after it
+    offsets: list[int] = field(default_factory=lambda: [0])  # of each member, and of the end
     arrived: Counter[int] = field(default_factory=Counter)  # how many members have, by how many shards have given them
     sent: int = 0  # rounds
 
@@ -95,10 +98,11 @@ class BucketSum(GradientSum):
         used = {key for theirs in everyones for key in theirs.used}
         for bucket in self._buckets:
             flat = bucket.reduction.result()
-            parts = flat.split_with_sizes(bucket.sizes)[::2] if transport.is_caller else ()
-            for key, part in zip(bucket.members, parts, strict=False):
+            for key, offset in zip(bucket.members, bucket.offsets if transport.is_caller else (), strict=False):
                 if key in used:
-                    totals[key] = part.view(dense[key].shape).to(dense[key].device)
+                    leaf = dense[key]
+                    part = flat.as_strided(leaf.shape, _row_major(leaf.shape), flat.storage_offset() + offset)
+                    totals[key] = part if leaf.device == flat.device else part.to(leaf.device)
         trees = Trees(Tree)
         pairs = [zip(theirs.places, sums, strict=False) for theirs, sums in zip(everyones, received, strict=True)]
         for (start, size, term), total in sorted((p for each in pairs for p in each), key=lambda pair: pair[0][0]):
@@ -147,17 +151,15 @@ class BucketSum(GradientSum):
 
     def _flat(self, bucket: _Bucket) -> Tensor:
         """In row-major order, since replicas' memory formats may differ. Adding -0.0 leaves any number's bits alone."""
-        trees, device, dtype = (
-            self._trees[bucket.sent],
-            self._transport.device,
-            self._layout.dense[bucket.members[0]].dtype,
-        )
-        zero, parts = torch.zeros((), dtype=dtype, device=device).neg_(), []
-        for key, size, padding in zip(bucket.members, bucket.sizes[::2], bucket.sizes[1::2], strict=True):
-            tree = trees.pop((key, PLAIN), None)
-            parts += [tree.total() if tree else zero.expand(size)] + [zero.expand(padding)] * (padding > 0)
+        trees, device, dense = self._trees[bucket.sent], self._transport.device, self._layout.dense
+        zero = torch.zeros((), dtype=dense[bucket.members[0]].dtype, device=device).neg_()
+        zeros, parts = cache(zero.expand), []
+        for key, (start, stop) in zip(bucket.members, pairwise(bucket.offsets), strict=True):
+            part = tree.total() if (tree := trees.pop((key, PLAIN), None)) else zeros(stop - start)
+            parts.append(part if part.device == zero.device else part.to(device))
+            parts += map(zeros, filter(None, [stop - start - part.numel()]))
         if len(parts) > 1:
-            return torch.cat([part.reshape(-1).to(device) for part in parts])
+            return private.flattened(parts)
         copy = not (self._layout.ordered or is_own(parts[0]))  # An all-reduce works in place.
         return parts[0].detach().to(device, copy=copy).contiguous().view(-1)
 
@@ -169,6 +171,11 @@ class BucketSum(GradientSum):
                 self._own_stragglers.append(trees.pop(term).total())
         used = [term[0] for term in self._next_turn if term in self._bucket_of]
         return _Stragglers(places, self._transport.pack(self._own_stragglers), used)
+
+
+@cache
+def _row_major(shape: torch.Size) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
 
 
 def _plan(transport: Collectives, layout: SumLayout) -> list[_Bucket]:
@@ -190,6 +197,7 @@ def _plan(transport: Collectives, layout: SumLayout) -> list[_Bucket]:
     for keys in (*groups, *filling.values()):
         bucket = _Bucket(TreeReduce(transport, layout.rounds) if layout.ordered else AllReduce(transport), keys)
         for leaf in map(layout.dense.__getitem__, keys):  # Some kernels round by the alignment.
-            bucket.sizes += leaf.numel(), (aligned(leaf.nbytes) - leaf.nbytes) // leaf.itemsize * (len(keys) > 1)
+            size = aligned(leaf.nbytes) // leaf.itemsize if len(keys) > 1 else leaf.numel()
+            bucket.offsets.append(bucket.offsets[-1] + size)
         buckets.append(bucket)
     return buckets

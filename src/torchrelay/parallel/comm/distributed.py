@@ -132,20 +132,15 @@ class Distributed(WorkerTransport):
         return received
 
     def start_all_to_all(self, sent: Tensor, incoming: list[int], outgoing: list[int]) -> tuple[Tensor, Any]:
-        """Returns what to wait on too. The sizes count elements, which go as bytes: a back end may lack their dtype."""
-        received = sent.new_empty(sum(incoming))
-        sizes = ([count * sent.itemsize for count in counts] for counts in (incoming, outgoing))
-        return received, self._group.alltoall_base(received.view(torch.uint8), sent.view(torch.uint8), *sizes)
-
-    def start_exchange(self, sent: Tensor, incoming: list[int], outgoing: list[int]) -> tuple[Tensor, Any]:
-        """An all-to-all of gradients, which must use a link in both directions at once.
+        """Returns what to wait on too. The sizes count elements, which go as bytes: a back end may lack their dtype.
 
         gloo's own posts each send before its receive. The peer's data then has to wait for a go-ahead that is queued
-        behind ours, so the two directions take turns. Here all receives are posted first.
+        behind ours, so the two directions of a link take turns. So between ranks all receives are posted first.
         """
-        if not (sent.is_cpu and self.all_are_callers):
-            return self.start_all_to_all(sent, incoming, outgoing)
         received = sent.new_empty(sum(incoming))
+        if not (sent.is_cpu and self.all_are_callers):
+            sizes = ([count * sent.itemsize for count in counts] for counts in (incoming, outgoing))
+            return received, self._group.alltoall_base(received.view(torch.uint8), sent.view(torch.uint8), *sizes)
         targets, sources = received.split(incoming), sent.split(outgoing)
         peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         works = [self._group.recv([targets[peer].view(torch.uint8)], peer, 0) for peer in peers if incoming[peer]]

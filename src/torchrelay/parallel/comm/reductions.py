@@ -24,7 +24,7 @@ class Collectives(Protocol):
 
     def pack(self, tensors: Sequence[Tensor | None]) -> PackedTensors: ...
     def gather(self, everyones: list[PackedTensors]) -> list[list[Tensor | None]]: ...
-    def start_exchange(self, sent: Tensor, incoming: list[int], outgoing: list[int]) -> tuple[Tensor, Any]: ...
+    def start_all_to_all(self, sent: Tensor, incoming: list[int], outgoing: list[int]) -> tuple[Tensor, Any]: ...
     def start_sum(self, tensor: Tensor) -> Any: ...
 
 
@@ -118,7 +118,7 @@ class TreeReduce(Reduction):
         counts = [0] * self._transport.size, [0] * self._transport.size
         for everyones, theirs in zip(counts, (incoming, outgoing), strict=True):
             everyones[peers.start : peers.stop : peers.step] = theirs
-        return self._transport.start_exchange(sent, *counts)
+        return self._transport.start_all_to_all(sent, *counts)
 
 
 def _add(arrival: tuple[Tensor, Any], length: int, level: _Level, trees: list[Tree], counts: list[int]) -> None:

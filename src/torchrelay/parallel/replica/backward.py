@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -94,14 +95,14 @@ def run(
 @contextmanager
 def collecting(leaves: dict[Key, Tensor], total: GradientSum, *, streaming: bool, node_hooks: bool) -> Iterator[None]:
     """Have the leaves' gradients go to `total`. Their `.grad` and hooks are for the whole batch's, later."""
-    keys, tensors = list(leaves), list(leaves.values())
 
-    def hand_over(index: int, gradient: Tensor) -> None:
-        assert current.shard is not None
-        total.add(keys[index], gradient, current.shard.index)
+    def hand_over(key: Key, leaf: Tensor) -> None:
+        if (gradient := take_gradient(leaf)) is not None:
+            assert current.shard is not None
+            total.add(key, gradient, current.shard.index)
 
-    on_gradient = hand_over if streaming else None
-    with _requiring_grad(tensors, True), gradients_set_aside(tensors, on_gradient, node_hooks=node_hooks):
+    tensors, takers = list(leaves.values()), [partial(hand_over, key) for key in leaves if streaming]
+    with _requiring_grad(tensors, True), gradients_set_aside(tensors, takers, node_hooks=node_hooks):
         yield
 
 

@@ -23,6 +23,15 @@ class _Extent(NamedTuple):
     padded: tuple[int, ...]  # the sizes that look like the extent of one padded sample
 
 
+class _Layer(NamedTuple):
+    """What backward needs to know of a batch norm."""
+
+    place: str
+    values: int  # for each channel, in all shards
+    eps: float
+    is_fused: bool  # It uses the kernels of `SyncBatchNorm`, which only CUDA has.
+
+
 def whole_batch_norm(
     shard: RunningShard,
     place: str,
@@ -53,9 +62,8 @@ def whole_batch_norm(
                 running[1].lerp_((spread * (count / (count - 1))).to(running[1].dtype), momentum)
     scale = torch.ones_like(mean) if weight is None else weight.to(dtype)
     shift = torch.zeros_like(mean) if bias is None else bias.to(dtype)
-    return (_NormalizeFused if is_fused else _Normalize).apply(
-        x, scale, shift, mean, spread, max(count, 1), eps, f"{place} (exchange {shard.collectives})"
-    )
+    place = f"the backward pass of {place} (exchange {shard.collectives})"
+    return _Normalize.apply(x, scale, shift, mean, spread, _Layer(place, max(count, 1), eps, is_fused))
 
 
 def _padded_extent(shard: RunningShard, x: Tensor, values: int) -> tuple[int, ...]:
@@ -137,67 +145,54 @@ def _own_statistics(x: Tensor, dtype: torch.dtype, eps: float) -> Tensor:
 
 
 class _Normalize(torch.autograd.Function):
-    """Built on torch's evaluation-mode kernels, which take given statistics and make one pass over the data."""
+    """Normalises by given statistics. The `spread` is the variance, or for the fused kernels the inverse deviation."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, variance: Tensor, *constants: Any
+        ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, spread: Tensor, layer: _Layer
     ) -> Tensor:
-        ctx.save_for_backward(x, scale, mean, variance)
-        ctx.count, ctx.eps, ctx.place = constants
+        ctx.save_for_backward(x, scale, mean, spread)
+        ctx.layer = layer
         with private.subclasses_ignored():  # A subclass would return a view, which no layer could change in place.
-            return _affine(x, scale, shift, mean, variance, ctx.eps)
+            kernel = torch.batch_norm_elemt if layer.is_fused and x.numel() else _affine
+            return kernel(x, scale, shift, mean, spread, layer.eps)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, scale, mean, variance = ctx.saved_tensors
-        place = f"the backward pass of {ctx.place}"
+        layer, (x, scale, *statistics) = ctx.layer, ctx.saved_tensors
         if torch.is_grad_enabled():
-            return *_differentiable_backward(place, gradient, x, scale, ctx.count, ctx.eps), *[None] * 5
-        inverse = (variance + ctx.eps).rsqrt_()
-        if x.numel():
-            wanted = [False, True, True]
-            sums = _native_backward(gradient, x, scale, mean, variance, mean, inverse, False, ctx.eps, wanted)[1:]
-        else:
-            sums = torch.zeros_like(mean), torch.zeros_like(mean)
-        x_gradient = None
-        if ctx.needs_input_grad[0]:
-            factor = scale * inverse
-            slope, offset = all_gather(place, torch.stack(sums)).stack.sum(0).mul_(factor).div_(-ctx.count)
-            x_gradient = _affine(x, slope, offset, mean, variance, ctx.eps)
-            x_gradient.addcmul_(gradient, _by_channel(factor, x))
-        return x_gradient, *sums, *[None] * 5
+            return *_differentiable_backward(layer, gradient, x, scale), None, None, None
+        kernel: Any = _fused_backward if layer.is_fused else _backward
+        return *kernel(layer, ctx.needs_input_grad[:3], gradient, x, scale, *statistics), None, None, None
 
 
-class _NormalizeFused(torch.autograd.Function):
-    """Built on the kernels of `SyncBatchNorm`, which only CUDA has."""
+def _backward(
+    layer: _Layer, wanted: tuple[bool, ...], gradient: Tensor, x: Tensor, scale: Tensor, mean: Tensor, variance: Tensor
+) -> tuple[Tensor | None, ...]:
+    """Built on torch's evaluation-mode kernels, which take given statistics and make one pass over the data."""
+    inverse = (variance + layer.eps).rsqrt_()
+    if x.numel():
+        mask = [False, True, True]
+        sums = _native_backward(gradient, x, scale, mean, variance, mean, inverse, False, layer.eps, mask)[1:]
+    else:
+        sums = torch.zeros_like(mean), torch.zeros_like(mean)
+    if not wanted[0]:
+        return None, *sums
+    factor = scale * inverse
+    slope, offset = all_gather(layer.place, torch.stack(sums)).stack.sum(0).mul_(factor).div_(-layer.values)
+    return _affine(x, slope, offset, mean, variance, layer.eps).addcmul_(gradient, _by_channel(factor, x)), *sums
 
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, inverse: Tensor, *constants: Any
-    ) -> Tensor:
-        ctx.save_for_backward(x, scale, mean, inverse)
-        ctx.count, ctx.eps, ctx.place = constants
-        with private.subclasses_ignored():
-            return torch.batch_norm_elemt(x, scale, shift, mean, inverse, ctx.eps) if x.numel() else torch.empty_like(x)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, scale, mean, inverse = ctx.saved_tensors
-        place = f"the backward pass of {ctx.place}"
-        if torch.is_grad_enabled():
-            return *_differentiable_backward(place, gradient, x, scale, ctx.count, ctx.eps), *[None] * 5
-        shared = _as_kernels_want(gradient), x, mean, inverse, scale
-        if x.numel():
-            sums = list(torch.batch_norm_backward_reduce(*shared, *ctx.needs_input_grad[:3]))
-        else:
-            sums = [torch.zeros_like(mean) for _ in range(4)]
-        x_gradient = None
-        if ctx.needs_input_grad[0]:
-            plain, centred = all_gather(place, torch.stack(sums[:2])).stack.sum(0).contiguous()
-            count = x.new_full([1], ctx.count, dtype=torch.int32)
-            x_gradient = torch.batch_norm_backward_elemt(*shared, plain, centred, count) if x.numel() else gradient
-        return x_gradient, *sums[2:], *[None] * 5
+def _fused_backward(
+    layer: _Layer, wanted: tuple[bool, ...], gradient: Tensor, x: Tensor, scale: Tensor, mean: Tensor, inverse: Tensor
+) -> tuple[Tensor | None, ...]:
+    shared = _as_kernels_want(gradient), x, mean, inverse, scale
+    sums = torch.batch_norm_backward_reduce(*shared, *wanted) if x.numel() else list(map(torch.zeros_like, [mean] * 4))
+    if not wanted[0]:
+        return None, *sums[2:]
+    plain, centred = all_gather(layer.place, torch.stack(sums[:2])).stack.sum(0).contiguous()
+    count = x.new_full([1], layer.values, dtype=torch.int32)
+    return torch.batch_norm_backward_elemt(*shared, plain, centred, count) if x.numel() else gradient, *sums[2:]
 
 
 def _affine(x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
@@ -210,18 +205,16 @@ def _by_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.view(-1, *[1] * (x.dim() - 2))
 
 
-def _differentiable_backward(
-    place: str, gradient: Tensor, x: Tensor, scale: Tensor, count: int, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
+def _differentiable_backward(layer: _Layer, gradient: Tensor, x: Tensor, scale: Tensor) -> tuple[Tensor, ...]:
     """The same gradients from ordinary operations, with the statistics recomputed as functions of `x`."""
     dims = [0, *range(2, x.dim())]
 
     def batch_mean(name: str, own_sum: Tensor) -> Tensor:
-        return _by_channel(sum_over_shards(own_sum, f"the {name} in {place}") / count, x)
+        return _by_channel(sum_over_shards(own_sum, f"the {name} in {layer.place}") / layer.values, x)
 
     values, gradient = x.to(scale.dtype), gradient.to(scale.dtype)
     centred = values - batch_mean("mean", values.sum(dims))
-    inverse = (batch_mean("variance", centred.square().sum(dims)) + eps).rsqrt()
+    inverse = (batch_mean("variance", centred.square().sum(dims)) + layer.eps).rsqrt()
     normal = centred * inverse
     scale_gradient, shift_gradient = (gradient * normal).sum(dims), gradient.sum(dims)
     projected = gradient - batch_mean("offset", shift_gradient) - normal * batch_mean("slope", scale_gradient)

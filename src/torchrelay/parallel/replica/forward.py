@@ -166,7 +166,7 @@ class _Pass:
             graph.statistics = [self._watch.get(slot) for slot in self._averaged]
             if self._eager:
                 own = [shard.position for shard in task.shards]
-                layout = graph.sum_layout(list(graph.shared), own, is_steady=call.expects_eager)
+                layout = graph.sum_layout(list(graph.shared), own, is_steady=call.expected == "eager")
                 link.gradients = link.transport.gradient_sum(layout)
             link.idle = not task.shards
             if task.shards:
@@ -231,12 +231,11 @@ class _Pass:
         call, graph = self._call, self._graph
         active_hooks: dict[str, bool] = {}
         output = self._runner.run(scheduler, job, partial(self._hooks, active_hooks))
-        with scheduler.patch.lifted(self._watch.outside):
-            changes = self._watch.changes()
-            changes = changes._replace(
-                slots={k: v for k, v in changes.slots.items() if v is not self._detached.get(k, self)}
-            )
-            writes, marks = self._writes.start_fingerprints(changes, grad=call.modes.grad)
+        changes = self._watch.changes()
+        changes = changes._replace(
+            slots={k: v for k, v in changes.slots.items() if v is not self._detached.get(k, self)}
+        )
+        writes, marks = self._writes.start_fingerprints(changes, grad=call.modes.grad)
         stored = _with_graphs(changes) if changes.slots or changes.deep else {}
         if job.index == self._task.shards[0].position:
             self._outcome.spec, self._outcome.stored = output.spec, stored
@@ -284,7 +283,7 @@ class _Pass:
         if call.muted:
             around = hooks.muted(watch, call.muted)
         elif call.trial and call.probe is None:
-            around = hooks.observed(watch, lambda: (watch.identities(), self._writes.versions()))
+            around = hooks.observed(watch, lambda: (watch.state(), self._writes.versions()))
         with around as found:
             yield
         is_active.update(found if isinstance(found, dict) else {})
@@ -390,7 +389,7 @@ def _sparse_keys(watch: Watch, shared: dict[Key, Tensor]) -> set[Key]:
 
 
 def _with_graphs(changes: Changes) -> dict[Slot, Tensor]:
-    arrivals = enumerate(trees.tensors_in(changes.arrivals))
+    arrivals = enumerate(trees.tensors_in(changes.elsewhere))
     tensors = {ELSEWHERE._replace(name=str(index)): tensor for index, tensor in arrivals}
     tensors |= {slot: t for slot, value in changes.slots.items() for t in trees.tensors_in(value) if t.grad_fn}
     return {slot: tensor for slot, tensor in tensors.items() if tensor.grad_fn is not None}

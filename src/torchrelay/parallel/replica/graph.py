@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
@@ -14,6 +14,9 @@ from torchrelay.parallel.comm.transport import Tensors
 from torchrelay.parallel.replica.modes import Modes
 from torchrelay.parallel.state.isolation import Isolation, State
 from torchrelay.parallel.state.watch import Slot
+
+# "eager": every shard goes back from its loss at once. "recomputed": they cannot, and they do not meet.
+Schedule = Literal["eager", "recomputed"]
 
 
 class Call(NamedTuple):
@@ -38,15 +41,18 @@ class Call(NamedTuple):
     known_paths: frozenset[int] = frozenset()  # A shard that takes another describes its graph.
     muted: frozenset[str] = frozenset()  # the layers whose hooks only watch, and have seen this call already
     probe: int | None = None  # For the check: the shard whose random streams all shards get.
-    expects_eager: bool = False  # Last time every shard could go back from its loss at once.
-    # A replica runs its first shard last, and keeps its activations: backward starts there, and saves a recomputation.
-    keeps_first: bool = False
+    expected: Schedule | None = None
     may_share_state: bool = False  # Sharing it has never gone wrong.
 
     @property
     def depth(self) -> int:
         """The most shards that any replica runs."""
         return sum(len(round_.shards_of(0)) for round_ in self.rounds)
+
+    @property
+    def keeps_first(self) -> bool:
+        """A replica runs its first shard last and keeps its activations, which saves one recomputation."""
+        return self.expected == "recomputed" and self.recompute is None and self.depth > 1
 
 
 @dataclass

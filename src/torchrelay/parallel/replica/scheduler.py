@@ -8,7 +8,7 @@ import contextvars
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -147,7 +147,6 @@ class Scheduler:
         end_round: Callable[[], Any],
         before_collective: Callable[[RunningShard, str], None] = lambda shard, place: None,
     ) -> None:
-        self.patch = stand_ins.for_a_pass(sync_batch_norm=graph.call.sync_batch_norm)
         self._before_collective = before_collective
         self._link = link
         self._graph = graph
@@ -161,7 +160,8 @@ class Scheduler:
 
     def run(self, jobs: list[ShardJob]) -> None:
         self._jobs = jobs
-        with devices.selected(self._link.transport.device), rng.preserved(), self.patch:
+        transport, patch = self._link.transport, stand_ins.for_a_pass(sync_batch_norm=self._graph.call.sync_batch_norm)
+        with devices.selected(transport.device), rng.preserved() if transport.is_caller else nullcontext(), patch:
             try:
                 later = {round_.start for round_ in self._graph.call.rounds[1:]}
                 for job in jobs:
@@ -178,7 +178,7 @@ class Scheduler:
                         job.thread.close()
                 self._put_in_force(self._real)
                 self._jobs = []
-                if self._answer is not None and self._link.transport.device.type == "cpu":
+                if self._answer is not None and transport.device.type == "cpu":
                     _os.keep_freed_memory()
 
     @contextmanager

@@ -4,11 +4,7 @@ A shard gets a `State` of its own: what the module's containers hold, and memory
 Swapping one in keeps every object's identity, so it covers what closures and hooks refer to as well.
 """
 
-import gc
-from collections import deque
-from collections.abc import Collection
-from operator import is_
-from types import CellType
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,66 +13,17 @@ from torch import Tensor
 
 from torchrelay._torch import private
 from torchrelay._torch.module_state import RESTORABLE, contents_of, put_back
+from torchrelay.parallel.state.containers import Snapshot
 from torchrelay.parallel.state.watch import Slot, Watch
 from torchrelay.parallel.state.writes import DATA, Writes, presumed_constant
 
 _MOST_ARRAY_BYTES = 1 << 20
-_UNSET = object()
-
-
-class _Contents(NamedTuple):
-    """What the containers and the global variables hold."""
-
-    referents: list[Any]  # All of it in one list, to tell quickly that nothing has changed; as is the next.
-    lengths: list[int]
-    held: dict[int, tuple[Any, Any]]  # by id: each container that is not empty, and its contents
-    variables: list[Any]
 
 
 class State(NamedTuple):
-    contents: _Contents
+    snapshot: Snapshot
     values: list[Any]  # of the generators and arrays
     memory: dict[int, tuple[Tensor, int]]  # by id: each writable tensor's data and version counter
-
-
-class _Containers:
-    """A module's mutable objects other than tensors. They are sorted out once for each `Watch`."""
-
-    def __init__(self, watch: Watch) -> None:
-        holders = [item for item in watch.mutable_objects() if isinstance(item, RESTORABLE)]
-        self._sized = [item for item in holders if isinstance(item, dict | list | set | deque)]
-        self._cells = [item for item in holders if isinstance(item, CellType)]
-        valued = [item for item in holders if not isinstance(item, dict | list | set | deque | CellType)]
-        # All shards share a large array, so their fingerprints of it differ if they write to it.
-        self.large = [item for item in valued if isinstance(item, np.ndarray) and item.nbytes > _MOST_ARRAY_BYTES]
-        self.valued = [item for item in valued if not any(item is array for array in self.large)]
-        self._variables: list[tuple[Any, str]] = [
-            (namespace, name)
-            for namespace, name in watch.variables
-            if type(namespace) is dict and not callable(namespace.get(name, print))
-        ]
-        self._last: _Contents | None = None
-
-    def look(self) -> _Contents:
-        """The same object as before, if nothing has changed."""
-        variables = [namespace.get(name, _UNSET) for namespace, name in self._variables]
-        referents, lengths = gc.get_referents(*self._sized, *self._cells) + variables, list(map(len, self._sized))
-        last = self._last
-        if last is None or lengths != last.lengths or not all(map(is_, referents, last.referents)):
-            held = {id(item): (item, contents_of(item)) for item in (*filter(None, self._sized), *self._cells)}
-            last = self._last = _Contents(referents, lengths, held, variables)
-        return last
-
-    def restore(self, contents: _Contents) -> None:
-        for holder in filter(None, self._sized):
-            if id(holder) not in contents.held:
-                holder.clear()
-        for holder, held in contents.held.values():
-            put_back(holder, held)
-        for (namespace, name), value in zip(self._variables, contents.variables, strict=True):
-            if value is not _UNSET:
-                namespace[name] = value
-        self._last = contents
 
 
 class Isolation:
@@ -86,19 +33,17 @@ class Isolation:
     """
 
     def __init__(self, watch: Watch, written: Collection[Slot], writes: Writes | None) -> None:
-        self._containers = watch.containers = watch.containers or _Containers(watch)
-        tensors = {id(t): t for t in watch.all_tensors.values() if t.is_leaf and not t.is_inference()}
-        constants = set(map(id, presumed_constant(watch, written).values()))
-        self._writable = {key: tensor for key, tensor in tensors.items() if key not in constants}
-        self._flags = [(tensor, tensor.requires_grad) for tensor in tensors.values()]
-        self._homes = {key: DATA.__get__(tensor) for key, tensor in (tensors if writes else self._writable).items()}
+        self._containers, valued = watch.containers, [item for item in watch.opaque if isinstance(item, RESTORABLE)]
+        # All shards share a large array, so their fingerprints of it differ if they write to it.
+        self._large = [(item, contents_of(item)) for item in valued if _is_large(item)]
+        self._valued = [item for item in valued if not _is_large(item)]
+        constants, everything = presumed_constant(watch, written), watch.all_tensors
+        self._writable = _by_id(tensor for slot, tensor in everything.items() if slot not in constants)
+        backed_up = _by_id(constants.values() if writes else ())
+        self._flags = [(tensor, tensor.requires_grad) for tensor in everything.values()]
+        self._homes = {key: DATA.__get__(tensor) for key, tensor in (self._writable | backed_up).items()}
         self._writes = writes
-        self._backups = {
-            key: (tensor.detach().to("cpu", copy=True), private.versions([tensor])[0])
-            for key, tensor in (tensors.items() if writes else ())
-            if key in constants
-        }
-        self._large = list(map(contents_of, self._containers.large))
+        self._backups = {k: (t.detach().to("cpu", copy=True), private.versions([t])[0]) for k, t in backed_up.items()}
         self._in_force = {key: (home, 0) for key, home in self._homes.items()}
         self._initial = self.copy_of_current()
 
@@ -122,7 +67,7 @@ class Isolation:
     def undo(self) -> None:
         """Put the first state back, in the memory that it had then."""
         self._restore(self._initial, self._current())
-        for array, contents in zip(self._containers.large, self._large, strict=True):
+        for array, contents in self._large:
             put_back(array, contents)
         for key, (data, _) in self._initial.memory.items():
             if not torch.equal(self._homes[key], data):
@@ -138,9 +83,9 @@ class Isolation:
         self._backups, self._large, self._flags, self._writes = {}, [], [], None
 
     def _restore(self, incoming: State, outgoing: State) -> None:
-        if incoming.contents is not outgoing.contents:
-            self._containers.restore(incoming.contents)
-        for holder, value in zip(self._containers.valued, incoming.values, strict=True):
+        if incoming.snapshot is not outgoing.snapshot:
+            self._containers.restore(incoming.snapshot)
+        for holder, value in zip(self._valued, incoming.values, strict=True):
             put_back(holder, value)
 
     def _bind(self, memory: dict[int, tuple[Tensor, int]]) -> None:
@@ -159,13 +104,21 @@ class Isolation:
         self._promote_written()
         versions = private.versions(list(self._writable.values()))
         memory = {key: (self._data_of(key), version) for key, version in zip(self._writable, versions, strict=True)}
-        return State(self._containers.look(), list(map(contents_of, self._containers.valued)), memory)
+        return State(self._containers.snapshot(), list(map(contents_of, self._valued)), memory)
 
     def _data_of(self, key: int) -> Tensor:
         """The alias that was swapped in, unless the tensor has been given other memory. A new alias is slow to make."""
         tensor, (data, _) = self._writable[key], self._in_force.get(key, (None, 0))
         is_same = data is not None and data.data_ptr() == tensor.data_ptr() and data.shape == tensor.shape
         return data if is_same else DATA.__get__(tensor)
+
+
+def _is_large(item: Any) -> bool:
+    return isinstance(item, np.ndarray) and item.nbytes > _MOST_ARRAY_BYTES
+
+
+def _by_id(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
+    return {id(tensor): tensor for tensor in tensors if tensor.is_leaf and not tensor.is_inference()}
 
 
 def _cloned(state: State) -> State:

@@ -37,12 +37,10 @@ class ModuleTracker:
             theirs = changes.slots.keys() - self.written
             self.edits |= {str(slot): changes.slots[slot] for slot in theirs if slot.name != "training"}
             slots = changes.slots | {slot: self.watch.get(slot) for slot in self._stray}
+            if changes.deep or self.watch.has_other_code():
+                self.outdated, self.edits[""] = "a layer, hook, container or global that it uses has changed", None
             if odd := [slot for slot, value in slots.items() if not is_simple(value)]:
                 self.outdated = f"{odd[0].describe()} holds another object"
-            elif changes.deep:
-                self.outdated = "a layer, hook, container or global that it uses has changed"
-            if changes.deep:
-                self.edits[""] = None
         self._stray = set()
         if reason := self.outdated:
             self._start_over(reason)

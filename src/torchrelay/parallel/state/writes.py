@@ -14,7 +14,8 @@ from torchrelay._torch.module_state import contents_of, has_contents, put_back, 
 from torchrelay._torch.tensors import digests, start_digests
 from torchrelay.parallel.context import CannotCut
 from torchrelay.parallel.patching import StandIn
-from torchrelay.parallel.state.watch import ELSEWHERE, PARAMETERS, Changes, Slot, Watch, fingerprint
+from torchrelay.parallel.state.fingerprints import fingerprint
+from torchrelay.parallel.state.watch import ELSEWHERE, PARAMETERS, Changes, Slot, Watch
 
 _STOCK_DATA: Any = Tensor.data
 _watching: list["Writes"] = []
@@ -87,6 +88,11 @@ class Writes:
         self, changes: Changes, *, grad: bool
     ) -> tuple[dict[Slot, Any], Callable[[], dict[Slot, Any]]]:
         """`fingerprints`, with `None` for the tensors, and a function that waits for the device and gives theirs."""
+        if changes.deep and (iterator := self._watch.moved_iterator()) is not None:
+            raise TorchrelayError(
+                f"forward advances an iterator ({type(iterator).__name__}), which cannot be put back for the next "
+                "shard. Name its layer in whole_batch=."
+            )
         for slot in self._frozen:
             if self._tensors[slot].requires_grad and grad:
                 raise CannotCut(
@@ -101,9 +107,9 @@ class Writes:
         for slot, value in changes.slots.items():
             compared.pop(slot, None)
             compared |= {slot: value} if isinstance(value, Tensor) else {}
-            marks[slot] = None if slot in compared else fingerprint([value])
+            marks[slot] = None if slot in compared else fingerprint(value)
         slots, found = list(compared), start_digests(compared.values())
-        if changes.deep and any(elsewhere := self._watch.fingerprint_of_containers()):
+        if elsewhere := sorted(filter(None, map(fingerprint, changes.elsewhere))):
             marks[ELSEWHERE] = elsewhere
         return marks, lambda: dict(zip(slots, found(), strict=True))
 

@@ -200,7 +200,7 @@ class JobDriver(Driver):
             remedy = (
                 "The batches come from shard(loader), so pass sharded=True to parallelize."
                 if feed.plan is not None and not self.options.is_layer
-                else "Give every rank the same whole batch, with no DistributedSampler and no seed of its own."
+                else "Give every rank the same whole batch: seed all alike, and use no DistributedSampler."
             )
             raise MismatchError(f"Rank {rank} passed a different batch than rank 0. {remedy}")
 

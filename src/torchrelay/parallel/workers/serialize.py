@@ -246,9 +246,8 @@ def _pickle_module(
     pickler.dump(tuple((tensor, vars(tensor)) for tensor in pickler.tensors.values()))
     data, objects = pickler.finish(), [item for _, item in pickler.memo.copy().values()] + around.blanks
     variables = _variables(pickler.code, around.watched())
-    inventory = Inventory(
-        data, list(pickler.tensors.values()), objects, [*{*pickler.code, *classes}], variables, pickler.withheld
-    )
+    code = [*pickler.code, *_classes_in(around.settings), Tensor]
+    inventory = Inventory(data, list(pickler.tensors.values()), objects, code, variables, pickler.withheld)
     return inventory, bulk.needed(inventory, around, by_value) if pickler.withheld else set()
 
 
@@ -256,6 +255,10 @@ def _variables(code: Iterable[Any], bindings: Iterable[Binding]) -> list[tuple[M
     functions = (item for item in code if isinstance(item, FunctionType))
     of_functions = [(f.__globals__, name) for f in functions for name in dependencies.global_names(f.__code__)]
     return [*((vars(owner), name) for owner, name, _ in bindings), *of_functions]
+
+
+def _classes_in(bindings: Iterable[Binding]) -> list[Any]:
+    return [binding.owner for binding in bindings if isinstance(binding.owner, type)]
 
 
 def open_inventory(data: bytes, tensors: Mapping[int, Tensor]) -> Opened:
@@ -273,8 +276,7 @@ def open_inventory(data: bytes, tensors: Mapping[int, Tensor]) -> Opened:
     own = [
         f for f in objects if isinstance(f, FunctionType) and not origins.file_of(sys.modules.get(origins.author(f)))
     ]
-    variables = _variables(own, [b for b in settings if not isinstance(b.owner, type)])
-    inventory = Inventory(tensors=[tensor for tensor, _ in inventoried], objects=objects, variables=variables)
+    inventory = Inventory(b"", [t for t, _ in inventoried], objects, _classes_in(settings), _variables(own, settings))
     return Opened(module, combine, settings, sent + patches.missing(described), inventory)
 
 

@@ -1,0 +1,110 @@
+"""Whatever `forward` keeps between calls ends as on one device, in any kind of Python object."""
+
+import array
+import collections
+import dataclasses
+import itertools
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Independent, Normal
+
+import torchrelay as tr
+from tests.parallel.models import Lambda, quiet, refused
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: int = 0
+
+
+def a_class():
+    class Counted:
+        value = 0
+
+    return Counted
+
+
+def add(holder, count):
+    holder.value += count
+
+
+def assign(value):
+    return lambda self, x, y: setattr(self, "kept", value(self, x, y))
+
+
+def value_of(kept):
+    return kept.value
+
+
+# What the module keeps, what forward does to it, and how to read it.
+COUNTS_CALLS = {
+    "a slot": (Slotted, lambda self, x, y: add(self.kept, 1), value_of),
+    "a class's attribute": (a_class, lambda self, x, y: add(self.kept, 1), value_of),
+    "a key": (dict, lambda self, x, y: self.kept.update({len(self.kept): True}), dict),
+    "a queue": (lambda: [*range(9)], lambda self, x, y: self.kept.pop(), list),
+    "an array of Python's": (lambda: array.array("i"), lambda self, x, y: self.kept.append(1), list),
+    "a new set": (set, assign(lambda self, x, y: self.kept | {f"call {len(self.kept)}"}), set),
+}
+FOLLOWS_ROWS = {
+    "a slot": (Slotted, lambda self, x, y: add(self.kept, len(x)), value_of),
+    "a class's attribute": (a_class, lambda self, x, y: add(self.kept, int(y.sum())), value_of),
+    "keys": (dict, lambda self, x, y: self.kept.update({int(y[-1]): True}), dict),
+    "a queue": (lambda: [*range(99)], lambda self, x, y: [self.kept.pop() for _ in x], list),
+    "a ring": (lambda: collections.deque(range(99)), lambda self, x, y: self.kept.rotate(len(x)), list),
+    "what is left of a set": (lambda: {*range(99)}, lambda self, x, y: self.kept.discard(int(y[-1])), set),
+    "a new set": (set, assign(lambda self, x, y: self.kept | {*y.tolist()}), set),
+    "new keys": (dict, assign(lambda self, x, y: {int(y[-1]): True}), dict),
+    "a new deque": (list, assign(lambda self, x, y: collections.deque(y.tolist())), list),
+    "a shape": (tuple, assign(lambda self, x, y: x.shape), tuple),
+    "a new slot": (Slotted, assign(lambda self, x, y: Slotted(int(y.sum()))), value_of),
+    "a nested record": (
+        list,
+        assign(lambda self, x, y: Independent(Normal(x.detach(), 1.0), 1)),
+        lambda kept: kept.mean.tolist(),
+    ),
+    "a record's array": (
+        lambda: types.SimpleNamespace(seen=np.zeros(99)),
+        lambda self, x, y: self.kept.seen.put(y.tolist(), 1),
+        lambda kept: kept.seen.tolist(),
+    ),
+}
+
+
+def kept_after_three_calls(make, change, read, options=None):
+    torch.manual_seed(0)
+    model = Lambda(lambda self, x, y: (change(self, x, y), self.net(x))[1], net=nn.Linear(4, 2), kept=make())
+    if options:
+        tr.parallelize(model, **options)
+    for call in range(3):
+        model(torch.randn(8, 4), torch.arange(8) + 8 * call).sum().backward()
+    return read(model.kept)
+
+
+@pytest.mark.parametrize("name", COUNTS_CALLS)
+def test_state_that_counts_calls_moves_once_a_call(name, setup):
+    with quiet():
+        assert kept_after_three_calls(*COUNTS_CALLS[name], setup) == kept_after_three_calls(*COUNTS_CALLS[name])
+
+
+@pytest.mark.parametrize("name", FOLLOWS_ROWS)
+def test_state_that_follows_the_rows_sees_them_all(name, setup):
+    with warnings.catch_warnings(action="ignore", category=tr.TorchrelayWarning):
+        assert kept_after_three_calls(*FOLLOWS_ROWS[name], setup) == kept_after_three_calls(*FOLLOWS_ROWS[name])
+
+
+@pytest.mark.parametrize("make", [itertools.count, lambda: itertools.cycle([1, 2]), lambda: iter(range(99))])
+def test_an_iterator_cannot_be_put_back(make, setup):
+    def build():
+        return nn.Sequential(nn.Linear(4, 2), Lambda(lambda self, x: x + next(self.steps), steps=make()))
+
+    with refused("whole_batch="):
+        tr.parallelize(build(), **setup)(torch.randn(8, 4))
+    named, plain = tr.parallelize(build(), whole_batch=["1"], **setup), build()
+    for model in (named, plain) * 3:
+        model(torch.randn(8, 4))
+    assert next(named[1].steps) == next(plain[1].steps)
