@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributions import Independent, Normal
 
 import torchrelay as tr
-from tests.parallel.models import Lambda, quiet, refused
+from tests.parallel.models import Lambda, quiet, refused, repaired, state
 
 
 @dataclasses.dataclass(slots=True)
@@ -27,6 +27,14 @@ def a_class():
         value = 0
 
     return Counted
+
+
+def a_function():
+    def counted():
+        pass
+
+    counted.value = 0
+    return counted
 
 
 def add(holder, count):
@@ -45,6 +53,7 @@ def value_of(kept):
 COUNTS_CALLS = {
     "a slot": (Slotted, lambda self, x, y: add(self.kept, 1), value_of),
     "a class's attribute": (a_class, lambda self, x, y: add(self.kept, 1), value_of),
+    "a function's attribute": (a_function, lambda self, x, y: add(self.kept, 1), value_of),
     "a key": (dict, lambda self, x, y: self.kept.update({len(self.kept): True}), dict),
     "a queue": (lambda: [*range(9)], lambda self, x, y: self.kept.pop(), list),
     "an array of Python's": (lambda: array.array("i"), lambda self, x, y: self.kept.append(1), list),
@@ -97,8 +106,13 @@ def test_state_that_follows_the_rows_sees_them_all(name, setup):
         assert kept_after_three_calls(*FOLLOWS_ROWS[name], setup) == kept_after_three_calls(*FOLLOWS_ROWS[name])
 
 
-@pytest.mark.parametrize("make", [itertools.count, lambda: itertools.cycle([1, 2]), lambda: iter(range(99))])
-def test_an_iterator_cannot_be_put_back(make, setup):
+ITERATORS = [itertools.count, lambda: itertools.cycle([1, 2]), lambda: iter(range(99)), lambda: (n for n in range(99))]
+
+
+@pytest.mark.parametrize("make", ITERATORS)
+def test_an_iterator_cannot_be_put_back(make):
+    setup = {"devices": 1, "micro_batch_size": 4}
+
     def build():
         return nn.Sequential(nn.Linear(4, 2), Lambda(lambda self, x: x + next(self.steps), steps=make()))
 
@@ -108,3 +122,67 @@ def test_an_iterator_cannot_be_put_back(make, setup):
     for model in (named, plain) * 3:
         model(torch.randn(8, 4))
     assert next(named[1].steps) == next(plain[1].steps)
+
+
+def test_nor_can_a_sparse_tensor(setup):
+    model = Lambda(lambda self, x: x * self.table.mul_(2).sum(), table=torch.eye(2).to_sparse())
+    with refused("writes to a sparse or subclassed tensor"):
+        tr.parallelize(model, **setup)(torch.randn(8, 4))
+
+
+def test_a_hook_that_counts_backward_passes(setup):
+    model, passes = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), []
+    model[1].register_full_backward_hook(lambda *_: passes.append(1))
+    with warnings.catch_warnings(action="ignore", category=tr.TorchrelayWarning):
+        tr.parallelize(model, **setup)
+        for _ in range(3):
+            model(torch.randn(8, 4)).sum().backward()
+    assert passes == [1] * 3
+
+
+LOG = []
+CALLBACKS = {
+    "a method": lambda log: log.append,
+    "a closure": lambda log: lambda value: log.append(value),
+    "a function with a global": lambda log: lambda value: LOG.append(value),
+}
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_a_callback_sees_the_whole_batch_once(name, setup):
+    LOG.clear()
+    model = tr.parallelize(Lambda(lambda self, x, report: (report(len(x)), x)[1]), **setup)
+    with repaired():
+        model(torch.randn(8, 4), CALLBACKS[name](LOG))
+    assert LOG == [8]
+
+
+@pytest.mark.parametrize("alias", [lambda x: x.data, torch.Tensor.numpy])
+def test_a_write_to_an_argument_that_leaves_no_mark(alias, setup):
+    x = torch.ones(8, 4)
+    with repaired():
+        tr.parallelize(Lambda(lambda self, x: (alias(x).__imul__(2), x + 1)[1]), **setup)(x)
+    assert x.eq(2).all()
+
+
+def test_an_attribute_of_an_argument(setup):
+    x = torch.ones(8, 4)
+    x.scale = 3
+    with repaired():
+        assert tr.parallelize(Lambda(lambda self, x: x * getattr(x, "scale", 1)), **setup)(x).eq(3).all()
+
+
+def test_a_tensor_that_is_returned_twice_stays_one(setup):
+    first, second = tr.parallelize(Lambda(lambda self, x: [x + 1] * 2), **setup)(torch.randn(8, 4))
+    assert first is second
+
+
+def test_cached_parametrizations(setup):
+    def run(options):
+        torch.manual_seed(0)
+        model, x = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), torch.randn(8, 4)
+        with nn.utils.parametrize.cached():
+            (tr.parallelize(model, **options) if options else model)(model(x)).sum().backward()
+        return state(model)
+
+    torch.testing.assert_close(run(setup), run(None))

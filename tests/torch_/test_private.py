@@ -67,6 +67,9 @@ def test_reinjected_parametrizations():
     expected, layer.__class__ = layer.weight, nn.Linear
     private.reinject_parametrizations(layer)
     assert parametrize.is_parametrized(layer) and torch.equal(layer.weight, expected)
+    with parametrize.cached():
+        assert private.caches_parametrizations()
+    assert not private.caches_parametrizations()
 
 
 def test_state_dict_hooks_and_applying_a_function():

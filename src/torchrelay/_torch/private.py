@@ -62,6 +62,10 @@ def reinject_parametrizations(module: Any) -> None:
         parametrize._inject_property(module, name)
 
 
+def caches_parametrizations() -> bool:
+    return parametrize._cache_enabled > 0
+
+
 def apply_to_tensors(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
     """Replace each parameter and buffer as `module.to` does, which FSDP2 follows."""
     module._apply(function)

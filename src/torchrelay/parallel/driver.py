@@ -13,13 +13,14 @@ from torch import Tensor
 from torchrelay._errors import MismatchError, TorchrelayError, warn
 from torchrelay._torch import private, rng, trees
 from torchrelay._torch.tensors import digests
+from torchrelay._torch.trees import Leaf
 from torchrelay.parallel.autograd import ByShard, EagerGradients, Gradients, ParallelGraph, ReplicaGraphs, connect
 from torchrelay.parallel.batch import combine
 from torchrelay.parallel.batch.plan import ShardPlan, deal
 from torchrelay.parallel.batch.split import Batch, ShardInput
 from torchrelay.parallel.check import compare
-from torchrelay.parallel.check.schedule import History, kinds_of
-from torchrelay.parallel.check.verdict import Disagreement, SamplesMix, Status, Verdict
+from torchrelay.parallel.check.schedule import History, classes_in
+from torchrelay.parallel.check.verdict import EQUAL_ROWS, Disagreement, SamplesMix, Status, Verdict
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.sums import Key
 from torchrelay.parallel.comm.transport import Local
@@ -173,9 +174,11 @@ class Driver(ABC):
         history = self._histories.setdefault((tracker.mode(modes.grad), cut.form), History())
         tracker.calls += 1
         history.calls += 1
-        before, history.arguments = history.arguments, _plain_arguments(cut)
+        before, history.arguments = history.arguments, _settings_in(request, cut)
+        if history.had_equal_rows and shards:
+            history.arguments[EQUAL_ROWS] = str(digests(shards[0].tensors))
         tracker.edits |= {name: value for name, value in history.arguments.items() if before.get(name, value) != value}
-        return Step(request, cut, modes, shards, history, kinds_of(tracker.edits))
+        return Step(request, cut, modes, shards, history, history.kinds_of(tracker.edits))
 
     def _program(self, step: Step) -> Program:
         request, tracker = step.request, self.tracker
@@ -287,8 +290,8 @@ class Driver(ABC):
         self._average_statistics(outcome)
         for slot, tensor in outcome.stored.items():
             refuse_outside_gradients(tensor, slot.describe())
-        if step.verdict is not None and step.verdict.is_weak:
-            self.tracker.edits["rows that showed nothing"] = None
+        if step.verdict is not None and step.verdict.weakness:
+            self.tracker.edits["a check that showed little"] = None
         if current.verdicts is not None:
             current.verdicts.append((self.tracker.module(), step.verdict))
 
@@ -354,6 +357,8 @@ class Driver(ABC):
         step.verdict = verdict
         self._act_on(verdict)
         history.record_check(suspect, reports)
+        history.needs_scale |= not verdict.is_linear
+        history.had_equal_rows = verdict.weakness == EQUAL_ROWS
         if not verdict.is_repeatable:
             self.notices.once(
                 "A micro-batch gave other bits when it was run again. The results are right to rounding, but will not "
@@ -410,11 +415,19 @@ class Driver(ABC):
         self.notices.once(message)
 
 
-def _plain_arguments(cut: Cut) -> dict[str, Any]:
-    """The arguments that may choose a path through `forward`, and the shapes of those that a guess sends whole."""
-    leaves = cut.batch.leaves if cut.batch else ()
-    shapes = {path: v.shape for path, v, rule in leaves if cut.is_guess and rule is None and isinstance(v, Tensor)}
-    return shapes | {path: value for path, value, _ in leaves if type(value) in trees.SCALARS}
+def _settings_in(request: Request, cut: Cut) -> dict[str, Any]:
+    """What in the arguments may choose a path through `forward`, and the shapes of those that a guess sends whole."""
+    given = (*enumerate(request.args), *request.kwargs.items())
+    leaves = cut.batch.leaves if cut.batch else [Leaf(str(k), v, 0) for k, v in given if type(v) not in (list, tuple)]
+    found: dict[str, Any] = {}
+    for path, value, rule in leaves:
+        if type(value) in trees.SCALARS:
+            found[path] = value
+        elif cut.is_guess and rule is None and isinstance(value, Tensor):
+            found[path] = str(value.shape)
+        elif rule != "items":
+            found |= {name: repr(each) for name, each in classes_in(value, path).items()}
+    return found
 
 
 def _results(outcome: Outcome) -> Any:

@@ -358,6 +358,8 @@ class Engine:
             reason = "it has lazy layers to set up"
         elif private.is_transforming() or torch.compiler.is_exporting():
             reason = "it is being traced, exported or transformed"
+        elif private.caches_parametrizations():
+            reason = "parametrize.cached() is in force"
         elif torch.utils.data.get_worker_info():
             reason = "this is a data loader's worker"
         else:

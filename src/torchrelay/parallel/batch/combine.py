@@ -195,7 +195,13 @@ def put_together(spec: TreeSpec | None, pieces: list[list[Piece]], values: list[
                 "For a list with one entry a sample, use the combine rule 'items'."
             )
     columns = zip(zip(*pieces, strict=True), zip(*values, strict=True), strict=True)
-    return trees.unflatten(spec, [_merge(*column) for column in columns])
+    merged: dict[Any, Any] = {}  # A tensor that is returned twice stays one.
+    keys = []
+    for own_pieces, own_values in columns:
+        keys.append(key := (*map(id, own_values), *((piece.rule, piece.weight) for piece in own_pieces)))
+        if key not in merged:
+            merged[key] = _merge(own_pieces, own_values)
+    return trees.unflatten(spec, map(merged.get, keys))
 
 
 def infer(part: Any, rows: int, whole: Any, all_rows: int) -> Any:

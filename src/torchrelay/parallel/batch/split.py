@@ -92,14 +92,14 @@ class Batch:
         return empty._holding(values, packed.rows)
 
     def without_subclasses(self) -> "Batch":
-        """The batch with plain tensors. A subclass that has attributes is refused, since they cannot be cut."""
-        odd = {id(leaf.value): leaf for leaf in self.leaves if _is_subclassed(leaf.value)}
-        for path, value, _ in odd.values():
-            if vars(value):
+        """The batch with plain tensors. One that has attributes is refused, since they cannot be cut."""
+        for path, value, _ in self.leaves:
+            if is_plain(value) and any(_is_subclassed(value) or not name.startswith("_") for name in vars(value)):
                 raise CannotCut(
-                    f"{path} is a {type(value).__name__}, whose attributes cannot be cut into shards. Pass "
-                    "as_subclass(torch.Tensor) of it, and what forward needs of the attributes as arguments."
+                    f"{path} is a {type(value).__name__}, whose attributes cannot be cut into shards. Pass a plain "
+                    "tensor, and what forward needs of the attributes as arguments."
                 )
+        odd = {id(leaf.value): leaf for leaf in self.leaves if _is_subclassed(leaf.value)}
         plain = {key: leaf.value.as_subclass(Tensor) for key, leaf in odd.items()}
         return self._holding([plain.get(id(x.value), x.value) for x in self.leaves], self.rows) if odd else self
 

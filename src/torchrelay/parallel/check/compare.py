@@ -32,7 +32,16 @@ from torchrelay.parallel.check.probe import (
     Tensors,
     distances,
 )
-from torchrelay.parallel.check.verdict import EVENTS, Errors, Status, Verdict, beyond, describe_layer, unexplained
+from torchrelay.parallel.check.verdict import (
+    EQUAL_ROWS,
+    EVENTS,
+    Errors,
+    Status,
+    Verdict,
+    beyond,
+    describe_layer,
+    unexplained,
+)
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.context import CannotCut
 from torchrelay.parallel.replica import forward
@@ -44,6 +53,7 @@ _EPS = torch.finfo(torch.float32).eps  # A module in float64 may compute some th
 _SPARE_BYTES = 32 << 20  # of activations, for rows that are more than a real shard has
 _NOISE_RUNS = 6  # at most, since the first that explains a difference is the last
 _OTHER_SEEDS = 8
+_LARGE_SCALE = 2.0**20
 _LEAST_SHUFFLED = 16  # rows in all
 _AGREES = Verdict(Status.AGREES)
 
@@ -150,7 +160,9 @@ class _Check:
                     verdict = self._compare_swaps(other, other.run(self._first))
             is_joiner = link.rank == link.transport.size - 1 and self._task.joins
             if is_joiner and verdict.status is replicas.status is Status.AGREES:
-                verdict = self._compare_joined(base)._replace(is_weak=verdict.is_weak)
+                verdict = self._compare_joined(base)._replace(weakness=verdict.weakness)
+            if link.rank == 0 and self._task.joins and verdict.status is Status.AGREES:
+                verdict = verdict._replace(is_linear=self._is_linear(swapper, base))
             if link.rank == 0 and self._task.joins and swapper.call.ordered and swapper.device.type != "cpu":
                 is_same = _has_same_bits(replace(swapper, tape={}).run(self._first), base)
                 verdict = verdict._replace(is_repeatable=is_same and self._replicas_have_same_bits)
@@ -221,7 +233,9 @@ class _Check:
         )
         inputs = [digests(self._prober.batch.take(rows).packed().tensors) for rows in mixes[:2]]
         is_finite = all(s.table.isfinite().all() for run in runs for s in run.sketches.values())
-        agrees = _AGREES._replace(is_weak=inputs[0] == inputs[1] or not is_finite)
+        has_zeros = GRADIENTS in base.sketches and not base.sketches[GRADIENTS].table[1:].any(1).all()
+        weakness = EQUAL_ROWS if inputs[0] == inputs[1] else "zeros or NaN" if has_zeros or not is_finite else None
+        agrees = _AGREES._replace(weakness=weakness)
         if not beyond(compare(runs), exact):
             return agrees
 
@@ -253,6 +267,13 @@ class _Check:
             beyond(events, exact if is_exact else self._limits(self._rounding)) if errors.keys() - {GRADIENTS} else {}
         )
         return self._differs(errors, "The module's results depend on how the batch is cut: samples mix, first in {}.")
+
+    def _is_linear(self, swapper: Prober, base: Sample) -> bool:
+        """False for a backward pass that clips gradients, even if only under a large loss scale."""
+        if swapper.call.needs_scale or not (swapper.call.ordered and base.sketches[SUMS].names):
+            return True  # It will not be run before the loss's gradient is known.
+        scaled = replace(swapper, scale=_LARGE_SCALE).run(self._first)
+        return not beyond(_errors([scaled], [base], (GRADIENTS,)), self._limits(self._eps**0.5))
 
     # Two shards, and the same rows as one
 

@@ -28,6 +28,7 @@ from torchrelay.parallel.state.watch import Slot
 
 OUTPUTS, SUMS, STATE, GRADIENTS = "outputs", "sums", "state", "gradients"
 _LOSS_SCALE = 1024
+_WRITES_IN_BACKWARD = "The backward pass writes to {}, and a micro-batch goes back on a copy of the state."
 Tensors = dict[str, dict[str, Tensor]]  # by kind, and by name
 # Makes the tensors to compare of a run's outputs: from their spec, and each shard's pieces and values.
 Reader = Callable[[Any, list[list[combine.Piece]], list[list[Any]]], Tensors]
@@ -81,6 +82,7 @@ def joined_outputs(spec: Any, pieces: list[list[combine.Piece]], values: list[li
     leaves: list[trees.Leaf] = []
     trees.flatten(combine.put_together(spec, pieces, values), 0, "output", leaves, default=0, stop=lambda *_: False)
     numbers = {path: torch.tensor(float(x)) for path, x, _ in leaves if type(x) in (int, float)}
+    numbers |= {f"{path} {x!r}": torch.ones(()) for path, x, _ in leaves if type(x) in (bool, str, bytes)}
     return {OUTPUTS: numbers | {path: tensors[0] for path, x, _ in leaves if (tensors := trees.tensors_in(x))}}
 
 
@@ -100,6 +102,7 @@ class Prober:
     freed: Collection[Draw] = ()
     quantile: float = 0.5
     disturbance: float = 0.0
+    scale: float = 1.0  # of the gradients that go in, which those that come out are divided by
     select: Callable[[Tensor], Tensor | None] | None = None  # the part of each layer's tensors to trace
 
     def reseeded(self, offset: int, *generators: str) -> "Prober":
@@ -125,10 +128,12 @@ class Prober:
                 sketches = self._go_back(outcome, shards, has_graph=seen.saved is not None)
             writes, sketches[STATE] = self._state(outcome, before)
             reports = [shard.report for shard in outcome.shards]
+            in_backward = writes.keys() - reports[0].writes.keys()
             return Sample(
                 {kind: Sketches.of(each) for kind, each in sketches.items()},
                 writes,
-                [finding for report in reports for finding in report.findings],
+                [finding for report in reports for finding in report.findings]
+                + [_WRITES_IN_BACKWARD.format(slot.describe()) for slot in sorted(in_backward) if call.ordered],
                 frozenset().union(*(report.drawn for report in reports)),
                 seen.streams,
                 seen.operations,
@@ -170,9 +175,8 @@ class Prober:
         has_mean = any(piece.rule == "mean" for piece in outcome.shards[0].report.pieces)
         scale = _LOSS_SCALE if self.call.needs_scale and has_mean else 1
         patterns = [trace.pattern(root) if root.dim() else trace.pattern(root) * scale for root in roots]
-        torch.autograd.backward(
-            roots, [p.to_sparse() if r.is_sparse else p for p, r in zip(patterns, roots, strict=True)]
-        )
+        patterns = [(p.to_sparse() if r.is_sparse else p) * self.scale for p, r in zip(patterns, roots, strict=True)]
+        torch.autograd.backward(roots, patterns)
         modes = self.call.modes._replace(grad=False, autocast=())
         options = backward.BackwardOptions(list(outcome.graph.shared), True, True, modes, self.call.rng_seeds)
         assert outcome.writes is not None
@@ -185,7 +189,7 @@ class Prober:
             arguments = [tensor for tensor in self.batch.packed().tensors if tensor.requires_grad]
             found = torch.autograd.grad([t for t, _ in pairs], arguments, [g for _, g in pairs], allow_unused=True)
             gradients |= {f"argument {index}": _of_gradient(g) for index, g in enumerate(found) if g is not None}
-        return sketches | {GRADIENTS: gradients}
+        return sketches | {GRADIENTS: {name: each / self.scale for name, each in gradients.items()}}
 
     def _single_numbers(self) -> dict[Slot, float]:
         """Those that `forward` writes. A count's growth is compared, since its total would hide a difference."""

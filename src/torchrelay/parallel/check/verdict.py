@@ -10,6 +10,7 @@ from torch import nn
 from torchrelay._errors import MismatchError
 from torchrelay.parallel.context import CannotCut
 
+EQUAL_ROWS = "equal rows"
 _MARGIN = 4  # times the measured effect of rounding
 
 
@@ -25,7 +26,8 @@ class Verdict(NamedTuple):
     layer: str | None = None  # where it differs; "" is the module's own forward
     error: float = 0.0  # the largest relative distance that was seen
     is_repairable: bool = True  # Running on the whole batch would mend it.
-    is_weak: bool = False  # The rows were all alike, or not finite, and so could hide a fault.
+    weakness: str | None = None  # what in these rows or weights could hide a fault
+    is_linear: bool = True  # The gradients are in proportion to the loss's own.
     is_repeatable: bool = True  # A shard that was run twice, or on two replicas, gave the same bits.
 
 

@@ -149,7 +149,7 @@ class _Pass:
         self._recomputes = call.recompute is not False and call.modes.grad
         self._keeps_first = self._recomputes and call.keeps_first
         # For as long as all shards allow it, each goes back from its loss at once.
-        self._eager = self._recomputes and not (call.needs_scale or self._keeps_first)
+        self._eager = self._recomputes and call.shards > 1 and not (call.needs_scale or self._keeps_first)
         self._all_eager = True
         self._kept_at: str | None = None
         self._collecting = self._shared_wrongly = False

@@ -37,7 +37,7 @@ class Call(NamedTuple):
     trial: bool = False  # It may write anything else too, so all is backed up.
     audit: bool = False  # Look for writes that leave no mark, and for parameters that belong to no module.
     hooked: bool = False  # Some parameter has a hook, which must not run if the parameter went unused.
-    needs_scale: bool = False  # Forward has used float16, so backward must wait for the scale of a GradScaler.
+    needs_scale: bool = False  # Backward must wait for the loss's gradient, such as the scale of a GradScaler.
     known_paths: frozenset[int] = frozenset()  # A shard that takes another describes its graph.
     muted: frozenset[str] = frozenset()  # the layers whose hooks only watch, and have seen this call already
     probe: int | None = None  # For the check: the shard whose random streams all shards get.

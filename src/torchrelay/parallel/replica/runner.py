@@ -29,6 +29,7 @@ from torchrelay.parallel.turns import interruptible
 # Cutting a batch can make a sound `forward` raise these. They get an attribute that names the shard.
 _ERRORS_OF_A_CUT = (RuntimeError, ValueError, IndexError, AssertionError, CannotCut)
 _MOST_COPIED_VALUES = 1 << 14
+_SEEDS = "forward seeds torch's global generator, so all shards would draw the same numbers."
 FAILED_SHARD = "_torchrelay_shard"
 
 
@@ -89,10 +90,11 @@ class Runner:
             # Copies, since forward may write to its arguments: a leaf forbids that, and a view would change some rows.
             copies = [(t if leaf is None else leaf).clone() for leaf, t in zip(leaves, given.tensors, strict=True)]
             args, kwargs = given.arguments.fill(copies)
-            nodes = private.node_count()
-            with refusing_changes((args, kwargs)), around(), interruptible():
+            nodes, seed = private.node_count(), torch.initial_seed()
+            with refusing_changes((args, kwargs), audit=call.trial), around(), interruptible():
                 output = program.forward(*args, **kwargs)
             path = 1 + private.node_count() - nodes
+            shard.findings += [_SEEDS] * (torch.initial_seed() != seed)
             counts = losses.note_counts(shard.losses)
             spec, pieces, values = combine.take_apart(
                 *(output, program.rules, given.rows, args, kwargs),

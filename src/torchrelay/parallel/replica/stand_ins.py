@@ -137,6 +137,15 @@ def _pad_packed_sequence(data: Tensor, batch_sizes: Tensor, batch_first: bool, v
     return stock(*private.PAD_PACKED_SEQUENCE)(data, batch_sizes, batch_first, value, length)
 
 
+def _backward(*args: Any, **kwargs: Any) -> None:
+    if current.shard is not None and not current.shard.in_backward:
+        raise CannotCut(
+            "forward calls backward(), whose gradients would stay on the replica that computed them. Return the loss, "
+            "and go back from it outside."
+        )
+    stock(torch.autograd, "backward")(*args, **kwargs)
+
+
 # After a graph break, `torch.compile` looks a method up again by its name.
 _batch_norm_layer.__name__ = _sync_batch_norm.__name__ = "forward"
 SYNC_BATCH_NORM = StandIn(nn.SyncBatchNorm, "forward", _sync_batch_norm)
@@ -144,6 +153,7 @@ _ALWAYS = [
     SYNC_BATCH_NORM,
     StandIn(*private.EMBEDDING_RENORM, _embedding_renorm),
     StandIn(torch, "ctc_loss", _ctc_loss),
+    StandIn(torch.autograd, "backward", _backward),
     *losses.STAND_INS,
     *writes.STAND_INS,
 ]

@@ -84,16 +84,17 @@ class Containers:
         self._last = snapshot
 
     def differences(self, before: Snapshot, now: Snapshot) -> Iterator[Any]:
-        """For each container other than a table that has changed, what it has gained and lost."""
+        """What the containers other than the tables have gained and lost. A dict has new values for old keys."""
         for key, (holder, _) in (before.held | now.held).items():
             if key in self._table_ids:
                 continue
             old, new = before.contents(holder), now.contents(holder)
             if isinstance(holder, dict | Variables):
                 was, has = ({name: value for name, value in each if not _is_a_mark(name)} for each in (old, new))
-                changed = {name: value for name, value in has.items() if not is_same(was.get(name, _GONE), value)}
-                if changed or not are_identical(list(was), list(has)):
-                    yield changed | {name: _GONE for name, value in was.items() if not (name in has or callable(value))}
+                yield from filter(None, [{k: v for k, v in has.items() if not is_same(was.get(k, v), v)}])
+                if list(map(id, was)) != list(map(id, has)):
+                    lost = [name for name, value in was.items() if name not in has and not callable(value)]
+                    yield {name: value for name, value in has.items() if name not in was}, lost
             elif isinstance(holder, set):
                 yield from filter(None, [{*old} ^ {*new}])
             else:

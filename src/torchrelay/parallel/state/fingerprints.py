@@ -1,6 +1,7 @@
 """Short values that are equal for equal data, in whichever process or shard that was made."""
 
 import array
+import inspect
 import numbers
 import operator
 import pickle
@@ -52,7 +53,9 @@ def digest(item: Any) -> int:
     if isinstance(item, Tensor):
         return private.versions([item])[0]
     if isinstance(item, Iterator):
-        return hash((repr(item), operator.length_hint(item)))
+        variables = inspect.getgeneratorlocals(item) if inspect.isgenerator(item) else {}
+        plain = [value if type(value) in trees.SCALARS else id(value) for value in variables.values()]
+        return hash((repr((item, plain)), operator.length_hint(item)))
     if isinstance(item, np.ndarray) and item.dtype.hasobject:
         return hash(tuple(map(id, item.flat)))
     if isinstance(item, np.ndarray) and item.flags.forc:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchrelay._errors import TorchrelayError, warn
+from torchrelay._torch import private
 from torchrelay.parallel.context import current, logger
 from torchrelay.parallel.state.watch import ELSEWHERE, Inventory, Slot, Watch, is_simple
 
@@ -27,6 +28,7 @@ class ModuleTracker:
         self.edits: dict[str, Any] = {}  # what the user has changed, until the check takes note
         self._take_inventory = take_inventory
         self._stray: set[Slot] = set()
+        self._marks: dict[Slot, Any] = {}
         self._pickled_at = self._slow_inventories = 0
 
     def refresh(self) -> dict[Slot, Any] | None:
@@ -36,6 +38,8 @@ class ModuleTracker:
             changes = self.watch.changes()
             theirs = changes.slots.keys() - self.written
             self.edits |= {str(slot): changes.slots[slot] for slot in theirs if slot.name != "training"}
+            for values in (each for each in changes.elsewhere if isinstance(each, dict)):
+                self.edits |= {f"[{key}]": value for key, value in values.items() if isinstance(key, str)}
             slots = changes.slots | {slot: self.watch.get(slot) for slot in self._stray}
             if changes.deep or self.watch.has_other_code():
                 self.outdated, self.edits[""] = "a layer, hook, container or global that it uses has changed", None
@@ -48,6 +52,7 @@ class ModuleTracker:
             self.watch.refresh()
         if reason or slots:
             self.tensors = list({id(t): t for t in self.watch.all_tensors.values()}.values())
+        self._note_single_numbers()
         return None if reason else slots
 
     def trainable(self) -> list[Tensor]:
@@ -62,6 +67,13 @@ class ModuleTracker:
         self._stray |= {slot for slot in written if slot.table and self.watch.has(slot)}
         if restructured:
             self.outdated = "forward changed more than the values of its attributes"
+
+    def _note_single_numbers(self) -> None:
+        """A tensor of one number is often a weight in a schedule, which the user changes in place."""
+        numbers = {s: t for s, t in self.watch.single_numbers.items() if not (t.requires_grad or s in self.written)}
+        marks = {slot: t.item() if t.is_cpu else (id(t), private.versions([t])) for slot, t in numbers.items()}
+        self.edits |= {str(s): numbers[s].item() for s, mark in marks.items() if self._marks.get(s, mark) != mark}
+        self._marks = marks
 
     def _start_over(self, reason: str) -> None:
         module, start = self.module(), time.perf_counter()

@@ -133,6 +133,7 @@ class Watch:
             if isinstance(tensor, nn.Parameter) or slot.table == PARAMETERS or tensor.nbytes > _MOST_COPIED_BYTES
         }
         self.bulky = {slot: tensor for slot, tensor in self.all_tensors.items() if id(tensor) in bulky}
+        self.single_numbers = {slot: tensor for slot, tensor in self.all_tensors.items() if tensor.numel() == 1}
         self.tensor_ids = set(map(id, self.all_tensors.values()))
         self.layer_names = in_slots | {id(layer): name for name, layer in self.layers.items()}
 
@@ -158,9 +159,10 @@ class Watch:
         """Whether a function or a class has been replaced. It cannot tell while torch's have stand-ins."""
         return not are_identical(self._look_at_code(), self._code)
 
-    def moved_iterator(self) -> Iterator[Any] | None:
+    def irreversible_change(self) -> Any:
+        """An iterator that has advanced, or a tensor that is not dense and has been written to, or else `None`."""
         pairs = zip(self.opaque, self._digests, strict=True)
-        return next((item for item, old in pairs if isinstance(item, Iterator) and digest(item) != old), None)
+        return next((item for item, old in pairs if isinstance(item, Iterator | Tensor) and digest(item) != old), None)
 
     def state(self) -> Any:
         """A value that changes with any change other than in a tensor's values."""
@@ -169,7 +171,7 @@ class Watch:
     def _mutable_objects(self, inventory: Inventory) -> list[Any]:
         objects = _without_temporaries(inventory.objects)
         found = {id(item): item for item in objects}
-        for item in [*objects, *self.layers.values()]:
+        for item in [*objects, *self.layers.values(), *inventory.code]:
             if isinstance(attributes := getattr(item, "__dict__", None), dict):
                 # A __getstate__ may have given the pickler copies of these.
                 found |= {id(value): value for value in attributes.values() if isinstance(value, dict | list | set)}

@@ -3,7 +3,8 @@
 import contextvars
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from itertools import chain
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -12,8 +13,10 @@ from torchrelay._errors import TorchrelayError
 from torchrelay._torch import private, trees
 from torchrelay._torch.module_state import contents_of, has_contents, put_back, state_in
 from torchrelay._torch.tensors import digests, start_digests
+from torchrelay.parallel import origins
 from torchrelay.parallel.context import CannotCut
 from torchrelay.parallel.patching import StandIn
+from torchrelay.parallel.state.containers import SIZED
 from torchrelay.parallel.state.fingerprints import fingerprint
 from torchrelay.parallel.state.watch import ELSEWHERE, PARAMETERS, Changes, Slot, Watch
 
@@ -88,10 +91,11 @@ class Writes:
         self, changes: Changes, *, grad: bool
     ) -> tuple[dict[Slot, Any], Callable[[], dict[Slot, Any]]]:
         """`fingerprints`, with `None` for the tensors, and a function that waits for the device and gives theirs."""
-        if changes.deep and (iterator := self._watch.moved_iterator()) is not None:
+        if changes.deep and (changed := self._watch.irreversible_change()) is not None:
+            what = "writes to a sparse or subclassed tensor" if isinstance(changed, Tensor) else "advances an iterator"
             raise TorchrelayError(
-                f"forward advances an iterator ({type(iterator).__name__}), which cannot be put back for the next "
-                "shard. Name its layer in whole_batch=."
+                f"forward {what} ({type(changed).__name__}), which cannot be put back for the next shard. Name its "
+                "layer in whole_batch=."
             )
         for slot in self._frozen:
             if self._tensors[slot].requires_grad and grad:
@@ -133,16 +137,19 @@ STAND_INS = [StandIn(Tensor, "data", property(_get_data, _set_data))]
 
 
 @contextmanager
-def refusing_changes(arguments: Any) -> Iterator[None]:
+def refusing_changes(arguments: Any, *, audit: bool) -> Iterator[None]:
     """Around `forward`, whose `arguments` are one shard's. Objects among them are the caller's, and are put back.
 
-    A list or dict in a context variable is such an argument too, since that is how an outer layer collects results.
+    A container that a callback or a context variable holds counts too, since that is how an outer layer collects
+    results. An `audit` also sees writes that move no version counter.
     """
     template, copies = trees.extract(arguments)
     objects = [leaf for leaf in template.objects() if type(leaf) not in trees.SCALARS]
     holders, tensors = state_in(objects, lambda value: not isinstance(value, type | ModuleType))
-    holders += state_in((v for v in contextvars.copy_context().values() if type(v) in (dict, list)), lambda _: False)[0]
+    reached = chain(contextvars.copy_context().values(), *map(_held_by_callback, objects))
+    holders += state_in((value for value in reached if type(value) in (*SIZED, CellType)), lambda _: False)[0]
     contents, versions = list(map(contents_of, holders)), private.versions(copies + tensors)
+    values = digests(copies if audit else ())
     try:
         yield
     finally:
@@ -156,8 +163,16 @@ def refusing_changes(arguments: Any) -> Iterator[None]:
         )
     after, now = trees.extract(arguments)
     is_same = [*map(id, after.objects() + now)] == [*map(id, template.objects() + copies)]
+    is_same = is_same and values == digests(copies if audit else ())
     if changed or not is_same or private.versions(copies) != versions[: len(copies)]:
         raise CannotCut(
             "forward changed one of its arguments in place, and a shard has only a copy of its own rows. Have it "
             "change a clone, or return what it changes."
         )
+
+
+def _held_by_callback(value: Any) -> list[Any]:
+    if not isinstance(value, FunctionType) or origins.is_librarys(value):
+        return [value.__self__] if isinstance(value, MethodType | BuiltinMethodType) else []
+    cells = value.__closure__ or ()
+    return [*cells, *chain(*map(contents_of, cells)), *map(value.__globals__.get, value.__code__.co_names)]

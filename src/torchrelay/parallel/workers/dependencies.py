@@ -69,6 +69,10 @@ class CodeDependencies:
         reloads = [Binding(module, "__spec__", None) for module in origins.users_modules().values()]
         return [*self.settings, *self.patches, *self.imported, *reloads]
 
+    def users_functions(self) -> list[FunctionType]:
+        functions = (item for item in self._seen.values() if isinstance(item, FunctionType))
+        return [function for function in functions if not origins.is_librarys(function)]
+
     def names_read(self, roots: set[str], by_value: list[type]) -> set[str] | None:
         """The attributes and globals that code may read, from the methods `roots` on. `None`: it may read any."""
         methods = defaultdict(set)

@@ -3,6 +3,7 @@
 import copyreg
 import functools
 import importlib
+import inspect
 import io
 import pickle
 import sys
@@ -134,6 +135,7 @@ class _ModulePickler(_Pickler):
         self.root = root
         self.tensors: dict[int, Tensor] = {}
         self.withheld: dict[int, Any] = {}
+        self.generators: list[Any] = []  # They cannot be pickled, but can be watched.
         self._needed = needed
 
     def persistent_id(self, value: Any) -> int | str | None:
@@ -176,6 +178,7 @@ class _LenientPickler(_ModulePickler):
             try:
                 trial.dump(value)
             except Exception:
+                self.generators += filter(inspect.isgenerator, [value])
                 return _WITHHELD
             self._picklable |= trial.memo.copy()
         return super().persistent_id(value)
@@ -245,8 +248,9 @@ def _pickle_module(
     pickler.dump((tuple(around.settings), tuple(around.patches), tuple(described)))
     pickler.dump(tuple((tensor, vars(tensor)) for tensor in pickler.tensors.values()))
     data, objects = pickler.finish(), [item for _, item in pickler.memo.copy().values()] + around.blanks
+    objects += pickler.generators
     variables = _variables(pickler.code, around.watched())
-    code = [*pickler.code, *_classes_in(around.settings), Tensor]
+    code = [*pickler.code, *around.users_functions(), *_classes_in(around.settings), Tensor]
     inventory = Inventory(data, list(pickler.tensors.values()), objects, code, variables, pickler.withheld)
     return inventory, bulk.needed(inventory, around, by_value) if pickler.withheld else set()
 
@@ -276,7 +280,8 @@ def open_inventory(data: bytes, tensors: Mapping[int, Tensor]) -> Opened:
     own = [
         f for f in objects if isinstance(f, FunctionType) and not origins.file_of(sys.modules.get(origins.author(f)))
     ]
-    inventory = Inventory(b"", [t for t, _ in inventoried], objects, _classes_in(settings), _variables(own, settings))
+    code = _classes_in(settings) + [f for f in objects if isinstance(f, FunctionType) and not origins.is_librarys(f)]
+    inventory = Inventory(b"", [tensor for tensor, _ in inventoried], objects, code, _variables(own, settings))
     return Opened(module, combine, settings, sent + patches.missing(described), inventory)
 
 
