@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch import distributed as dist
 from torch import nn
+from torch.distributed import _functional_collectives as functional_collectives
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -118,13 +119,39 @@ def habits_from_distributed_data_parallel():
     output = model(torch.randn(6, 4)).detach()
     with refused("adds up a tensor of shape () that is the same on every rank"):
         dist.all_reduce(output.sum())
-    with refused("gathers a tensor of shape (6, 3)"):
-        dist.all_gather([torch.empty_like(output) for _ in range(dist.get_world_size())], output)
+    size, world = dist.get_world_size(), dist.group.WORLD
+    for gather in (
+        lambda: dist.all_gather([torch.empty_like(output) for _ in range(size)], output),
+        lambda: dist.all_gather_into_tensor(output.new_empty(6 * size, 3), output),
+        lambda: functional_collectives.all_gather_tensor(output, 0, world),
+        lambda: dist.all_gather_object([None] * size, {"scores": [output]}),
+    ):
+        with refused("gathers a tensor of shape (6, 3)"):
+            gather()
+    for add in dist.all_reduce_coalesced, lambda tensor: functional_collectives.all_reduce(tensor, "sum", world):
+        with refused("adds up a tensor of shape (6, 3)"):
+            add(output)
+    inside = Lambda(lambda self, x: functional_collectives.all_reduce(x, "sum", world) + 0)
+    with refused("forward calls a torch.distributed collective"):
+        tr.parallelize(inside, micro_batch_size=1)(output)
+    dist.all_gather_object(settings := [None] * size, {"lr": 0.1, "betas": [0.9, 0.99]})
+    dist.all_gather_object(owns := [None] * size, output + RANK)
+    assert settings == settings[:1] * size and torch.equal(owns[1], output + 1)
     dist.all_reduce(own := torch.tensor(RANK + 2.0))
     dist.all_reduce(largest := output.max(), dist.ReduceOp.MAX)
     with tr.local(model):
         dist.all_reduce(meant := torch.tensor(2.0))
     assert (own, largest, meant) == (9, output.max(), 6)
+
+
+@check
+def a_learning_rate_that_one_rank_changes():
+    model = tr.parallelize(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1 + (RANK == 0))
+    model(torch.randn(6, 4)).sum().backward()
+    optimizer.step()
+    with refused("have drifted apart"):
+        model(torch.randn(6, 4))
 
 
 @check

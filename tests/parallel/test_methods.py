@@ -28,7 +28,7 @@ class Counter(nn.Module):
         return (y := self.layer(x)) - y.mean(0)
 
     def shard_rows(self, texts):
-        return [(text.upper(), current.shard.rows <= 4) for text in texts]
+        return [(text.upper(), current.shard is not None) for text in texts]
 
     def generate(self, start, *, noisy=False):
         """Counts down to 1, and pads with -7 until every row has got there."""

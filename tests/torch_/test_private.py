@@ -215,8 +215,15 @@ def test_class_losses_are_reached_by_a_function_that_was_imported_by_name(monkey
     assert found == tuple(name for _, name in private.CLASS_LOSSES)
 
 
-def test_gathering_methods_are_collectives():
-    assert set(private.GATHERING_METHODS) < set(private.collective_methods())
+def test_collectives():
+    assert {"allreduce", "allgather", "gather"} < set(private.collective_methods())
+    assert all(callable(vars(owner)[attribute]) for _, owner, attribute in private.functional_collectives())
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        world = torch.distributed.group.WORLD
+        assert private.process_group(world.group_name) is private.process_group(world) is world
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.slow

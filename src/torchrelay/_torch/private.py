@@ -460,13 +460,25 @@ def all_gather_into(group: Any, stack: Tensor, own: Tensor) -> None:
     group._allgather_base(stack, own).wait()
 
 
-GATHERING_METHODS = ("allgather", "_allgather_base", "gather")  # Each takes its outputs, and then its inputs.
-
-
 def collective_methods() -> list[str]:
-    """The methods of `ProcessGroup` through which the functions of `torch.distributed` communicate."""
+    """The methods of `ProcessGroup` through which the functions of `torch.distributed` communicate.
+
+    Those that gather take their outputs, and then their inputs.
+    """
     stems = ("all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter", "barrier")
     return [name for name in vars(torch.distributed.ProcessGroup) if name.startswith(stems)]
+
+
+def functional_collectives() -> list[tuple[str, Any, str]]:
+    """The sums and gathers that pass those methods by: each one's name, and where torch looks it up."""
+    names = [name + suffix for name in ("all_reduce", "all_gather_into_tensor") for suffix in ("", "_coalesced")]
+    return [(name, getattr(torch.ops._c10d_functional, name), "_op") for name in names]
+
+
+def process_group(name: Any) -> Any:
+    """The group that a functional collective is given."""
+    dist: Any = torch.distributed
+    return dist.distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
 
 
 def group_timeout(group: Any) -> timedelta:

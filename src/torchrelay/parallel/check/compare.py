@@ -233,9 +233,8 @@ class _Check:
         )
         inputs = [digests(self._prober.batch.take(rows).packed().tensors) for rows in mixes[:2]]
         is_finite = all(s.table.isfinite().all() for run in runs for s in run.sketches.values())
-        has_zeros = GRADIENTS in base.sketches and not base.sketches[GRADIENTS].table[1:].any(1).all()
-        weakness = EQUAL_ROWS if inputs[0] == inputs[1] else "zeros or NaN" if has_zeros or not is_finite else None
-        agrees = _AGREES._replace(weakness=weakness)
+        is_blind = not is_finite or self._has_zero_weights(base)
+        agrees = _AGREES._replace(weakness=EQUAL_ROWS if inputs[0] == inputs[1] else "values" if is_blind else None)
         if not beyond(compare(runs), exact):
             return agrees
 
@@ -267,6 +266,12 @@ class _Check:
             beyond(events, exact if is_exact else self._limits(self._rounding)) if errors.keys() - {GRADIENTS} else {}
         )
         return self._differs(errors, "The module's results depend on how the batch is cut: samples mix, first in {}.")
+
+    def _has_zero_weights(self, base: Sample) -> bool:
+        """Whether a layer that starts at zero hides others, until it has been trained."""
+        if GRADIENTS not in base.sketches or base.sketches[GRADIENTS].table[1:].any(1).all():
+            return False
+        return any(t.requires_grad and t.dim() > 1 and not t.any() for t in self._watch.tensors.values())
 
     def _is_linear(self, swapper: Prober, base: Sample) -> bool:
         """False for a backward pass that clips gradients, even if only under a large loss scale."""

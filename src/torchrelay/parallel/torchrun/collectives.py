@@ -5,7 +5,7 @@ whole batch's results: an `all_reduce` or `all_gather` that is left over from Di
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from torchrelay._torch.tensors import digests, is_dense
 from torchrelay.parallel.context import OWN_GROUP, current
 from torchrelay.parallel.patching import Patch, StandIn, stock
 from torchrelay.parallel.replica.collectives import all_sum
+from torchrelay.parallel.state.fingerprints import fingerprint
 
 dist: Any = torch.distributed
 _engines: weakref.WeakSet[Any] = weakref.WeakSet()  # of the modules that have been called in this job
@@ -43,30 +44,59 @@ def unguarded() -> Iterator[None]:
         current.is_unguarded = before
 
 
-def _stand_in(name: str) -> Callable[..., Any]:
+def _method(name: str) -> StandIn:
     def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
-        if group.group_desc == OWN_GROUP or current.is_unguarded:
-            return stock(dist.ProcessGroup, name)(group, *args, **kwargs)
-        is_sum = name in ("allreduce", "reduce") and getattr(args[-1], "reduceOp", None) == dist.ReduceOp.SUM
-        if (shard := current.shard) is None:
-            if _engines and not any(engine.is_bypassed() for engine in _engines):
-                if is_sum:
-                    _refuse_copies(group, "adds up", trees.tensors_in(args[0]))
-                elif name in private.GATHERING_METHODS and len(args) > 1:
-                    _refuse_copies(group, "gathers", list(filter(_may_hold_rows, trees.tensors_in(args[1]))))
-        elif shard.is_probe and is_sum and name == "allreduce":  # The check's shards all run on one rank.
-            for tensor in trees.tensors_in(args[0]):
-                tensor.detach().copy_(all_sum(tensor.detach()))
-            return None
-        elif not shard.may_communicate:
-            raise TorchrelayError(
-                f"forward calls a torch.distributed collective ({name}), but in this call the ranks do not run one "
-                "shard each, or FSDP2 holds the weights, so it would hang or miss rows. Use torchrelay.all_sum in its "
-                "place, which sums over the shards wherever they run."
-            )
+        if group.group_desc != OWN_GROUP and not current.is_unguarded:
+            is_sum = "scatter" not in name and bool(args) and getattr(args[-1], "reduceOp", None) == dist.ReduceOp.SUM
+            if current.shard and current.shard.is_probe and is_sum and name == "allreduce":
+                for tensor in trees.tensors_in(args[0]):  # The check's shards all run on one rank.
+                    tensor.detach().copy_(all_sum(tensor.detach()))
+                return None
+            _inspect(name, group, summed=args[:1] if is_sum else (), gathered=args[1:2] if "gather" in name else ())
         return stock(dist.ProcessGroup, name)(group, *args, **kwargs)
 
-    return collective
+    return StandIn(dist.ProcessGroup, name, collective)
+
+
+def _functional(name: str, owner: Any, attribute: str) -> StandIn:
+    def collective(tensors: Any, how: Any, group: Any) -> Any:
+        # DTensors use these too, and their shards may well be alike.
+        if not (current.is_unguarded or private.is_fake(tensors) or any(engine.weights for engine in _engines)):
+            summed, gathered = tensors if how == "sum" else (), tensors if "gather" in name else ()
+            _inspect(name, private.process_group(group), summed=summed, gathered=gathered)
+        return stock(owner, attribute)(tensors, how, group)
+
+    return StandIn(owner, attribute, collective)
+
+
+def _inspect(name: str, group: Any, *, summed: Any, gathered: Any) -> None:
+    if current.shard is not None and not current.shard.may_communicate:
+        raise TorchrelayError(
+            f"forward calls a torch.distributed collective ({name}), but in this call the ranks do not run one "
+            "shard each, or FSDP2 holds the weights, so it would hang or miss rows. Use torchrelay.all_sum in its "
+            "place, which sums over the shards wherever they run."
+        )
+    if _has_whole_batch():
+        _refuse_copies(group, "adds up", trees.tensors_in(summed))
+        _refuse_copies(group, "gathers", list(filter(_may_hold_rows, trees.tensors_in(gathered))))
+
+
+def _all_gather_object(object_list: list[Any], *args: Any, **kwargs: Any) -> None:
+    """Equal tensors do not pickle to equal bytes, so the results are compared. Ranks may compare other objects."""
+    stock(dist, "all_gather_object")(object_list, *args, **kwargs)
+    if _has_whole_batch() and not current.is_unguarded and len(object_list) > 1:
+        rows = [t for t in trees.tensors_in(object_list[0]) if _may_hold_rows(t) and t.dim() and not _is_constant(t)]
+        if rows and len(set(map(fingerprint, object_list))) == 1:
+            raise _counted_twice("gathers", rows[0])
+
+
+def _has_whole_batch() -> bool:
+    return current.shard is None and bool(_engines) and not any(engine.is_bypassed() for engine in _engines)
+
+
+def _is_constant(tensor: Tensor) -> bool:
+    """Zeros and ones are flags, count the ranks, or are the shards of a layer that has yet to be trained."""
+    return not tensor.any() or bool((tensor == 1).all())
 
 
 def _may_hold_rows(tensor: Tensor) -> bool:
@@ -77,20 +107,23 @@ def _may_hold_rows(tensor: Tensor) -> bool:
 def _refuse_copies(group: Any, verb: str, tensors: list[Tensor]) -> None:
     if group.size() == 1 or not tensors or not all(map(is_dense, tensors)):
         return
-    # Zeros and ones are flags, or count the ranks. A module's own tensors are gathered to see that they are alike.
-    is_exempt = all(t.numel() == 1 and t.item() in (0, 1) for t in tensors) or not any(t.any() for t in tensors)
-    is_exempt = is_exempt or (verb == "gathers" and _is_of_a_module(tensors[0]))
+    # A module's own tensors are gathered to see that they are alike.
+    is_exempt = all(map(_is_constant, tensors)) or (verb == "gathers" and _is_of_a_module(tensors[0]))
     digest = hash(tuple(digests(tensors))) // 2
     extremes = torch.tensor([digest, -digest, is_exempt], device=tensors[0].device)
     options = dist.AllreduceOptions()
     options.reduceOp = dist.ReduceOp.MAX
     stock(dist.ProcessGroup, "allreduce")(group, [extremes], options).wait()
     if extremes.tolist() == [digest, -digest, 0]:
-        raise MismatchError(
-            f"A torch.distributed collective {verb} a tensor of shape {tuple(tensors[0].shape)} that is the same on "
-            "every rank. Each rank has the whole batch's outputs, loss and gradients already, so this would count "
-            "every row once for each rank. Leave it out; for a torchmetrics metric, pass sync_on_compute=False."
-        )
+        raise _counted_twice(verb, tensors[0])
+
+
+def _counted_twice(verb: str, tensor: Tensor) -> MismatchError:
+    return MismatchError(
+        f"A torch.distributed collective {verb} a tensor of shape {tuple(tensor.shape)} that is the same on every "
+        "rank. Each rank has the whole batch's outputs, loss and gradients already, so this would count every row "
+        "once for each rank. Leave it out; for a torchmetrics metric, pass sync_on_compute=False."
+    )
 
 
 def _is_of_a_module(tensor: Tensor) -> bool:
@@ -101,7 +134,11 @@ def _is_of_a_module(tensor: Tensor) -> bool:
     return any(is_dense(each) and each.data_ptr() == tensor.data_ptr() for each in own)
 
 
-_PATCH = Patch(
-    StandIn(dist.ProcessGroup, name, _stand_in(name))
-    for name in (private.collective_methods() if dist.is_available() else ())
-)
+def _stand_ins() -> Iterator[StandIn]:
+    if dist.is_available():
+        yield from map(_method, private.collective_methods())
+        yield from (_functional(*each) for each in private.functional_collectives())
+        yield StandIn(dist, "all_gather_object", _all_gather_object)
+
+
+_PATCH = Patch(_stand_ins())

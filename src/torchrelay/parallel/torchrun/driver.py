@@ -109,7 +109,8 @@ class JobDriver(Driver):
         job, call, program = self._job, outcome.graph.call, self._program(step)
         batches, shared = self._comparison_of_batches(step), self._state
         waits = not (shared.expects_backward and call.modes.grad) or call.audit or self.devices[0].type == "cpu"
-        shared.expects_backward, due = False, [*shared.take_pending(), batches] if waits else []
+        comparisons = [batches, shared.comparison_of_weights()]
+        shared.expects_backward, due = False, [*shared.take_pending(), *comparisons] if waits else []
 
         def metadata(spec: Any) -> _Metadata:
             sizes = [tensor.numel() for tensor in program.trainable]
@@ -135,7 +136,7 @@ class JobDriver(Driver):
             everyones: list[_Metadata] = [report.metadata for report in outcome.reports]
             self._check_call(link, step, everyones)
             _judge(link, due, [theirs.fingerprints for theirs in everyones])
-        shared.pending += [] if waits else [batches]
+        shared.pending += [] if waits else comparisons
         if not outcome.shards:
             raise TorchrelayError("No rank was given any rows. Skip empty batches.")
         drawn = {name for shard in outcome.shards for name in shard.report.drawn} if call.ordered else ()

@@ -13,7 +13,7 @@ from torchrelay._torch.tensors import is_dense
 from torchrelay.parallel.comm.lockstep import Link
 from torchrelay.parallel.comm.transport import Tensors
 from torchrelay.parallel.state.tracker import ModuleTracker
-from torchrelay.parallel.state.watch import ATTRIBUTES, BUFFERS, Slot, is_simple
+from torchrelay.parallel.state.watch import ATTRIBUTES, BUFFERS, PARAMETERS, Slot, is_simple
 from torchrelay.parallel.torchrun.agreement import (
     ACTIVATION_TOLERANCE,
     WEIGHT_TOLERANCE,
@@ -25,6 +25,7 @@ from torchrelay.parallel.torchrun.agreement import (
 from torchrelay.parallel.torchrun.group import Job, fetch
 from torchrelay.parallel.torchrun.outside import OutsideWeights
 
+_SAMPLED_VALUES = 1024
 _ADOPTED_BYTES = 64 << 20  # at a time, so that the weights need not fit twice
 
 
@@ -98,6 +99,7 @@ class JobState:
         self.pending: list[Comparison] = []
         self.expects_backward = False  # A backward pass of the replicas followed the last call.
         self._tracker = tracker
+        self._rounds_apart = False  # The ranks' optimizers round differently, so only a comparison of values can tell.
 
     def take_pending(self) -> list[Comparison]:
         due, self.pending = self.pending, []
@@ -111,6 +113,19 @@ class JobState:
         is_noisy = self.device.type != "cpu" or bool(self.outside.followed)
         found = first_mismatch(link, fingerprints, list(tensors), ACTIVATION_TOLERANCE, is_noisy=is_noisy)[0]
         return found and found[0]
+
+    def comparison_of_weights(self) -> Comparison:
+        """Of a few values, from another weight at each call. Most drift moves them all, and so shows at once."""
+        tracker = self._tracker
+        weights = [t for slot, t in tracker.watch.tensors.items() if slot.table == PARAMETERS and t.requires_grad]
+        chosen = [weights[tracker.calls % len(weights)]] if weights else []
+
+        def judge(link: Link, fingerprints: list[Fingerprint]) -> None:
+            if len(set(fingerprints)) > 1 and not self._rounds_apart:
+                check_drift(link, self.shared_tensors())
+                self._rounds_apart = True
+
+        return Comparison([t.detach().flatten()[:_SAMPLED_VALUES] for t in chosen], judge)
 
     def shared_tensors(self) -> dict[str, Tensor]:
         """Those that must be the same on every rank."""
