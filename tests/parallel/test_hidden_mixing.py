@@ -52,6 +52,29 @@ def test_a_weight_that_leaves_zero(name, setup):
     check(gated, setup, prepare=SCHEDULES[name])
 
 
+def test_a_term_that_forward_itself_warms_up(setup):
+    def forward(self, x, y):
+        self.mix += 1
+        h = self.first(x)
+        return F.cross_entropy(self.last(h), y) + (self.mix > 3) * F.cross_entropy(h @ h.T, torch.arange(len(h)))
+
+    check(forward, setup)
+
+
+def test_a_hook_that_is_replaced_at_every_step(setup):
+    def halve(layer, args, output):
+        return output / 2
+
+    def normalise(layer, args, output):
+        return output / output.detach().std()
+
+    def prepare(model, step):
+        model.first._forward_hooks.clear()
+        model.first.register_forward_hook(normalise if step == 5 else halve)
+
+    check(lambda self, x, y: self.last(self.first(x)), setup, prepare=prepare)
+
+
 def test_a_layer_that_starts_at_zero(setup):
     def prepare(model, step):
         for parameter in model.first.parameters() if step == 0 else ():

@@ -215,6 +215,12 @@ def test_class_losses_are_reached_by_a_function_that_was_imported_by_name(monkey
     assert found == tuple(name for _, name in private.CLASS_LOSSES)
 
 
+def test_products_with_zero():
+    x = torch.ones(2, requires_grad=True)
+    products = x * 0, 0.0 * x, torch.tensor(False) * x, x * 2, x * torch.zeros(2), x + 0
+    assert [private.multiplies_by_zero(y.grad_fn) for y in products] == [True] * 3 + [False] * 3
+
+
 def test_collectives():
     assert {"allreduce", "allgather", "gather"} < set(private.collective_methods())
     assert all(callable(vars(owner)[attribute]) for _, owner, attribute in private.functional_collectives())

@@ -252,6 +252,13 @@ def scales_by_frequency(node: Node) -> bool:
     return getattr(node, "_saved_scale_grad_by_freq", False)
 
 
+def multiplies_by_zero(node: Any) -> bool:
+    """Whether `node` is the backward pass of a product with a single number in host memory, which is zero."""
+    saved = (node._raw_saved_self, node._raw_saved_other) if type(node).__name__ == "MulBackward0" else ()
+    factors = (each.data for each in saved)
+    return any(isinstance(x, Tensor) and x.is_cpu and x.numel() == 1 and not x.requires_grad and not x for x in factors)
+
+
 def node_count() -> int:
     """How many autograd nodes this thread has ever made."""
     return torch._C._autograd._get_sequence_nr()

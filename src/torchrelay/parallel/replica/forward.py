@@ -66,7 +66,9 @@ class ShardReport(NamedTuple):
     eager: EagerLoss | None
     needs_scale: bool
     findings: list[str]
-    path: int  # It is negative if a loss ignored some targets.
+    # Its count of nodes, negative if a loss ignored some targets. Factors of zero set higher bits, so that the count
+    # alone stays unknown, and the graph is walked at every call.
+    path: int
     edges: set[str]  # of its graph, if the path is new
     active_hooks: dict[str, bool]  # by layer, if the call is a trial
 
@@ -266,7 +268,7 @@ class _Pass:
             eager=loss,
             needs_scale=needs_scale,
             findings=output.findings + [_SCALES_BY_FREQUENCY] * bool(walked and walked.scales_by_frequency),
-            path=output.path,
+            path=output.path + (walked.zero_factors << 32 if walked and is_new else 0),
             edges=walked.edges if walked else set(),
             active_hooks=active_hooks,
         )

@@ -14,6 +14,7 @@ class Walk(NamedTuple):
     edges: set[str]  # which kinds of node follow each other, however often a loop repeats them
     has_hidden_parts: bool  # Reentrant checkpointing builds some of the graph during backward.
     scales_by_frequency: bool
+    zero_factors: int  # They hide what they multiply, until a schedule raises them.
 
     @property
     def may_use_float16(self) -> bool:
@@ -33,10 +34,12 @@ def walk(outputs: list[Tensor]) -> Walk:
             if following is not None and following not in seen:
                 seen.add(following)
                 pending.append(following)
+    zero_factors = sum(map(private.multiplies_by_zero, seen))
     return Walk(
         leaves,
         seen,
-        {f"{first.__name__} {second.__name__}" for first, second in edges},
+        {f"{first.__name__} {second.__name__}" for first, second in edges} | {f"{zero_factors} zero factors"},
         any(map(private.is_reentrant_checkpoint, seen)),
         any(map(private.scales_by_frequency, seen)),
+        zero_factors,
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from operator import is_
 from types import CellType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchrelay._torch import private, trees
 from torchrelay._torch.module_state import contents_of, put_back
@@ -38,6 +38,14 @@ class Variables:
         for name, value in wanted.items():
             if now.get(name, _GONE) is not value:
                 owner.update({name: value}) if isinstance(owner, dict) else setattr(owner, name, value)
+
+
+class Entries(NamedTuple):
+    """How a dict or some `Variables` have changed."""
+
+    replaced: dict[Any, Any]
+    added: dict[Any, Any]
+    removed: list[Any]
 
 
 @dataclass(eq=False)
@@ -84,17 +92,17 @@ class Containers:
         self._last = snapshot
 
     def differences(self, before: Snapshot, now: Snapshot) -> Iterator[Any]:
-        """What the containers other than the tables have gained and lost. A dict has new values for old keys."""
+        """What the containers other than the tables have gained and lost."""
         for key, (holder, _) in (before.held | now.held).items():
             if key in self._table_ids:
                 continue
             old, new = before.contents(holder), now.contents(holder)
             if isinstance(holder, dict | Variables):
                 was, has = ({name: value for name, value in each if not _is_a_mark(name)} for each in (old, new))
-                yield from filter(None, [{k: v for k, v in has.items() if not is_same(was.get(k, v), v)}])
-                if list(map(id, was)) != list(map(id, has)):
-                    lost = [name for name, value in was.items() if name not in has and not callable(value)]
-                    yield {name: value for name, value in has.items() if name not in was}, lost
+                replaced = {name: value for name, value in has.items() if not is_same(was.get(name, value), value)}
+                if replaced or not are_identical(list(was), list(has)):
+                    added = {name: value for name, value in has.items() if name not in was}
+                    yield Entries(replaced, added, [name for name in was if not (name in has or callable(was[name]))])
             elif isinstance(holder, set):
                 yield from filter(None, [{*old} ^ {*new}])
             else:

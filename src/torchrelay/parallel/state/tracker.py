@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchrelay._errors import TorchrelayError, warn
 from torchrelay._torch import private
 from torchrelay.parallel.context import current, logger
+from torchrelay.parallel.state.containers import Entries
 from torchrelay.parallel.state.watch import ELSEWHERE, Inventory, Slot, Watch, is_simple
 
 _SLOW_INVENTORIES, _SLOW_SECONDS = 20, 0.1
@@ -38,8 +39,9 @@ class ModuleTracker:
             changes = self.watch.changes()
             theirs = changes.slots.keys() - self.written
             self.edits |= {str(slot): changes.slots[slot] for slot in theirs if slot.name != "training"}
-            for values in (each for each in changes.elsewhere if isinstance(each, dict)):
-                self.edits |= {f"[{key}]": value for key, value in values.items() if isinstance(key, str)}
+            for replaced, added, _ in (each for each in changes.elsewhere if isinstance(each, Entries)):
+                self.edits |= {f"[{key}]": value for key, value in replaced.items() if isinstance(key, str)}
+                self.edits.update(("a hook", value) for value in added.values() if callable(value))
             slots = changes.slots | {slot: self.watch.get(slot) for slot in self._stray}
             if changes.deep or self.watch.has_other_code():
                 self.outdated, self.edits[""] = "a layer, hook, container or global that it uses has changed", None
@@ -71,7 +73,7 @@ class ModuleTracker:
     def _note_single_numbers(self) -> None:
         """A tensor of one number is often a weight in a schedule, which the user changes in place."""
         numbers = {s: t for s, t in self.watch.single_numbers.items() if not (t.requires_grad or s in self.written)}
-        marks = {slot: t.item() if t.is_cpu else (id(t), private.versions([t])) for slot, t in numbers.items()}
+        marks = {s: repr(t.item()) if t.is_cpu else (id(t), private.versions([t])) for s, t in numbers.items()}
         self.edits |= {str(s): numbers[s].item() for s, mark in marks.items() if self._marks.get(s, mark) != mark}
         self._marks = marks
 

@@ -187,6 +187,7 @@ class Watch:
     def _sort_out(self, objects: list[Any]) -> None:
         self.opaque: list[Any] = []
         self._others: list[Any] = []
+        # torch's classes have stand-ins while a shard runs, even if it was built from source.
         own = (cls for cls in self._classes if origins.package_of(str(cls.__module__)) not in ("torch", "builtins"))
         holders: list[Any] = [Variables(cls) for cls in own if not origins.is_librarys(cls)]
         for item in objects:
