@@ -16,7 +16,6 @@ from torchrelay.formats.core import limits
 from torchrelay.formats.core.storage import Storage
 from torchrelay.formats.core.tensor import LazyTensor, StridedTensor
 from torchrelay.formats.core.tree import Contents, Unread, children, dotted, is_container, key_text, named_leaves
-from torchrelay.weights.networks import lua_nn
 from torchrelay.weights.progress import progress_bar
 from torchrelay.weights.report.checking import Check, check_tensors
 from torchrelay.weights.report.parts import Ledger, Part, stored_size
@@ -152,7 +151,9 @@ def inspect(
                 wrappers.update(dict.fromkeys(segment for pair in renamed for segment in removed_segments(*pair)))
         if contents.is_torch7:
             with _noting(notes):
-                layers = lua_nn().layers(contents)
+                from torchrelay.weights import lua_nn
+
+                layers = lua_nn.layers(contents)
         if not contents.is_torch7 and len(found + averages) != 1:
             notes.append(
                 f"To release it, choose with {option('select')}." if found else "It holds no weights to release."

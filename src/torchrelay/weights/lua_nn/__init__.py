@@ -1,4 +1,7 @@
-"""What the file tools need to know of Torch7 networks, with no PyTorch. `packages/` is the table of layers."""
+"""What the file tools need to know of Torch7 networks, with no PyTorch. `packages/` is the table of layers.
+
+The rest of `weights/` imports this only when it meets such a file, since it needs NumPy and a plain release does not.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator

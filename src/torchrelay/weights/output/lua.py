@@ -1,6 +1,7 @@
 """Writes a Torch7 source as a Torch7 file: as it is, or with the mean of several in place of its weights."""
 
 import dataclasses
+import functools
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -16,8 +17,6 @@ from torchrelay.formats.core.tree import Contents
 from torchrelay.formats.source import open_source
 from torchrelay.weights.edits.computed import Computed, in_step
 from torchrelay.weights.edits.mean import mean
-from torchrelay.weights.networks import Written as Released
-from torchrelay.weights.networks import lua_nn
 from torchrelay.weights.options import Options
 from torchrelay.weights.output.files import Written
 from torchrelay.weights.progress import Advance, progress_bar
@@ -42,24 +41,19 @@ def write_t7(sources: Sequence[Contents], output: Location, options: Options) ->
                 "Name an output that ends in .safetensors or .pt."
             )
 
-    def release(path: Location, advance: Advance) -> Released:
-        return lua_nn().write_release(
-            sources[-1],
-            path,
-            force=options.force,
-            advance=advance,
-            dtype=dtype.name,
-            keep_gradients=options.keep_gradients,
-        )
+    from torchrelay.weights import lua_nn
 
+    release = functools.partial(
+        lua_nn.write_release, sources[-1], force=options.force, dtype=dtype.name, keep_gradients=options.keep_gradients
+    )
     with progress_bar("Releasing", None, wanted=options.progress) as advance:
         if len(sources) == 1:
-            released, notes = release(output, advance), []
+            released, notes = release(output, advance=advance), []
         else:
             means = mean([choose_weights(source) for source in sources], options.weight)
             with atomic_file(output, force=options.force, frugal=True) as out, tempfile.TemporaryDirectory() as folder:
                 draft = Path(folder, "mean.t7")
-                released, notes = release(draft, advance), means.notes
+                released, notes = release(draft, advance=advance), means.notes
                 _overwrite_weights(draft, means, advance)
                 with open(draft, "rb") as file:
                     shutil.copyfileobj(file, out)

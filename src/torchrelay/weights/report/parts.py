@@ -18,7 +18,6 @@ from torchrelay.formats.core.tree import (
     key_text,
     named_leaves,
 )
-from torchrelay.weights.networks import lua_nn
 from torchrelay.weights.select.readiness import unknown_tensors
 from torchrelay.weights.select.weights import Weights
 
@@ -115,7 +114,9 @@ def left_out(contents: Contents, weights: Weights) -> dict[str, int]:
                 sizes[path] = sizes.get(path, 0) + ledger.measure(path, child).size
     if contents.is_torch7:
         sizes |= {name: ledger.measure(name, tensor).size for name, tensor in unknown_tensors(weights).items()}
-        for name, node in lua_nn().data(contents).items():
+        from torchrelay.weights import lua_nn
+
+        for name, node in lua_nn.data(contents).items():
             if size := ledger.measure(name, node).size:
                 sizes[name] = size
         if rest := sum(ledger.measure(name, leaf).size for name, leaf in named_leaves([("", contents.tree)])):

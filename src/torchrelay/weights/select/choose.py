@@ -15,7 +15,6 @@ from torchrelay.formats.arrays import Array
 from torchrelay.formats.core.tensor import LazyTensor, StridedTensor
 from torchrelay.formats.core.tree import Contents, Unread, children, descendants, dotted, is_container, key_text
 from torchrelay.formats.native import Checkpoint
-from torchrelay.weights.networks import lua_nn
 from torchrelay.weights.select.averages import inline_averages, listed_averages
 from torchrelay.weights.select.candidates import (
     Candidate,
@@ -177,7 +176,9 @@ def without_prefix(prefix: str, table: dict[str, _T]) -> dict[str, _T]:
 
 def _weight_sets(contents: Contents) -> Mapping[str, Mapping[str, Any]]:
     if contents.is_torch7:
-        return lua_nn().weight_sets(contents)
+        from torchrelay.weights import lua_nn
+
+        return lua_nn.weight_sets(contents)
     return contents.weight_sets or {}
 
 
@@ -235,7 +236,9 @@ def _learned(candidate: Candidate) -> dict[str, LazyTensor | Unread]:
 def _selected(contents: Contents, select: str) -> _Selection:
     recorded = _weight_sets(contents)
     if contents.is_torch7:
-        select = lua_nn().select_key(contents, select)
+        from torchrelay.weights import lua_nn
+
+        select = lua_nn.select_key(contents, select)
     elif average := _selected_average(contents, select):
         return average
     if under := [key for key in recorded if not select or f"{key}.".startswith(f"{select}.")]:

@@ -8,7 +8,6 @@ from torchrelay._errors import TorchrelayError
 from torchrelay._text import listed
 from torchrelay.formats.core.tensor import LazyTensor
 from torchrelay.formats.core.tree import Inert, Skipped, children, descendants, is_container
-from torchrelay.weights.networks import lua_nn
 from torchrelay.weights.select.candidates import is_module, is_optimizer
 from torchrelay.weights.select.choose import moving_averages, several_sets
 from torchrelay.weights.select.weights import Weights
@@ -37,7 +36,11 @@ def settle_averages(weights: Weights, *, selected: bool) -> Weights:
 def unknown_tensors(weights: Weights) -> dict[str, LazyTensor]:
     """Of the chosen part of a Torch7 network, the tensors that are neither its weights nor known to be scratch."""
     source, under = weights.sources[0], weights.key and f"{weights.key}."
-    found = lua_nn().left_out(source) if source.is_torch7 else {}
+    if not source.is_torch7:
+        return {}
+    from torchrelay.weights import lua_nn
+
+    found = lua_nn.left_out(source)
     return {name: tensor for name, tensor in found.items() if name.startswith(under)}
 
 
