@@ -186,3 +186,28 @@ def test_cached_parametrizations(setup):
         return state(model)
 
     torch.testing.assert_close(run(setup), run(None))
+
+
+def test_numpys_draws_around_a_batch_norm_have_the_same_bits_on_any_count():
+    def forward(self, x):
+        return self.norm(x + torch.tensor(np.random.randn(len(x), 1))) + torch.tensor(np.random.randn(len(x), 1))
+
+    found = []
+    for devices in 1, 2:
+        torch.manual_seed(0), np.random.seed(0)
+        model = Lambda(forward, norm=nn.BatchNorm1d(4))
+        with quiet():
+            found.append(tr.parallelize(model, devices, micro_batch_size=3, recompute=False)(torch.randn(6, 4)))
+    assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
+def test_the_scripts_numpy_generator_is_left_alone(kind, setup):
+    before, expected = np.random.get_bit_generator(), np.random.RandomState(kind(1)).randn(3)
+    np.random.set_bit_generator(own := kind(1))
+    try:
+        found = [np.random.randn()]  # It keeps the second of a pair.
+        tr.parallelize(nn.BatchNorm1d(4), recompute=False, **setup)(torch.randn(8, 4)).sum().backward()
+        assert [*found, *np.random.randn(2)] == list(expected) and np.random.get_bit_generator() is own
+    finally:
+        np.random.set_bit_generator(before)

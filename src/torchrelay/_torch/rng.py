@@ -1,7 +1,9 @@
 """The global generators of torch, Python and NumPy: their states, and streams derived from them."""
 
+import functools
 import pickle
 import random
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ from torchrelay._torch.tensors import bytes_of
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 States = dict[str, Any]
+_numpy_random: Any = np.random  # Its stubs lack the functions that swap the bit generator.
 
 
 class Seeds(NamedTuple):
@@ -23,11 +26,23 @@ class Seeds(NamedTuple):
     numpy: int
 
 
-def get_states() -> States:
+class _Thread(threading.local):
+    @functools.cached_property
+    def numpy(self) -> np.random.MT19937:
+        return np.random.MT19937(0)
+
+
+_thread = _Thread()
+
+
+def get_states(*, inside_streams: bool = False) -> States:
     """Accelerators count if they are current or have drawn. They are listed under their type, such as "cuda", by their
     distance from the current one, which differs by rank.
+
+    Inside `own_streams` NumPy's generator is this thread's alone, and stands for its state, which is slow to copy.
     """
-    numpy, here = np.random.get_state(legacy=False), devices.current()
+    numpy = _numpy_random.get_bit_generator() if inside_streams else np.random.get_state(legacy=False)
+    here = devices.current()
     states = {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state(), "cuda": {}}
     if devices.is_accelerator(here):
         generators = {device.index - here.index: devices.generator(device) for device in devices.visible()}
@@ -43,7 +58,8 @@ def accelerator_states(states: States) -> dict[int, torch.Tensor]:
 def set_states(states: States) -> None:
     """The state of an accelerator that this machine lacks is passed over."""
     random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
+    numpy = states["numpy"]
+    _numpy_random.set_bit_generator(numpy) if isinstance(numpy, np.random.BitGenerator) else np.random.set_state(numpy)
     torch.set_rng_state(states["torch"])
     # Starting the accelerator runs a queued manual_seed now, before it can overwrite the states.
     if (own := accelerator_states(states)) and devices.is_accelerator(here := devices.current(start=True)):
@@ -52,8 +68,9 @@ def set_states(states: States) -> None:
                 generator.set_state(state)
 
 
-def restart_rnn_dropout() -> None:
-    """Have cuDNN's next RNN seed its dropout from the generator, as it does whenever that has been restored."""
+def forget_cached_draws() -> None:
+    """As restoring the generators does: NumPy drops its spare Gaussian, and cuDNN's next RNN seeds its dropout anew."""
+    _numpy_random.set_bit_generator(_numpy_random.get_bit_generator())
     if generator := devices.generator(devices.current()):
         generator.set_state(generator.get_state())
 
@@ -61,10 +78,11 @@ def restart_rnn_dropout() -> None:
 @contextmanager
 def preserved() -> Iterator[States]:
     """Put the global generators back afterwards."""
-    states = get_states()
+    states, numpy = get_states(), _numpy_random.get_bit_generator()
     try:
         yield states
     finally:
+        _numpy_random.set_bit_generator(numpy)
         set_states(states)
 
 
@@ -127,8 +145,9 @@ def seed_streams(seeds: Seeds, key: Hashable, device: torch.device) -> None:
 def own_streams(seeds: Seeds, key: Hashable, device: torch.device) -> Iterator[set[str]]:
     """Run a block after `seed_streams`. Afterwards the set names the generators that it drew from.
 
-    The generators are left anywhere on those streams.
+    The generators are left anywhere on those streams, and only `preserved` gives NumPy its own back.
     """
+    _numpy_random.set_bit_generator(_thread.numpy)
     seed_streams(seeds, key, device)
     untouched = _next_draws(device)
     seed_streams(seeds, key, device)

@@ -52,7 +52,7 @@ def all_gather(place: str, tensor: Tensor | None, note: Any = True) -> Gathered:
         )
     shard.collectives += 1
     gathered = shard.all_gather(f"{place} (exchange {shard.collectives})", tensor, note)
-    rng.restart_rnn_dropout()  # whether or not other shards have run on this device meanwhile
+    rng.forget_cached_draws()  # whether or not other shards have run on this device meanwhile
     return gathered
 
 

@@ -240,7 +240,7 @@ class Scheduler:
             _os.keep_freed_memory(parts=len(self._jobs))
         requests = [request]
         with no_grad_no_inference(), private.dispatch_modes_paused():
-            generators = rng.get_states()
+            generators = rng.get_states(inside_streams=True)
             try:
                 for other in self._jobs[1:]:
                     requests.append(theirs := self._resume(other))
@@ -286,7 +286,7 @@ class Scheduler:
             assert job.generators is not None
             rng.set_states(job.generators)
             request = job.thread.resume(self._answer)
-        job.generators = None if request is _END else rng.get_states()
+        job.generators = None if request is _END else rng.get_states(inside_streams=True)
         return request
 
     def _work_on_thread(self, job: ShardJob) -> None:
