@@ -18,7 +18,8 @@ FIGURES = {
     "Saving and loading 1 GB": "{checkpoint|^save} times the speed of `torch.save` with a sync, and {checkpoint|^load} "
     "times that of `torch.load`",
     "Releasing 1 GB of weights out of 3": "{release|^release|ours} in {release|^release.*memory|ours}: "
-    "{release|^release} times a torch script's speed, or {release|^release.*imports} without its imports",
+    "{release|^release} times the speed of a torch script that does not sync, or {release|^release.*imports} without "
+    "its imports",
     "Softmax on images, forward": "{softmax|channels-last forward} times torch's speed channels-last, and "
     "{softmax|channel-first forward} channel-first",
 }

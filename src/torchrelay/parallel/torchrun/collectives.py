@@ -59,12 +59,13 @@ def _method(name: str) -> StandIn:
 
 
 def _functional(name: str, owner: Any, attribute: str) -> StandIn:
-    def collective(tensors: Any, how: Any, group: Any) -> Any:
+    def collective(*args: Any, **kwargs: Any) -> Any:
         # DTensors use these too, and their shards may well be alike.
-        if not (current.is_unguarded or private.is_fake(tensors) or any(engine.weights for engine in _engines)):
+        if not (kwargs or current.is_unguarded or private.is_fake(args[0]) or any(each.weights for each in _engines)):
+            tensors, how, group = args
             summed, gathered = tensors if how == "sum" else (), tensors if "gather" in name else ()
             _inspect(name, private.process_group(group), summed=summed, gathered=gathered)
-        return stock(owner, attribute)(tensors, how, group)
+        return stock(owner, attribute)(*args, **kwargs)
 
     return StandIn(owner, attribute, collective)
 
