@@ -135,6 +135,8 @@ def habits_from_distributed_data_parallel():
     with refused("forward calls a torch.distributed collective"):
         tr.parallelize(inside, micro_batch_size=1)(output)
     dist.all_gather_object(settings := [None] * size, {"lr": 0.1, "betas": [0.9, 0.99]})
+    dist.all_gather_object([None] * size, [output, model.state_dict()])
+    dist.all_gather_object([None] * size, nn.utils.parameters_to_vector(model.parameters()).detach())
     dist.all_gather_object(owns := [None] * size, output + RANK)
     assert settings == settings[:1] * size and torch.equal(owns[1], output + 1)
     dist.all_reduce(own := torch.tensor(RANK + 2.0))

@@ -4,6 +4,7 @@ Inside `forward` that is true only if each rank runs one shard. Outside it is no
 whole batch's results: an `all_reduce` or `all_gather` that is left over from DistributedDataParallel counts them twice.
 """
 
+import math
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -83,11 +84,14 @@ def _inspect(name: str, group: Any, *, summed: Any, gathered: Any) -> None:
 
 
 def _all_gather_object(object_list: list[Any], *args: Any, **kwargs: Any) -> None:
-    """Equal tensors do not pickle to equal bytes, so the results are compared. Ranks may compare other objects."""
+    """Equal tensors do not pickle to equal bytes, so the results are compared.
+
+    Ranks also gather objects to see that they are alike, so one without rows, or with a module's weights, passes.
+    """
     stock(dist, "all_gather_object")(object_list, *args, **kwargs)
     if _has_whole_batch() and not current.is_unguarded and len(object_list) > 1:
         rows = [t for t in trees.tensors_in(object_list[0]) if _may_hold_rows(t) and t.dim() and not _is_constant(t)]
-        if rows and len(set(map(fingerprint, object_list))) == 1:
+        if rows and len(set(map(fingerprint, object_list))) == 1 and not _look_like_weights(rows):
             raise _counted_twice("gathers", rows[0])
 
 
@@ -125,6 +129,13 @@ def _counted_twice(verb: str, tensor: Tensor) -> MismatchError:
         "rank. Each rank has the whole batch's outputs, loss and gradients already, so this would count every row "
         "once for each rank. Leave it out; for a torchmetrics metric, pass sync_on_compute=False."
     )
+
+
+def _look_like_weights(tensors: list[Tensor]) -> bool:
+    """Whether one has the shape of a module's parameter, or of all of those end to end."""
+    modules = [[parameter.shape for parameter in engine.module().parameters()] for engine in _engines]
+    shapes = {shape for each in modules for shape in (*each, (sum(map(math.prod, each)),))}
+    return any(tensor.shape in shapes for tensor in tensors)
 
 
 def _is_of_a_module(tensor: Tensor) -> bool:
