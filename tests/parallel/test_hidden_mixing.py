@@ -12,6 +12,8 @@ from torch.nn import functional as F
 import torchrelay as tr
 from tests.parallel.models import Lambda, quiet, state
 
+pytestmark = pytest.mark.slow
+
 
 def train(forward, options=None, *, prepare=lambda model, step: None, scale=1.0):
     torch.manual_seed(0)

@@ -2,6 +2,7 @@
 
 import array
 import collections
+import copy
 import dataclasses
 import itertools
 import types
@@ -14,7 +15,7 @@ from torch import nn
 from torch.distributions import Independent, Normal
 
 import torchrelay as tr
-from tests.parallel.models import Lambda, quiet, refused, repaired, state
+from tests.parallel.models import Lambda, quiet, refused, repaired, state, step
 
 
 @dataclasses.dataclass(slots=True)
@@ -100,6 +101,7 @@ def test_state_that_counts_calls_moves_once_a_call(name, setup):
         assert kept_after_three_calls(*COUNTS_CALLS[name], setup) == kept_after_three_calls(*COUNTS_CALLS[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FOLLOWS_ROWS)
 def test_state_that_follows_the_rows_sees_them_all(name, setup):
     with warnings.catch_warnings(action="ignore", category=tr.TorchrelayWarning):
@@ -211,3 +213,12 @@ def test_the_scripts_numpy_generator_is_left_alone(kind, setup):
         assert [*found, *np.random.randn(2)] == list(expected) and np.random.get_bit_generator() is own
     finally:
         np.random.set_bit_generator(before)
+
+
+@pytest.mark.parametrize("check", ["auto", False])
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.InstanceNorm1d])
+def test_a_norm_that_is_parallelized_by_itself(kind, check, setup):
+    plain, batches = kind(4, affine=True, track_running_stats=True), torch.randn(3, 8, 4, 5)
+    model = tr.parallelize(copy.deepcopy(plain), check=check, recompute=False, **setup)
+    with quiet():
+        torch.testing.assert_close(*([step(each, x) for x in batches] for each in (model, plain)))

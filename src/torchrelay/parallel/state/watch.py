@@ -74,10 +74,11 @@ class Watch:
     def __init__(self, module: nn.Module, inventory: Inventory) -> None:
         self._root = weakref.ref(module)
         self._descendants = {name: layer for name, layer in module.named_modules() if name}
-        # The buffers of stock normalisation layers, which the engine itself makes alike on every shard.
+        # The buffers of stock normalisation layers, which the engine itself makes alike on every shard. Not the
+        # module's own: its `forward` is looked up before that has a stand-in.
         self.statistics = {
             Slot(name, BUFFERS, buffer)
-            for name, layer in self.layers.items()
+            for name, layer in self._descendants.items()
             if type(layer).forward in (private.BatchNorm.forward, private.InstanceNorm.forward)
             for buffer in _STATISTICS
         }
