@@ -55,6 +55,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_names_the_layer_whose_outputs_depend_on_the_cut(fault, dtype, setup):
     model = nn.Sequential(mlp(4, 4), nn.Dropout(), nn.Sequential(nn.Tanh(), Lambda(FAULTS[fault])), mlp()).to(dtype)
     with refused("first in layer '2.1' (Lambda)"):
@@ -68,6 +69,7 @@ def test_mixing_of_a_hundred_thousandth(rows):
         strictly(model, 1, micro_batch_size=rows // 2)(torch.randn(rows, 4).float())
 
 
+@pytest.mark.slow
 def test_gradients_that_depend_on_the_batchs_size_in_a_large_model():
     def forward(self, x):
         (hidden := self.net(x)).register_hook(lambda gradient: gradient / len(gradient))
@@ -90,6 +92,7 @@ def test_what_cannot_be_compared_is_no_pass(setup):
         strictly(model, **setup)(torch.randn(8, 4))
 
 
+@pytest.mark.slow
 def test_under_autocast():
     model = strictly(nn.Sequential(mlp(4, 4), Lambda(FAULTS["centring"])).float(), 2)
     with torch.autocast("cpu"), pytest.raises(tr.MismatchError, match="first in layer '1'"):
@@ -237,6 +240,7 @@ def hardest_examples(self, x):
 
 @pytest.mark.parametrize("options", [{"devices": 2}, {"devices": 1, "micro_batch_size": 24}])
 @pytest.mark.parametrize("forward", [ghost_batch_norm, expert_capacity, hardest_examples])
+@pytest.mark.slow
 def test_mixing_that_shows_only_in_many_rows(forward, options):
     model = Lambda(forward, norm=nn.BatchNorm1d(4))
     strictly(model, combine="mean" if forward is hardest_examples else 0, recompute=False, **options)
@@ -366,6 +370,7 @@ def test_hooks_that_replace_values_leave_no_trace_of_the_check(setup):
     torch.testing.assert_close(run("auto"), run(False), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_schedule(checks):
     model, x = strictly(mlp(), 1, micro_batch_size=4), torch.randn(8, 4)
     with torch.no_grad():
@@ -376,6 +381,7 @@ def test_the_schedule(checks):
 
 
 @pytest.mark.parametrize("how", ["attribute", "argument"])
+@pytest.mark.slow
 def test_a_number_that_changes_at_every_call_is_checked_ever_less_often(how, checks):
     model = strictly(Lambda(lambda self, x, scale: x * scale * self.scale, scale=1.0), 1, micro_batch_size=4)
 

@@ -97,6 +97,7 @@ def test_flat_targets_that_are_more_than_the_lengths_say():
         model(torch.randn(4, 8, 5), letters=torch.ones(10, dtype=torch.long), lengths=torch.tensor([3, 1, 2, 3]))
 
 
+@pytest.mark.slow
 def test_a_mask_that_is_cut_like_a_batch():
     layer = tr.parallelize(nn.TransformerEncoderLayer(4, 2, 8), 2, check="error")
     with pytest.raises(RuntimeError, match=r"cut by split=0.*such as a mask"):

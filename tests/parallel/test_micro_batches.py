@@ -216,6 +216,7 @@ def test_float16_waits_for_the_scale(float32):
     torch.testing.assert_close(model.net.bias.grad, torch.full((3,), 1 / 3), rtol=1e-2, atol=0)
 
 
+@pytest.mark.slow
 def test_a_16_bit_sum_does_not_stop_growing():
     model = tr.parallelize(nn.Linear(1, 1).bfloat16(), 1, micro_batch_size=1, check=False)
     model(torch.ones(512, 1).bfloat16()).sum().backward()
@@ -262,6 +263,7 @@ def test_a_recomputation_sees_the_module_as_forward_did():
 
 
 @pytest.mark.parametrize(("devices", "size"), [(3, None), (1, 3), (2, 3)])
+@pytest.mark.slow
 def test_without_sync_each_shard_has_its_own_statistics(devices, size):
     model, x = convnet(), torch.randn(8, 2, 5, 5)
     copies = [copy.deepcopy(model) for _ in range(3)]
@@ -296,6 +298,7 @@ def test_batch_norm_warns_once_that_memory_is_not_saved():
 
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("row", [0, 3, 7])
+@pytest.mark.slow
 def test_a_failure_among_suspended_shards(row, devices):
     def forward(self, x):
         y = self.net(x)

@@ -70,6 +70,7 @@ def test_a_repaired_module_stays_the_users(setup):
 
 @pytest.mark.parametrize("check", ["auto", "error", False])
 @pytest.mark.parametrize("layers", [["1"], [mixing.Unseen], "1"])
+@pytest.mark.slow
 def test_layers_that_the_user_names(layers, check, setup, capfd):
     plain, x = nn.Sequential(mixing.Spy(4, 4), mixing.Unseen(), nn.Linear(4, 3)), torch.randn(24, 4)
     expected = step(plain, x)
@@ -123,6 +124,7 @@ COLLECTORS = {
 
 @pytest.mark.parametrize("since", [0, 2])
 @pytest.mark.parametrize("name", COLLECTORS)
+@pytest.mark.slow
 def test_hooks_that_collect(name, since, setup):
     def run(model):
         torch.manual_seed(0)
@@ -262,6 +264,7 @@ def test_the_gradient_of_an_output_that_another_was_computed_from(setup):
 
 
 @pytest.mark.parametrize("owner", [GradientSum, Isolation, Writes, Scheduler], ids=lambda owner: owner.__name__)
+@pytest.mark.slow
 def test_ctrl_c_anywhere_in_a_pass_leaves_the_next_step_right(owner, monkeypatch):
     def interrupted(method):
         def call(*args, **kwargs):

@@ -237,6 +237,7 @@ WRITES = {
 
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("name", WRITES)
+@pytest.mark.slow
 def test_a_first_write_beside_batch_norm_happens_once(name, devices):
     def forward(self, x):
         if x.mean() > 5:

@@ -79,6 +79,7 @@ def test_random_layers_are_held_still(dtype):
     assert report.ok, report
 
 
+@pytest.mark.slow
 def test_a_repaired_module_agrees_and_verify_itself_repairs_nothing():
     model, x = tr.parallelize(nn.Sequential(mlp(), centre(), mlp(3, 3)), 2), torch.randn(6, 4)
     assert [tr.verify(model, x).layer for _ in range(2)] == ["1", "1"]
