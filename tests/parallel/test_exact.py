@@ -17,9 +17,9 @@ SLOW = ("transformers", "change-", "optimizer_that_steps")
     [(2, "shared-memory"), *(pytest.param(3, name, marks=pytest.mark.slow) for name in ("shared-memory", "gloo"))],
     indirect=["transport"],
 )
-@pytest.mark.parametrize(  # Every other program is among the quick tests.
+@pytest.mark.parametrize(  # Every third program is among the quick tests.
     "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * bool(n.startswith(SLOW) or i % 2)) for i, n in enumerate(cases.CASES)],
+    [pytest.param(n, marks=[pytest.mark.slow] * bool(n.startswith(SLOW) or i % 3)) for i, n in enumerate(cases.CASES)],
 )
 def test_equals_one_device(name, devices, transport):
     cases.check(name, devices)
