@@ -21,6 +21,8 @@ import torchrelay as tr
 from tests.parallel.models import Lambda, mlp, normed, quiet, refused, step, triplet_loss
 from torchrelay.parallel.check import compare
 
+pytestmark = pytest.mark.slow
+
 strictly = functools.partial(tr.parallelize, check="error")
 
 
@@ -55,7 +57,6 @@ FAULTS = {
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.slow
 def test_names_the_layer_whose_outputs_depend_on_the_cut(fault, dtype, setup):
     model = nn.Sequential(mlp(4, 4), nn.Dropout(), nn.Sequential(nn.Tanh(), Lambda(FAULTS[fault])), mlp()).to(dtype)
     with refused("first in layer '2.1' (Lambda)"):
@@ -69,7 +70,6 @@ def test_mixing_of_a_hundred_thousandth(rows):
         strictly(model, 1, micro_batch_size=rows // 2)(torch.randn(rows, 4).float())
 
 
-@pytest.mark.slow
 def test_gradients_that_depend_on_the_batchs_size_in_a_large_model():
     def forward(self, x):
         (hidden := self.net(x)).register_hook(lambda gradient: gradient / len(gradient))
@@ -92,7 +92,6 @@ def test_what_cannot_be_compared_is_no_pass(setup):
         strictly(model, **setup)(torch.randn(8, 4))
 
 
-@pytest.mark.slow
 def test_under_autocast():
     model = strictly(nn.Sequential(mlp(4, 4), Lambda(FAULTS["centring"])).float(), 2)
     with torch.autocast("cpu"), pytest.raises(tr.MismatchError, match="first in layer '1'"):
@@ -124,7 +123,6 @@ def in_precision(precision, model, x):
         return model.to(dtype)(x)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["autocast", "autocast of 16-bit rows", "bfloat16", "float16"])
 @pytest.mark.parametrize("network", [encoder, language_model, convolutions])
 def test_slight_mixing_in_a_deep_16_bit_network(network, precision, setup):
@@ -133,7 +131,6 @@ def test_slight_mixing_in_a_deep_16_bit_network(network, precision, setup):
         in_precision(precision, strictly(model, recompute=False, **setup), x)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "autocast", "bfloat16"])
 def test_mixing_in_the_gradients_of_a_deep_network(precision):
     model, x = encoder(Lambda(in_gradients_only))
@@ -141,7 +138,6 @@ def test_mixing_in_the_gradients_of_a_deep_network(precision):
         in_precision(precision, strictly(model, 2), x)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["autocast", "bfloat16"])
 def test_a_slight_difference_in_a_16_bit_worker(precision, monkeypatch):
     model, x = encoder(Lambda(lambda self, x: x + getattr(sys.modules.get("a_library"), "shift", 0) * x.relu()))
@@ -240,7 +236,6 @@ def hardest_examples(self, x):
 
 @pytest.mark.parametrize("options", [{"devices": 2}, {"devices": 1, "micro_batch_size": 24}])
 @pytest.mark.parametrize("forward", [ghost_batch_norm, expert_capacity, hardest_examples])
-@pytest.mark.slow
 def test_mixing_that_shows_only_in_many_rows(forward, options):
     model = Lambda(forward, norm=nn.BatchNorm1d(4))
     strictly(model, combine="mean" if forward is hardest_examples else 0, recompute=False, **options)
@@ -296,7 +291,6 @@ def dropped(x: torch.Tensor) -> torch.Tensor:
 
 @pytest.mark.parametrize("rows", [2, 8])
 @pytest.mark.parametrize("name", DRAWS)
-@pytest.mark.slow
 def test_draws_for_each_row_are_no_fault(name, rows):
     draw = DRAWS[name]
     for seed in range(3):
@@ -370,7 +364,6 @@ def test_hooks_that_replace_values_leave_no_trace_of_the_check(setup):
     torch.testing.assert_close(run("auto"), run(False), rtol=0, atol=0)
 
 
-@pytest.mark.slow
 def test_the_schedule(checks):
     model, x = strictly(mlp(), 1, micro_batch_size=4), torch.randn(8, 4)
     with torch.no_grad():
@@ -381,7 +374,6 @@ def test_the_schedule(checks):
 
 
 @pytest.mark.parametrize("how", ["attribute", "argument"])
-@pytest.mark.slow
 def test_a_number_that_changes_at_every_call_is_checked_ever_less_often(how, checks):
     model = strictly(Lambda(lambda self, x, scale: x * scale * self.scale, scale=1.0), 1, micro_batch_size=4)
 
@@ -551,7 +543,6 @@ RIGHT = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
 @pytest.mark.parametrize("name", RIGHT)
 def test_no_false_alarm(name, precision):
@@ -562,7 +553,6 @@ def test_no_false_alarm(name, precision):
             assert len(model(torch.randn(8, 16, 8).to(dtype))) == 8
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
 def test_no_false_alarm_on_the_exactness_suite(precision):
     """The programs compare nothing here, and some insist on their types: only the warnings count."""
