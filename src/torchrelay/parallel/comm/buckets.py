@@ -157,7 +157,8 @@ class BucketSum(GradientSum):
         for key, (start, stop) in zip(bucket.members, pairwise(bucket.offsets), strict=True):
             part = tree.total() if (tree := trees.pop((key, PLAIN), None)) else zeros(stop - start)
             parts.append(part if part.device == zero.device else part.to(device))
-            parts += map(zeros, filter(None, [stop - start - part.numel()]))
+            if padding := stop - start - part.numel():
+                parts.append(zeros(padding))
         if len(parts) > 1:
             return private.flattened(parts)
         copy = not (self._layout.ordered or is_own(parts[0]))  # An all-reduce works in place.

@@ -94,7 +94,8 @@ class Runner:
             with refusing_changes((args, kwargs), audit=call.trial), around(), interruptible():
                 output = program.forward(*args, **kwargs)
             path = 1 + private.node_count() - nodes
-            shard.findings += [_SEEDS] * (torch.initial_seed() != seed)
+            if torch.initial_seed() != seed:
+                shard.findings.append(_SEEDS)
             counts = losses.note_counts(shard.losses)
             spec, pieces, values = combine.take_apart(
                 *(output, program.rules, given.rows, args, kwargs),

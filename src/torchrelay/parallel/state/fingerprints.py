@@ -34,13 +34,15 @@ def fingerprint(value: Any) -> tuple[int, ...]:
         if isinstance(item, (*trees.SCALARS, np.generic, numbers.Number)):
             return f"{item!r},"
         if isinstance(item, Tensor):
-            tensors.extend(filter(is_plain, [item]))
+            if is_plain(item):
+                tensors.append(item)
             return ""
         if isinstance(item, OPAQUE):
             return f"{digest(item)},"
         if callable(item) or id(item) in entered:
             return ""
-        entered.update({} if isinstance(item, tuple) else {id(item): item})
+        if not isinstance(item, tuple):
+            entered[id(item)] = item
         parts = map(describe, _parts(item))
         return "".join(sorted(parts) if isinstance(item, Set) else parts)
 

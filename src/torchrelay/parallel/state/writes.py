@@ -16,7 +16,7 @@ from torchrelay._torch.tensors import digests, start_digests
 from torchrelay.parallel import origins
 from torchrelay.parallel.context import CannotCut
 from torchrelay.parallel.patching import StandIn
-from torchrelay.parallel.state.containers import SIZED
+from torchrelay.parallel.state.containers import SIZED, are_identical
 from torchrelay.parallel.state.fingerprints import fingerprint
 from torchrelay.parallel.state.watch import ELSEWHERE, PARAMETERS, Changes, Slot, Watch
 
@@ -162,7 +162,7 @@ def refusing_changes(arguments: Any, *, audit: bool) -> Iterator[None]:
             "the object a child of the module, or make this call inside `with torchrelay.local(module):`."
         )
     after, now = trees.extract(arguments)
-    is_same = [*map(id, after.objects() + now)] == [*map(id, template.objects() + copies)]
+    is_same = are_identical(after.objects() + now, template.objects() + copies)
     is_same = is_same and values == digests(copies if audit else ())
     if changed or not is_same or private.versions(copies) != versions[: len(copies)]:
         raise CannotCut(

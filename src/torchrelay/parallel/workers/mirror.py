@@ -8,7 +8,6 @@ leaves them alone: replicas that wrote to shared memory would each apply the wri
 """
 
 import itertools
-from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from torchrelay._torch import private
 from torchrelay._torch.tensors import digests
+from torchrelay.parallel.state.containers import are_identical
 from torchrelay.parallel.state.tracker import ModuleTracker
 from torchrelay.parallel.state.watch import PARAMETERS, Slot
 from torchrelay.parallel.workers import arena as arenas
@@ -94,7 +94,7 @@ class Mirror:
         changed = self.changed_in_place()
         layout = None
         self.arenas = {}
-        same = len(tracker.tensors) == len(self._tensors) and all(map(is_, tracker.tensors, self._tensors))
+        same = are_identical(tracker.tensors, self._tensors)
         if self.on_trial or (new_mode and self._can_share) or not (same and marks(self._tensors) == self._marks):
             layout = self._lay_out(new_mode)
         sent = self._stale_storages()

@@ -178,7 +178,8 @@ class _LenientPickler(_ModulePickler):
             try:
                 trial.dump(value)
             except Exception:
-                self.generators += filter(inspect.isgenerator, [value])
+                if inspect.isgenerator(value):
+                    self.generators.append(value)
                 return _WITHHELD
             self._picklable |= trial.memo.copy()
         return super().persistent_id(value)
